@@ -1,0 +1,1 @@
+"""The workspace's configuration, and the CDKTF stacks made from it."""

@@ -1,0 +1,1 @@
+"""Environments and experiments: their types, their loading, and the machine catalog."""

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+pytest_plugins = ["tests.fixtures.models"]
+
+# Google's clients look for a metadata server, and Terraform and cdktf phone home.
+os.environ.update(
+    CHECKPOINT_DISABLE="1",
+    DISABLE_VERSION_CHECK="true",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    GLOO_SOCKET_IFNAME="lo",
+    GOOGLE_OAUTH_ACCESS_TOKEN="dummy",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if os.environ.get("CI") and report.skipped and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"A skipped test fails in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if os.environ.get("CI") and report.skipped:
+        report.outcome = "failed"
+    return report

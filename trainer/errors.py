@@ -1,0 +1,45 @@
+"""Exit codes, and the error that stands for a mistake in the user's input."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2  # also: time used up. Never retried.
+EXIT_INTERRUPTED = 75  # resumable, and restarted for free
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake: what is wrong and how to fix it, then where it is."""
+
+    message: str
+    key: str = ""
+    file: str = ""
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return ": ".join(part for part in (place, self.key, self.message) if part)
+
+
+class BadInput(Exception):
+    """Shown without a traceback, a line for each problem; the process exits 2."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        super().__init__(*problems)
+        self.problems = [Problem(p) if isinstance(p, str) else p for p in dict.fromkeys(problems)]
+
+    def __str__(self) -> str:
+        return "\n".join(f"error: {problem}" for problem in self.problems)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The fix for an unknown name: the nearest known one, or else all of them."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    if nearest:
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(known)}" if known else "there are none"

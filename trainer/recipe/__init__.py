@@ -1,0 +1,8 @@
+"""The typed settings of a run. Nothing here needs torch."""
+
+from trainer.recipe.data import Data
+from trainer.recipe.recipe import Recipe, Settings
+from trainer.recipe.section import Section
+from trainer.recipe.training import Checkpoint, Eval, Execution, Lora, Train
+
+__all__ = ["Checkpoint", "Data", "Eval", "Execution", "Lora", "Recipe", "Section", "Settings", "Train"]

@@ -1,0 +1,65 @@
+"""The blocks of an experiment that say how to train."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from trainer.recipe.section import Section
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    targets: str | tuple[str, ...] = "all-linear"
+    """`all-linear`, or the names of the layers to adapt."""
+
+
+class Train(Section):
+    epochs: PositiveFloat = 1
+    max_steps: PositiveInt | None = None
+    """Optimizer steps to take. It wins over `epochs`."""
+    global_batch_size: PositiveInt = 16
+    """Rows in each optimizer step, over all devices."""
+    max_length: Annotated[int, Field(ge=2)] = 1024
+    """Tokens in a row; longer rows are cut."""
+    learning_rate: PositiveFloat | None = None
+    """Omitted: chosen for the task and the method."""
+    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.03
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    shuffle: bool = True
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+
+
+class Eval(Section):
+    every_steps: PositiveInt | None = None
+    """Omitted: after each epoch. There is always an evaluation before training and one at its end."""
+
+
+class Checkpoint(Section):
+    every_minutes: PositiveFloat | None = None
+    """Ten, unless one of the other intervals is set."""
+    every_steps: PositiveInt | None = None
+    every_epochs: PositiveInt | None = None
+    keep: PositiveInt = 2
+    """How many complete checkpoints to keep."""
+
+    @model_validator(mode="after")
+    def _one_interval(self) -> Self:
+        if sum(bool(every) for every in (self.every_minutes, self.every_steps, self.every_epochs)) > 1:
+            raise ValueError("set only one of every_minutes, every_steps and every_epochs")
+        return self
+
+
+class Execution(Section):
+    """The keys of `compute` that the trainer reads. They change speed and memory, never the result."""
+
+    sharding: Literal["auto", "ddp", "zero2", "zero3"] = "auto"
+    offload: bool = False
+    """Keep the optimizer's state, and under zero3 the weights, in host memory."""
+    micro_batch_size: PositiveInt | None = None
+    """Rows that one device takes at a time."""
+    attention: Literal["auto", "eager", "sdpa", "flash"] = "auto"
+    gradient_checkpointing: bool | None = None
