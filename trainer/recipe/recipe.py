@@ -14,6 +14,8 @@ class Settings(Section):
 
     task: Literal["sft"] = "sft"
     method: Literal["lora", "full"] = "lora"
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model. Only for models whose authors you trust."""
     lora: Lora = Lora()
     train: Train = Train()
     eval: Eval = Eval()
