@@ -1,0 +1,72 @@
+"""The GPUs and machines that a pool can be made of, read from catalog.toml."""
+
+from __future__ import annotations
+
+import datetime
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from trainer.recipe import Section
+
+Capacity = Literal["on-demand", "spot", "flex-start", "reservation"]
+
+
+class Gpu(Section):
+    name: str
+    label: str
+    memory_gb: int
+    bf16: bool = True
+    flash_attention: bool = True
+
+
+class Offer(Section):
+    """A machine in one region. Prices are for the whole machine and an hour."""
+
+    zones: str = ""
+    usd: float | None = None
+    spot_usd: float | None = None
+
+
+class Machine(Section):
+    name: str
+    cpus: int
+    memory_gb: int
+    gpu: str | None = None
+    gpus: int = 0
+    preferred: bool = False
+    local_ssds: int = 0
+    boot_disk: str = "pd-balanced"
+    capacities: tuple[Capacity, ...] = ("on-demand", "spot", "flex-start", "reservation")
+    fast_network: str | None = None
+    autopilot: tuple[int, int] | None = None
+    autopilot_disk_gb: int | None = None
+    regions: dict[str, Offer]
+
+    @property
+    def family(self) -> str:
+        return self.name.split("-")[0]
+
+    def zones(self, region: str) -> tuple[str, ...]:
+        """The zones known to have this machine; none where the catalog doesn't say."""
+        return tuple(f"{region}-{letter}" for letter in self.regions.get(region, Offer()).zones)
+
+
+class Catalog(Section):
+    price_date: datetime.date
+    regions: tuple[str, ...]
+    gpus: dict[str, Gpu]
+    machines: dict[str, Machine]
+
+    def with_gpu(self, gpu: str) -> list[Machine]:
+        """The machines that have this GPU, the preferred ones first."""
+        return sorted((m for m in self.machines.values() if m.gpu == gpu), key=lambda m: not m.preferred)
+
+
+@cache
+def catalog() -> Catalog:
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    for kind in ("gpus", "machines"):
+        tables[kind] = {name: {"name": name, **row} for name, row in tables[kind].items()}
+    return Catalog.model_validate(tables)

@@ -1,0 +1,171 @@
+"""An environment: a cluster, its pools and its storage. Its name is its file's stem."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field
+
+from stacks.config.catalog import catalog
+from stacks.config.pool import Node, Pool
+from trainer.errors import Problem
+from trainer.recipe import Section
+
+__all__ = ["Environment", "ExistingCluster", "Nfs", "Node", "Operator", "Pool"]
+
+Operator = Literal["jobset", "kubeflow-trainer", "mpi", "kueue"]
+SYSTEM_POOL = "system"
+
+
+def _lowercase(shortest: int, longest: int) -> tuple[str, str]:
+    return (
+        rf"(?=.{{{shortest},{longest}}}$)[a-z]([-a-z0-9]*[a-z0-9])?",
+        f"{shortest} to {longest} lowercase letters, digits and '-', from a letter to a letter or digit",
+    )
+
+
+# Each kind of name: its pattern, and that in words. An environment's name is part of service accounts' ids.
+NAMES = {
+    "environment": _lowercase(1, 20),
+    "pool": _lowercase(1, 30),
+    "project": _lowercase(6, 30),
+    "region": (r"[a-z]+-[a-z]+\d+", "one such as us-central1, without a zone's letter"),
+    "bucket": (
+        r"(?!goog)(?!.*(google|\.\.))[a-z0-9][-a-z0-9_.]{1,61}[a-z0-9]",
+        "3 to 63 lowercase letters, digits, '-', '_' and '.', without gs:// or 'google'",
+    ),
+    "secret": (
+        r"[A-Za-z_]\w{0,127}",
+        "a variable's name, such as HF_TOKEN; `tunestack secret set` takes the value",
+    ),
+    "namespace": (r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "at most 63 lowercase letters, digits and '-'"),
+    "claim": (r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", "lowercase letters, digits, '-' and '.'"),
+    "image": (r"[a-z0-9][-\w.:/@]*", "one such as example.com/team/trainer:1"),
+}
+
+
+def _name_problems(kind: str, name: str, key: str) -> Iterator[Problem]:
+    pattern, rule = NAMES[kind]
+    if not re.fullmatch(pattern, name, re.ASCII):
+        shown = "this" if kind == "secret" else f"'{name}'"  # It may be the value, written by mistake.
+        yield Problem(f"{shown} isn't a valid {kind} name; use {rule}", key)
+
+
+class ExistingCluster(Section):
+    context: str = Field(min_length=1)
+    """A context of your kubeconfig."""
+    namespace: str
+    """It must exist, and is never deleted."""
+    volume_claim: str
+    """A claim in that namespace that every node can write to. It holds the runs, and `nfs://` paths."""
+    install_operators: bool = True
+    """false: the cluster has the `operators` already, and they are left alone."""
+
+
+class Nfs(Section):
+    size_gb: int = Field(1024, ge=1024, le=65433)
+    """The size of the Filestore share. It can grow, but not shrink."""
+
+
+class Environment(Section):
+    project: str | None = None
+    """The Google Cloud project's id."""
+    region: str | None = None
+    mode: Literal["standard", "autopilot"] = "standard"
+    state_bucket: str | None = None
+    """The bucket for Terraform's state. Omitted: files in the workspace."""
+    pools: dict[str, Pool] = Field(min_length=1)
+    operators: tuple[Operator, ...] = ("jobset", "kubeflow-trainer", "mpi")
+    secrets: tuple[str, ...] = ()
+    """Names only. Every run gets each as a variable."""
+    nfs: Nfs | None = None
+    """A Filestore share. Omitted: none."""
+    readable_buckets: tuple[str, ...] = ()
+    """Buckets that runs can read already, such as public ones: the deploy grants nothing on these."""
+    protect: bool = False
+    """true: the cluster can't be deleted."""
+    existing_cluster: ExistingCluster | None = None
+    """Use this cluster, and create nothing in Google Cloud."""
+    image: str | None = None
+    """The trainer's image. Required on an existing cluster; omitted on GKE, the deploy builds it."""
+
+    @property
+    def autopilot(self) -> bool:
+        return self.mode == "autopilot"
+
+    def node(self, pool_name: str) -> Node:
+        return self.pools[pool_name].node(self.region)
+
+    def problems(self, name: str) -> Iterator[Problem]:
+        """What is wrong across keys."""
+        yield from _name_problems("environment", name, "")
+        for pool_name in self.pools:
+            yield from _name_problems("pool", pool_name, f"pools.{pool_name}")
+        for secret in self.secrets:
+            yield from _name_problems("secret", secret, "secrets")
+        for key, names in (("operators", self.operators), ("secrets", self.secrets)):
+            if len(set(names)) < len(names):
+                yield Problem("has the same name twice; remove one", key)
+        if "kubeflow-trainer" in self.operators and "jobset" not in self.operators:
+            yield Problem("kubeflow-trainer runs its jobs as JobSets; add jobset", "operators")
+        if self.state_bucket is not None:
+            yield from _name_problems("bucket", self.state_bucket, "state_bucket")
+        if self.image is not None:
+            yield from _name_problems("image", self.image, "image")
+        if self.existing_cluster:
+            yield from self._existing_cluster_problems(self.existing_cluster)
+        else:
+            yield from self._gke_problems(name)
+
+    def warnings(self) -> Iterator[Problem]:
+        """What works, but worse than the user may expect. For an environment without problems."""
+        for name, pool in self.pools.items():
+            machine = self.node(name).machine
+            if machine and machine.fast_network and pool.max_nodes > 1:
+                yield Problem(
+                    f"{machine.name} nodes talk over the ordinary network, because {machine.fast_network} "
+                    "isn't set up; a run on several nodes will be slower than the hardware allows",
+                    f"pools.{name}",
+                )
+        if self.region and self.region not in catalog().regions:
+            yield Problem("isn't in the catalog, so zones go unchecked and prices are unknown", "region")
+
+    def _existing_cluster_problems(self, cluster: ExistingCluster) -> Iterator[Problem]:
+        yield from _name_problems("namespace", cluster.namespace, "existing_cluster.namespace")
+        yield from _name_problems("claim", cluster.volume_claim, "existing_cluster.volume_claim")
+        if self.image is None:
+            yield Problem("is required with existing_cluster: the trainer's image, built and pushed", "image")
+        for key in ("project", "region", "mode", "nfs", "readable_buckets", "protect"):
+            if getattr(self, key) != Environment.model_fields[key].default:
+                yield Problem("has no effect with existing_cluster; remove one of them", key)
+        for name, pool in self.pools.items():
+            yield from _in_pool(name, pool.problems_on_existing_cluster())
+
+    def _gke_problems(self, name: str) -> Iterator[Problem]:
+        for key, value in (("project", self.project), ("region", self.region)):
+            if value is None:
+                yield Problem("is required, unless existing_cluster is set", key)
+            else:
+                yield from _name_problems(key, value, key)
+        if re.search("g[o0]{2}gle", name):
+            yield Problem("the name becomes part of a bucket's, which can't hold 'google'; rename the file")
+        for bucket in self.readable_buckets:
+            yield from _name_problems("bucket", bucket, "readable_buckets")
+        region = self.region if re.fullmatch(NAMES["region"][0], self.region or "") else None
+        for pool_name, pool in self.pools.items():
+            yield from _in_pool(pool_name, pool.problems_on_gke(region, autopilot=self.autopilot))
+            if pool_name in (SYSTEM_POOL, "default-pool"):
+                yield Problem("the cluster uses this name itself; choose another", f"pools.{pool_name}")
+            if pool.queued and "kueue" not in self.operators:
+                yield Problem(
+                    "flex-start gets several nodes together only through Kueue; "
+                    "add kueue to operators, or set max_nodes: 1",
+                    f"pools.{pool_name}.max_nodes",
+                )
+
+
+def _in_pool(name: str, problems: Iterable[Problem]) -> Iterator[Problem]:
+    return (replace(problem, key=f"pools.{name}.{problem.key}") for problem in problems)

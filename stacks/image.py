@@ -1,0 +1,30 @@
+"""What the trainer's image is built from: the `trainer` package, which holds its own Dockerfile."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+import trainer
+
+CONTEXT = Path(trainer.__file__).parent
+
+
+def image_files() -> dict[str, Path]:
+    """The build context, by path inside it. Caches and hidden files are no part of it."""
+    files = {path.relative_to(CONTEXT): path for path in sorted(CONTEXT.rglob("*")) if path.is_file()}
+    return {
+        name.as_posix(): path
+        for name, path in files.items()
+        if not any(part == "__pycache__" or part.startswith(".") for part in name.parts)
+    }
+
+
+@cache
+def image_tag() -> str:
+    """A digest of the build context, so that a tag always means the same files."""
+    digest = hashlib.sha256()
+    for name, path in image_files().items():
+        digest.update(name.encode() + b"\0" + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]

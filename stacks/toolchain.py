@@ -1,0 +1,112 @@
+"""The programs that tunestack runs, pinned, and installed from conda-forge on first use.
+
+`python -m stacks.toolchain` installs ahead of time what synthesis and a plan need.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class InstallFailed(RuntimeError):
+    """A tool couldn't be downloaded. Nothing is left behind that would pass for it."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """Packages that are installed together, in a folder of their own."""
+
+    name: str
+    specs: tuple[str, ...]
+    """conda-forge packages, such as `terraform=1.14.9`."""
+    npm: tuple[str, ...] = ()
+    """npm packages, installed with the Node among `specs`."""
+
+    def prefix(self) -> Path:
+        """The tool's folder, with its programs in bin/. Installs it if it is missing or out of date."""
+        root = Path(os.environ.get("TUNESTACK_TOOLS") or Path(sys.prefix, "tools")).absolute()
+        prefix = root / self.name
+        # Written last, so a folder without it is half an install. Programs have their prefix built in.
+        receipt = prefix / ".installed"
+        wanted = json.dumps([str(prefix), self.specs, self.npm])
+
+        def installed() -> bool:
+            return receipt.is_file() and receipt.read_text() == wanted
+
+        if not installed():
+            root.mkdir(parents=True, exist_ok=True)
+            with (root / f"{self.name}.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not installed():
+                    shutil.rmtree(prefix, ignore_errors=True)
+                    self._install(prefix)
+                    receipt.write_text(wanted)
+        return prefix
+
+    def program(self, name: str) -> Path:
+        return self.prefix() / "bin" / name
+
+    def _install(self, prefix: Path) -> None:
+        import rattler
+
+        async def download() -> None:
+            system = rattler.VirtualPackage.detect()
+            records = await rattler.solve(["conda-forge"], self.specs, virtual_packages=system)
+            await rattler.install(records, prefix, show_progress=False)
+
+        print(f"Installing {', '.join([*self.specs, *self.npm])} into {prefix}", file=sys.stderr)
+        try:
+            asyncio.run(download())
+            if self.npm:
+                subprocess.run(
+                    [prefix / "bin/npm", "install", "--global", "--prefix", prefix, "--silent", *self.npm],
+                    env=os.environ | {"PATH": search_path(prefix / "bin")},
+                    stdout=sys.__stderr__,
+                    check=True,
+                )
+        except Exception as error:  # rattler's errors share no base class
+            raise InstallFailed(f"couldn't install {self.name}; check the network: {error}") from error
+
+
+TERRAFORM = Tool(
+    "terraform",
+    (
+        "terraform=1.14.9",
+        "terraform-provider-google=6.49.2",
+        "terraform-provider-helm=3.1.1",
+        "terraform-provider-http=3.5.0",
+        "terraform-provider-kubernetes=2.38.0",
+    ),
+)
+NODE = Tool("node", ("nodejs=22",))
+CDKTF = Tool("cdktf", ("nodejs=20",), npm=("cdktf-cli@0.21.0",))
+
+# For the tests.
+KUBERNETES = Tool("kubernetes", ("etcd=3.4.16", "kubernetes-client=1.34.3", "kubernetes-server=1.34.3"))
+HELM = Tool("helm", ("kubernetes-helm=3.19.0",))
+OPENTOFU = Tool("opentofu", ("opentofu=1.11.5",))
+
+
+def search_path(*folders: Path) -> str:
+    """PATH, with these folders first."""
+    return os.pathsep.join([*map(str, folders), os.environ.get("PATH", os.defpath)])
+
+
+def use_node() -> None:
+    """Point jsii, through which Python calls CDKTF, at our Node. Call it before importing cdktf."""
+    if "JSII_NODE" not in os.environ:
+        os.environ["JSII_NODE"] = str(NODE.program("node"))
+    os.environ.setdefault("JSII_SILENCE_WARNING_DEPRECATED_NODE_VERSION", "1")
+
+
+if __name__ == "__main__":
+    for tool in (NODE, TERRAFORM):
+        tool.prefix()

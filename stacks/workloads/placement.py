@@ -1,0 +1,149 @@
+"""Where a pod goes, and how much of its node it asks for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from stacks.config.catalog import Machine
+from stacks.config.environment import SYSTEM_POOL, Pool
+from stacks.config.pool import DEFAULT_DISK_GB
+from stacks.workloads.target import Target
+
+GPU = "nvidia.com/gpu"
+POOL_LABEL = "tunestack.dev/pool"  # also the key of the taint that keeps other pods off a pool
+LOCAL_SSD_GIB = 375
+
+# GKE keeps back a share of each further slice of a node: (the slice's size, the share).
+RESERVED_CPUS = ((1, 0.06), (1, 0.01), (2, 0.005), (math.inf, 0.0025))
+RESERVED_MEMORY = ((4, 0.25), (4, 0.2), (8, 0.1), (112, 0.06), (math.inf, 0.02))
+USABLE = 0.97  # of nominal memory and disk, after the kernel and the file system
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the trainer's container can have of one node."""
+
+    cpus: float
+    memory_gib: float
+    disk_gib: float | None
+    """None where the environment doesn't say."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    labels: dict[str, str]
+    """For the workload object, not its pods."""
+    node_selector: dict[str, str]
+    tolerations: list[dict[str, str]]
+    resources: dict[str, Any]
+    cpus: float
+    shm: str
+    """The size of /dev/shm, which counts against the pod's memory only as it fills."""
+
+
+def placement(target: Target, pool_name: str, *, gpus: int, cpus: float | None = None) -> Placement:
+    """A training pod. It gets the share of a node that its GPUs, or else its CPUs, are of the node's."""
+    node, free = target.environment.node(pool_name), room(target, pool_name)
+    share = gpus / node.gpus if gpus else min(1, (cpus or free.cpus) / free.cpus)
+    disk = None if free.disk_gib is None else free.disk_gib * share
+    asked = Room(min(cpus or free.cpus * share, free.cpus), free.memory_gib * share, disk)
+    return _placed(target, pool_name, *_nodes(target, pool_name), asked, gpus)
+
+
+def light_placement(target: Target, pool_name: str) -> Placement:
+    """A pod that only starts or prepares a run on this pool. On GKE it stays off the pool's costly nodes."""
+    if not target.on_gke:
+        return _placed(target, pool_name, *_nodes(target, pool_name), Room(0.25, 1, None), 0)
+    selector = {} if target.environment.autopilot else {POOL_LABEL: SYSTEM_POOL}
+    return _placed(target, pool_name, selector, [], Room(0.5, 2, 2), 0)
+
+
+def room(target: Target, pool_name: str) -> Room:
+    """A node less what GKE keeps back, and less what its agents and the bucket's sidecar ask for."""
+    pool, node = target.environment.pools[pool_name], target.environment.node(pool_name)
+    machine = node.machine
+    if machine is None:
+        return Room(node.cpus, node.memory_gb, pool.disk_gb)
+    cpus = math.floor(machine.cpus - _reserved(machine.cpus, RESERVED_CPUS) - 0.9)
+    memory = machine.memory_gb * USABLE - _reserved(machine.memory_gb, RESERVED_MEMORY) - 2
+    if not target.environment.autopilot:
+        return Room(cpus, memory, _allocatable_disk(machine, pool) - 10)
+    # Autopilot caps the whole pod, and its sidecar is bigger there, because its requests are its limits.
+    most_cpus, most_memory = machine.autopilot or (math.inf, math.inf)
+    if machine.local_ssds:
+        disk = (machine.autopilot_disk_gb or _allocatable_disk(machine, pool)) - 10
+    else:
+        disk = max(100, 4 * node.gpus * node.gpu.memory_gb if node.gpu else machine.memory_gb)
+    return Room(min(cpus, most_cpus) - 1, min(memory, most_memory) - 4, disk)
+
+
+def _reserved(size: float, slices: tuple[tuple[float, float], ...]) -> float:
+    total = 0.0
+    for width, share in slices:
+        total += min(size, width) * share
+        size = max(0, size - width)
+    return total
+
+
+def _allocatable_disk(machine: Machine, pool: Pool) -> float:
+    if machine.local_ssds:
+        size = machine.local_ssds * LOCAL_SSD_GIB
+        return size * USABLE * 0.9 - min(25 + 25 * machine.local_ssds, 100)
+    size = pool.disk_gb or DEFAULT_DISK_GB
+    return size * USABLE * 0.9 - min(size * 0.5, size * 0.35 + 6, 100)
+
+
+def _nodes(target: Target, pool_name: str) -> tuple[dict[str, str], list[str]]:
+    """The labels of a pool's nodes, and the keys of their taints."""
+    pool, node = target.environment.pools[pool_name], target.environment.node(pool_name)
+    taints = [GPU] if node.gpu else []
+    if pool.queued:
+        taints.append("cloud.google.com/gke-queued")
+    if node.machine is None:
+        return pool.node_selector, taints
+    if not target.environment.autopilot:
+        return {POOL_LABEL: pool_name}, [*taints, POOL_LABEL]
+    if node.gpu:
+        google = {"gke-accelerator": node.gpu.label, "gke-gpu-driver-version": "latest"}
+    else:
+        google = {"compute-class": "Performance", "machine-family": node.machine.family}
+    if pool.capacity == "spot":
+        google["gke-spot"] = "true"
+    elif pool.capacity == "flex-start" and not pool.queued:
+        google["gke-flex-start"] = "true"
+    elif pool.reservation:
+        google |= {"reservation-name": pool.reservation, "reservation-affinity": "specific"}
+    selector = {f"cloud.google.com/{key}": value for key, value in google.items()}
+    return selector | {"topology.kubernetes.io/zone": zone for zone in pool.zones}, taints
+
+
+def _placed(
+    target: Target, pool_name: str, selector: dict[str, str], taints: list[str], asked: Room, gpus: int
+) -> Placement:
+    millicores = max(1, math.floor(round(asked.cpus * 1000, 3)))
+    # Only memory is limited: a CPU limit throttles the data loader, and a disk limit evicts the pod.
+    limits = {"memory": _bytes(asked.memory_gib)} | ({GPU: str(gpus)} if gpus else {})
+    requests = {"cpu": f"{millicores}m" if millicores % 1000 else str(millicores // 1000)} | limits
+    if asked.disk_gib:
+        requests["ephemeral-storage"] = _bytes(asked.disk_gib)
+    kueue = "kueue" in target.environment.operators
+    return Placement(
+        labels={"kueue.x-k8s.io/queue-name": target.queue(pool_name)} if kueue else {},
+        node_selector=dict(selector),
+        tolerations=[{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints],
+        resources={"requests": requests, "limits": limits},
+        cpus=millicores / 1000,
+        shm=_bytes(asked.memory_gib / 2),
+    )
+
+
+def _bytes(gib: float) -> str:
+    """Rounded down, and spelled as the API server spells it back."""
+    count = math.floor(gib) * 1024 if gib >= 8 else max(1, math.floor(gib * 1024))
+    for unit in ("Mi", "Gi"):
+        if count % 1024:
+            return f"{count}{unit}"
+        count //= 1024
+    return f"{count}Ti"

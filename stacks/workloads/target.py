@@ -1,0 +1,90 @@
+"""An environment with its name, and the names that follow from the two.
+
+Stacks find each other's resources by these, and so need no remote state.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stacks.config.environment import Environment
+from stacks.image import image_tag
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    environment: Environment
+
+    @property
+    def prefix(self) -> str:
+        """The name of the cluster, the network and the registry, and the start of most other names."""
+        return f"tunestack-{self.name}"
+
+    @property
+    def on_gke(self) -> bool:
+        return self.environment.existing_cluster is None
+
+    @property
+    def project(self) -> str:
+        assert self.environment.project, "only on GKE"
+        return self.environment.project
+
+    @property
+    def region(self) -> str:
+        assert self.environment.region, "only on GKE"
+        return self.environment.region
+
+    @property
+    def zone(self) -> str:
+        """Where the system pool and Filestore are. Not every region has a zone a, but each has b."""
+        return f"{self.region}-b"
+
+    @property
+    def namespace(self) -> str:
+        """Workload Identity can't tell a project's clusters apart, so each environment has its own."""
+        cluster = self.environment.existing_cluster
+        return cluster.namespace if cluster else self.prefix
+
+    @property
+    def service_account(self) -> str | None:
+        """The pods' Kubernetes service account."""
+        return "trainer" if self.on_gke else None
+
+    @property
+    def bucket(self) -> str:
+        return f"{self.project}-{self.prefix}"
+
+    @property
+    def claim(self) -> str | None:
+        """The volume claim that `nfs://` paths are on."""
+        if cluster := self.environment.existing_cluster:
+            return cluster.volume_claim
+        return "nfs" if self.environment.nfs else None
+
+    @property
+    def secrets(self) -> str:
+        """The SecretProviderClass; on an existing cluster, the Secret."""
+        return f"{self.prefix}-secrets"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """On every Google resource that takes labels, so that the bill can be split by them."""
+        return {"app": "tunestack", "environment": self.name}
+
+    def secret_id(self, name: str) -> str:
+        return f"{self.prefix}-{name}"
+
+    def queue(self, pool_name: str) -> str:
+        """A pool's flavour and queues in Kueue."""
+        return f"{self.prefix}-{pool_name}"
+
+    def account_id(self, role: str) -> str:
+        """A Google service account's id, which has at most 30 characters."""
+        return f"ts-{self.name}-{role}"
+
+    def image(self, gpu: bool) -> str:
+        if self.environment.image:
+            return self.environment.image
+        repository = f"{self.region}-docker.pkg.dev/{self.project}/{self.prefix}"
+        return f"{repository}/trainer-{'gpu' if gpu else 'cpu'}:{image_tag()}"

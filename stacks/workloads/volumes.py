@@ -1,0 +1,188 @@
+"""What a run's pods mount: the run folder, the locations that the experiment names, and the secrets."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stacks.config.inputs import Input
+from stacks.config.run import Run
+from stacks.workloads.target import Target
+from trainer.errors import Problem
+
+BUCKET = "/mnt/bucket"  # the environment's own, writable
+BUCKETS = "/mnt/gs"  # a read-only, cached mount of each bucket that the run reads
+NFS = "/mnt/nfs"
+INPUTS = "/mnt/inputs"  # on an existing cluster, the workspace's files
+SECRETS = "/mnt/secrets"
+
+CONFIG_MAP_BYTES = 2**20
+CONFIG_MAP_KEY = "content"
+MOST_FILES = 200  # in a local folder; each is a Terraform resource
+
+_OWNER = ("uid=1000", "gid=1000", "file-mode=664", "dir-mode=775", "implicit-dirs")
+# Ranks on other nodes write here too, so nothing about a name may be remembered.
+_WRITING = (*_OWNER, "metadata-cache:ttl-secs:0", "metadata-cache:negative-ttl-secs:0")
+# Weights are mapped into memory and read out of order, which is slow unless the whole file is fetched first.
+_READING = (
+    *_OWNER,
+    "metadata-cache:ttl-secs:-1",
+    "file-cache:max-size-mb:-1",
+    "file-cache:cache-file-for-range-read:true",
+    "file-cache:enable-parallel-downloads:true",
+)
+
+
+@dataclass(frozen=True)
+class Storage:
+    volumes: list[dict[str, Any]]
+    mounts: list[dict[str, Any]]
+    annotations: dict[str, str]
+    """For the pod."""
+    output: str
+    """The run folder."""
+    paths: dict[str, str]
+    """Each location as written, hub ids aside, with its path in the pod."""
+    secrets: str | None
+    """The folder with a file for each secret."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One file of the workspace, which is sent to the cluster under a name that its content decides."""
+
+    source: Path
+    folder: str
+    name: str
+
+    @property
+    def object_name(self) -> str:
+        return f"inputs/{self.folder}/{self.name}"
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(self.object_name.encode()).hexdigest()[:16]
+
+    def config_map(self, target: Target) -> str:
+        return f"{target.prefix}-input-{self.id}"
+
+
+def uploads(found: Input) -> list[Upload]:
+    top = found.path.parent if found.path.is_file() else found.path
+    return [Upload(file, found.digest[:16], file.relative_to(top).as_posix()) for file in found.files]
+
+
+def buckets(run: Run) -> list[str]:
+    """The buckets of the run's gs:// locations."""
+    return sorted({location.split("/")[2] for location in run.locations if location.startswith("gs://")})
+
+
+def storage(target: Target, run: Run) -> Storage:
+    volumes: dict[str, tuple[dict[str, Any], bool]] = {}  # by mount path: the volume, and if it is read-only
+
+    def on_nfs(path: str) -> str:
+        volumes[NFS] = {"name": "nfs", "persistentVolumeClaim": {"claimName": target.claim}}, False
+        return f"{NFS}/{path}"
+
+    def in_bucket(bucket: str, path: str) -> str:
+        name = f"gs-{hashlib.sha256(bucket.encode()).hexdigest()[:8]}"
+        volumes[f"{BUCKETS}/{bucket}"] = _fuse(name, bucket, _READING, readOnly=True), True
+        return f"{BUCKETS}/{bucket}/{path}"
+
+    def uploaded(found: Input) -> str:
+        files = uploads(found)
+        folder, name = found.digest[:16], found.path.name if found.path.is_file() else ""
+        if target.on_gke:
+            return in_bucket(target.bucket, f"inputs/{folder}/{name}")
+        # Two files with one content share a folder, so each adds to what the other put there.
+        empty = {"name": f"input-{folder}", "projected": {"sources": []}}
+        sources = volumes.setdefault(f"{INPUTS}/{folder}", (empty, True))[0]["projected"]["sources"]
+        sources += [source for file in files if (source := _projected(target, file)) not in sources]
+        return f"{INPUTS}/{folder}/{name}"
+
+    runs_in_bucket = target.on_gke and run.experiment.compute.storage == "bucket"
+    if runs_in_bucket:
+        volumes[BUCKET] = _fuse("bucket", target.bucket, _WRITING), False
+    output = f"{BUCKET}/runs/{run.id}" if runs_in_bucket else on_nfs(f"runs/{run.id}")
+
+    paths = {}
+    for location in run.locations:
+        scheme, _, rest = location.partition("://")
+        if location in run.inputs:
+            paths[location] = uploaded(run.inputs[location])
+        elif location.startswith("gs://"):
+            paths[location] = in_bucket(*rest.partition("/")[::2])
+        elif rest and scheme == "nfs":
+            paths[location] = on_nfs(rest)
+        elif rest and scheme == "run":
+            model = f"runs/{rest}/model"
+            paths[location] = in_bucket(target.bucket, model) if runs_in_bucket else on_nfs(model)
+
+    if target.environment.secrets:
+        volumes[SECRETS] = _secrets(target), True
+    fuse = any(path == BUCKET or path.startswith(BUCKETS) for path in volumes)
+    return Storage(
+        volumes=[volume for volume, _ in volumes.values()],
+        mounts=[
+            {"name": volume["name"], "mountPath": path} | ({"readOnly": True} if read_only else {})
+            for path, (volume, read_only) in volumes.items()
+        ],
+        annotations=_sidecar(target) if fuse else {},
+        output=output,
+        paths={location: path.rstrip("/") for location, path in paths.items()},
+        secrets=SECRETS if target.environment.secrets else None,
+    )
+
+
+def problems(target: Target, run: Run) -> Iterator[Problem]:
+    """What the run names that this environment can't give it."""
+    no_nfs = f"{target.name} has no NFS; add `nfs: {{size_gb: 1024}}` to the environment"
+    if run.experiment.compute.storage == "nfs" and not target.claim:
+        yield Problem(no_nfs, "compute.storage")
+    elsewhere = "a bucket, and name it as gs://" if target.on_gke else "the claim, and name it as nfs://"
+    for key, location in run.experiment.locations():
+        if location.startswith("nfs://") and not target.claim:
+            yield Problem(no_nfs, key)
+        elif location.startswith("gs://") and not target.on_gke:
+            yield Problem(f"an existing cluster mounts no buckets; copy '{location}' to {elsewhere}", key)
+        elif location in run.inputs:
+            files = run.inputs[location].files
+            if len(files) > MOST_FILES:
+                yield Problem(f"'{location}' has more than {MOST_FILES} files; copy it to {elsewhere}", key)
+            elif not target.on_gke and any(file.stat().st_size > CONFIG_MAP_BYTES for file in files):
+                limit = "an existing cluster takes local files of up to 1 MiB"
+                yield Problem(f"{limit}; copy '{location}' to {elsewhere}", key)
+
+
+def _fuse(name: str, bucket: str, options: tuple[str, ...], **csi: bool) -> dict[str, Any]:
+    attributes = {"bucketName": bucket, "mountOptions": ",".join(options)}
+    return {
+        "name": name,
+        "csi": {"driver": "gcsfuse.csi.storage.gke.io", "volumeAttributes": attributes, **csi},
+    }
+
+
+def _sidecar(target: Target) -> dict[str, str]:
+    """On Standard the FUSE sidecar has no limits. Autopilot would hold it to its tiny default requests."""
+    annotations = {"gke-gcsfuse/volumes": "true"}
+    if target.environment.autopilot:
+        annotations |= {"gke-gcsfuse/cpu-request": "1", "gke-gcsfuse/memory-request": "4Gi"}
+    return annotations
+
+
+def _projected(target: Target, file: Upload) -> dict[str, Any]:
+    return {
+        "configMap": {"name": file.config_map(target), "items": [{"key": CONFIG_MAP_KEY, "path": file.name}]}
+    }
+
+
+def _secrets(target: Target) -> dict[str, Any]:
+    if not target.on_gke:
+        items = [{"key": name, "path": name} for name in target.environment.secrets]
+        return {"name": "secrets", "secret": {"secretName": target.secrets, "items": items}}
+    attributes = {"secretProviderClass": target.secrets}
+    csi = {"driver": "secrets-store-gke.csi.k8s.io", "readOnly": True, "volumeAttributes": attributes}
+    return {"name": "secrets", "csi": csi}
