@@ -1,0 +1,18 @@
+"""The templates that `data.chat_template` names."""
+
+# Words and the model's own EOS, so that a base model needs no token that it has never seen.
+PLAIN = """\
+{%- for message in messages -%}
+{{- message['role'] | capitalize ~ ': ' ~ message['content'] -}}
+{{- eos_token ~ '\\n' if message['role'] == 'assistant' else '\\n\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}Assistant:{%- endif -%}"""
+
+CHATML = """\
+{%- for message in messages -%}
+{{- '<|im_start|>' ~ message['role'] ~ '\\n' ~ message['content'] ~ '<|im_end|>\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\\n' -}}{%- endif -%}"""
+
+BOS = "{{- bos_token -}}"
+STAND_IN = "{#- The model came without a chat template. -#}"

@@ -1,0 +1,210 @@
+"""From an example to the columns that its task's trainer takes."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trainer.chat import ChatTemplate, Message, Refused, built_in, shared_length
+from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
+from trainer.data.rows import BrokenRow, DroppedRow, Row, column_name
+from trainer.data.shapes import Example
+from trainer.tokenizer import adds_bos, stop_token_ids
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+IGNORED = -100
+NO_ANSWER = "no answer, or an empty one"
+NO_PROMPT = "an empty prompt"
+PROMPT_TOO_LONG = "a prompt that fills train.max_length"
+CHARACTERS_PER_TOKEN = 32  # far above any language's mean; only a first guess at how much text to tokenize
+# TRL gives these a meaning of its own, or passes arguments of these names to the reward functions.
+RESERVED = {"prompts", "completions", "completion_ids", "trainer_state", "image", "images", "environment"}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    """Of the whole text, or of a start of it that is longer than `max_length`."""
+    reach: int
+    """How many characters the first `max_length` tokens cover."""
+    between: Callable[[int, int], slice]
+    """The tokens that overlap a span of characters."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, task: str, max_length: int) -> None:
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._encode = {"sft": self._sft, "dpo": self._dpo, "grpo": self._grpo}[task]
+        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self._stand_in = has_stand_in_template(tokenizer)
+        self._bos = [int(tokenizer.bos_token_id)] if adds_bos(tokenizer) else []
+        self._eos_id = int(tokenizer.eos_token_id)
+        self._stops = set(stop_token_ids(tokenizer))
+        self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        tokenizer.encode("")  # turns off the truncation and padding that a tokenizer.json may be saved with
+        self.forms: set[str] = set()
+        """How rows were written so far: "templated", "joined" or both."""
+
+    def encode(self, example: Example, record: Row) -> tuple[Row, bool]:
+        """The row, and whether it was cut."""
+        try:
+            return self._encode(example, record)
+        except Refused as error:
+            raise BrokenRow(
+                f"the chat template refuses it ({error}); mend it, or set data.chat_template"
+            ) from None
+        except UnicodeEncodeError as error:
+            raise BrokenRow(f"holds half a character, {error.object[error.start]!a}; remove it") from None
+
+    def _sft(self, example: Example, _: Row) -> tuple[Row, bool]:
+        answer = _trimmed(example.answer)
+        if example.prompt and not any(_says_something(m) for m in example.prompt + answer[:-1]):
+            raise DroppedRow(NO_PROMPT)
+        if template := self._template_for(example):
+            context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.prompt]
+            conversation = template.write(context + answer, example.tools, example.options)
+            tokens, bos = self._tokens(conversation.text), []
+            spans = list(template.spans(conversation, tokens.reach))
+            complete = len(spans) >= sum(_is_trained(message) for message in conversation.messages)
+        else:
+            prompt = _joined(example.prompt)
+            text = prompt + _joined(answer)
+            tokens, spans, complete = self._tokens(text), [(len(prompt), len(text))], True
+            bos = self._missing_bos(tokens.ids)
+        trained = [tokens.between(*span) for span in spans]
+        # What follows the last answer's end token can't affect the loss.
+        ids = tokens.ids[: trained[-1].stop] if trained and complete else tokens.ids
+        labels = [IGNORED] * len(ids)
+        for span in trained:
+            labels[span] = ids[span]
+        if complete and ids and ids[-1] not in (self._stops if template else [self._eos_id]):
+            ids, labels = [*ids, self._eos_id], [*labels, self._eos_id]
+        ids, labels = bos + ids, ([IGNORED] * len(bos) if example.prompt else bos) + labels
+        if all(label == IGNORED for label in labels[1 : self._max_length]):
+            raise DroppedRow(PROMPT_TOO_LONG)
+        row = {"input_ids": ids[: self._max_length], "labels": labels[: self._max_length]}
+        return row, len(ids) > self._max_length
+
+    def _dpo(self, example: Example, _: Row) -> tuple[Row, bool]:
+        """The tokens that TRL's DPOTrainer makes of a row, down to the text after the end token."""
+        sides = [_trimmed(example.answer), _trimmed(example.rejected)]
+        if not any(_says_something(message) for message in example.prompt):
+            raise DroppedRow(NO_PROMPT)
+        if template := self._template_for(example):
+            texts = [
+                template.write(example.prompt + side, example.tools, example.options, prompt=not side).text
+                for side in ([], *sides)
+            ]
+        else:
+            texts = [_joined(example.prompt) + _joined(side) for side in ([], *sides)]
+        prompt, chosen, rejected = (self._tokens(text).ids for text in texts)
+        if not template:
+            prompt, chosen, rejected = (self._missing_bos(ids) + ids for ids in (prompt, chosen, rejected))
+        shared = shared_length(prompt, chosen, rejected)
+        if shared >= self._max_length:
+            raise DroppedRow(PROMPT_TOO_LONG)
+        row, cut = {"prompt_ids": prompt[:shared]}, False
+        for column, ids in (("chosen_ids", chosen), ("rejected_ids", rejected)):
+            if self._stops.isdisjoint(ids[shared:]):
+                ids = [*ids, self._eos_id]
+            row[column], cut = ids[shared : self._max_length], cut or len(ids) > self._max_length
+        return row, cut
+
+    def _grpo(self, example: Example, record: Row) -> tuple[Row, bool]:
+        """TRL tokenizes the prompt itself. The columns differ in type from row to row, so they go as JSON."""
+        messages = example.prompt + example.answer
+        reference = None
+        while messages and messages[-1]["role"] == "assistant":
+            reference = calls_as_text([messages.pop()])[0]["content"]
+        if not any(_says_something(message) for message in messages):
+            raise DroppedRow(NO_PROMPT)
+        prompt: str | list[Message]
+        if template := self._template_for(example):
+            if example.tools:  # TRL takes no tools from a row
+                messages = tools_in_system_turn(messages, example.tools)
+            conversation = template.write(messages, [], {}, prompt=True)
+            prompt, text = conversation.messages, conversation.text
+        else:
+            prompt = text = _joined(messages)
+        if len(self.forms) > 1:
+            raise BrokenRow("GRPO can't mix conversations with bare prompts; set data.chat_template: plain")
+        if len(self._tokens(text).ids) >= self._max_length:
+            raise DroppedRow(PROMPT_TOO_LONG)
+        columns = {name: value for key, value in record.items() for name in (column_name(key), key.strip())}
+        row = {
+            "reference": reference,
+            **{k: v for k, v in columns.items() if k not in RESERVED},
+            "prompt": prompt,
+        }
+        return {"json": json.dumps(row, default=str)}, False
+
+    def _template_for(self, example: Example) -> ChatTemplate | None:
+        joined = example.template == "never" or (example.template == "optional" and self._stand_in)
+        template = None if joined else self._template
+        self.forms.add("templated" if template else "joined")
+        return template
+
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if ids[:1] == self._bos else self._bos
+
+    def _tokens(self, text: str) -> Tokens:
+        """Special tokens are the text's own: a template writes its BOS, and must not get a second."""
+        text.encode()
+        if self._backend is None:
+            return self._tokens_without_offsets(text)
+        size = CHARACTERS_PER_TOKEN * (self._max_length + 64)
+        encoding = self._backend.encode(text[:size], add_special_tokens=False)
+        while size < len(text) and len(encoding) < self._max_length + 64:
+            size *= 4
+            encoding = self._backend.encode(text[:size], add_special_tokens=False)
+        offsets = encoding.offsets
+
+        def between(start: int, end: int) -> slice:
+            first = bisect_right(offsets, start, key=lambda offset: offset[1]) if start else 0
+            last = (
+                bisect_left(offsets, end, key=lambda offset: offset[0]) if end < len(text) else len(offsets)
+            )
+            return slice(first, last)
+
+        reach = offsets[self._max_length - 1][1] if len(offsets) > self._max_length else len(text)
+        return Tokens(encoding.ids, reach, between)
+
+    def _tokens_without_offsets(self, text: str) -> Tokens:
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+        def tokens_before(character: int) -> int:
+            start = self._tokenizer.encode(text[:character], add_special_tokens=False, verbose=False)
+            return shared_length(ids, start)
+
+        return Tokens(ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end)))
+
+
+def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return str(tokenizer.chat_template).startswith(built_in.STAND_IN)
+
+
+def _says_something(message: Message) -> bool:
+    return message["role"] != "system" and bool(message["content"].strip() or "tool_calls" in message)
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _trimmed(answer: list[Message]) -> list[Message]:
+    """Up to the last turn that there is something to learn from."""
+    for index in reversed(range(len(answer))):
+        if _is_trained(answer[index]) and _says_something(answer[index]):
+            return answer[: index + 1]
+    raise DroppedRow(NO_ANSWER)
+
+
+def _joined(messages: list[Message]) -> str:
+    if len(messages) > 1 or any("tool_calls" in message for message in messages):
+        raise BrokenRow("a conversation needs a chat template; remove data.chat_template: none")
+    return str(messages[0]["content"]) if messages else ""

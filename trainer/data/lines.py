@@ -1,0 +1,54 @@
+"""A text file, read in pieces of bounded size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import IO
+
+from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row
+
+Record = tuple[int, Row | BrokenRow]  # with its line
+
+
+class Unreadable(BrokenRow):
+    """A mistake after which the rest of the file makes no sense."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class TextFile:
+    """Takes a stream opened with `surrogateescape`, so that a byte that isn't UTF-8 is found on its line."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self._newlines = 0
+        self.line = 0
+        """Where the latest piece began."""
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self.readline():
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise Unreadable(self.line, TOO_LONG)
+            yield line
+
+    def readline(self) -> str:
+        return self._checked(self._stream.readline(MAX_ROW_CHARACTERS + 1))
+
+    def read(self, size: int) -> str:
+        return self._checked(self._stream.read(size))
+
+    def _checked(self, piece: str) -> str:
+        self.line = self._newlines + 1
+        self._newlines += piece.count("\n")
+        try:
+            piece.encode()
+            bad = piece.find("\0")
+        except UnicodeEncodeError as error:
+            bad = error.start
+        if bad >= 0:
+            raise Unreadable(
+                self.line + piece.count("\n", 0, bad), "isn't UTF-8 text; save the file as UTF-8"
+            )
+        return piece

@@ -1,0 +1,41 @@
+"""A prepared row as a question to put to the model, and the answer that the data gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, cast
+
+from trainer.data.encoding import IGNORED
+from trainer.data.rows import Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt_ids: list[int]
+    reference: str
+
+
+def sample(row: Row, tokenizer: PreTrainedTokenizerBase) -> Sample:
+    """Of a conversation, the first trained turn; of plain text, the second half."""
+    if "prompt" in row:
+        if isinstance(row["prompt"], str):
+            prompt: Any = tokenizer.encode(row["prompt"])
+        else:
+            prompt = tokenizer.apply_chat_template(
+                row["prompt"], add_generation_prompt=True, return_dict=False
+            )
+        return Sample(prompt, str(row["reference"] or ""))
+    if "prompt_ids" in row:
+        prompt, answer = row["prompt_ids"], row["chosen_ids"]
+    else:
+        labels = row["labels"]
+        start = next(index for index, label in enumerate(labels) if label != IGNORED) or len(labels) // 2
+        prompt, answer = (
+            row["input_ids"][:start],
+            list(takewhile(lambda label: label != IGNORED, labels[start:])),
+        )
+    return Sample(prompt, cast(str, tokenizer.decode(answer, skip_special_tokens=True)).strip())

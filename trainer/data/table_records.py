@@ -1,0 +1,75 @@
+"""CSV and TSV, as spreadsheets save them. Every cell stays text."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+
+from trainer.data.lines import Record, TextFile, Unreadable
+from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, keys_found
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 20
+
+
+def table_records(file: TextFile, usual: str, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = iter(file)
+    top = list(islice(lines, HEADER_WITHIN_LINES))
+    if not any(line.strip() for line in top):
+        return
+    above, delimiter = _find_header(top, usual, is_header)
+    size = 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for text in chain(top[above:], lines):
+            size += len(text)
+            if size > MAX_ROW_CHARACTERS:
+                raise Unreadable(line, f"{TOO_LONG}, or close its quotes")
+            yield text
+
+    # A space after each delimiter is the writer's habit if the header has it too, and otherwise the cell's.
+    spaced = f"{delimiter} " in top[above]
+    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    header: list[str] = []
+    line = above + 1
+    try:
+        for cells in reader:
+            if not header:
+                header = cells
+            elif any(cell.strip() for cell in cells) and [cells[0].lstrip("\ufeff"), *cells[1:]] != header:
+                yield line, _record(header, cells, delimiter)
+            line, size = above + reader.line_num + 1, 0
+    except csv.Error as error:
+        fix = 'put the cell in quotes, and write each quote inside it as ""'
+        raise Unreadable(line, f"a cell's quotes don't match ({error}); {fix}") from None
+
+
+def _find_header(top: list[str], usual: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+    """How many lines lie above the header (a title, `sep=;`), and the delimiter that it uses."""
+
+    def cells(line: str, delimiter: str) -> list[str]:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+    for above, line in enumerate(top):
+        fitting = [delimiter for delimiter in usual + DELIMITERS if is_header(cells(line, delimiter))]
+        if fitting:
+            return above, max(fitting, key=line.count)
+    above, line = next((above, line) for above, line in enumerate(top) if line.strip())
+    found = keys_found(cells(line, max(usual + DELIMITERS, key=line.count)))
+    raise Unreadable(above + 1, f"no header names the columns needed ({found}); add one, or set data.columns")
+
+
+def _record(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BrokenRow:
+    width = max(index for index, name in enumerate(header, 1) if name.strip())
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        fix = f"put quotes around a cell that holds {delimiter!r} or a line break"
+        return BrokenRow(f"has {len(cells)} cells, but the header has {width}; {fix}")
+    record: dict[str, str] = {}
+    for name, cell in zip(header, cells, strict=False):
+        while name in record:  # kept apart, so that a repeated name is an error only if the column is used
+            name += " "
+        record[name] = cell
+    return record

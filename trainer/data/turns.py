@@ -1,0 +1,138 @@
+"""Turns and tools, however they are written, in the form that chat templates take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainer.chat import Message, to_json
+from trainer.data.json_records import Number, parse
+from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row, column_name, keys_found
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(
+        ("tool", "observation", "function", "ipython", "function_response", "tool_response"), "tool"
+    ),
+}
+ROLE_KEYS = ("role", "from", "speaker")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text, a number as it was written, or a list of text parts."""
+    if isinstance(value, str):
+        if len(value) > MAX_ROW_CHARACTERS:
+            raise BrokenRow(TOO_LONG)
+        return value
+    if value is None or value != value:  # pandas writes a missing cell as NaN
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list) and (len(value) < 2 or all(isinstance(part, dict) for part in value)):
+        return "".join(_part(part, what) for part in value)
+    if isinstance(value, list | dict | bytes):
+        found = f"an object ({keys_found(value)})" if isinstance(value, dict) else f"a {type(value).__name__}"
+        raise BrokenRow(f"{what} must be text, but is {found}")
+    return value.spelling if isinstance(value, Number) else str(value)
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """A list, which a table's cell holds as JSON text."""
+    if isinstance(value, str):
+        value = _json(value, what) if value.strip() else []
+    if isinstance(value, dict):
+        return [value]
+    if not isinstance(value, list):
+        raise BrokenRow(f"{what} must be a list")
+    return value
+
+
+def is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(column_name(key) in ROLE_KEYS for key in first)
+
+
+def as_turns(value: Any, what: str) -> list[Message]:
+    turns: list[Message] = []
+    for number, written in enumerate(as_list(value, what), 1):
+        where = f"turn {number} of {what}"
+        if isinstance(written, list) and len(written) == 2:  # Alpaca's history
+            turns += [turn("user", as_text(written[0], where)), turn("assistant", as_text(written[1], where))]
+        elif isinstance(written, dict):
+            turns.append(_turn({column_name(k): v for k, v in written.items() if v is not None}, where))
+        else:
+            raise BrokenRow(f"{where} must be an object with a role and content")
+    return turns
+
+
+def as_tools(value: Any, what: str) -> list[Row]:
+    tools = [_json(tool, what) if isinstance(tool, str) else tool for tool in as_list(value, what)]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BrokenRow(f"{what} must be a list of JSON schemas")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _turn(written: Row, where: str) -> Message:
+    name = next((written[key] for key in ROLE_KEYS if key in written), None)
+    content = next((written[key] for key in CONTENT_KEYS if key in written), None)
+    calls = written.get("tool_calls") or written.get("function_call")
+    if name is None or (content is None and not calls):
+        raise BrokenRow(f"{where} needs role and content, or from and value ({keys_found(written)})")
+    role = ROLES.get(column_name(str(name)).replace("-", "_"))
+    if role is None:
+        raise BrokenRow(f"{where} has the role {str(name)[:40]!r}; use system, user, assistant or tool")
+    if role == "call":
+        role, content, calls = "assistant", "", content
+    if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+        content = to_json(content)
+    message = turn(role, as_text(content, where))
+    message.update({key: as_text(written[key], where) for key in KEPT_KEYS if key in written})
+    if calls:
+        message["tool_calls"] = [_call(call, where) for call in as_list(calls, f"the tool call in {where}")]
+    if written.get("weight") == 0:  # OpenAI's mark for a turn that is only context
+        message["weight"] = 0
+    return message
+
+
+def _call(written: Any, where: str) -> Row:
+    function = (written.get("function") or written) if isinstance(written, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BrokenRow(f"the tool call in {where} needs a name and arguments")
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    if isinstance(arguments, str):
+        arguments = _json(arguments, f"the tool call's arguments in {where}")
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": written["id"], **call} if written.get("id") else call
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
+
+
+def _part(part: Any, what: str) -> str:
+    if not isinstance(part, dict):
+        return as_text(part, what)
+    text = next((part[key] for key in ("text", "value") if part.get(key) is not None), None)
+    kind = str(part.get("type") or "text")
+    if kind == "reasoning" and text is not None:
+        return f"<think>\n{as_text(text, what)}\n</think>\n\n"
+    if text is None or not kind.endswith("text"):
+        raise BrokenRow(
+            f"{what} has a part of type {kind[:40]!r} ({keys_found(part)}); only text is trained on"
+        )
+    return as_text(text, what)
+
+
+def _json(text: str, what: str) -> Any:
+    try:
+        return parse(text)
+    except BrokenRow as error:
+        raise BrokenRow(f"{what}: {error}") from None
