@@ -3,17 +3,25 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from pydantic import JsonValue
+
 from trainer.errors import Problem
+from trainer.recipe import trl as trl_block
 from trainer.recipe.data import Data
 from trainer.recipe.section import Section
-from trainer.recipe.training import Checkpoint, Eval, Execution, Lora, Train
+from trainer.recipe.training import Checkpoint, Eval, Execution, Lora, Rewards, Train
+
+# For an adapter, and for all weights.
+LEARNING_RATES = {"sft": (2e-4, 2e-5), "dpo": (5e-6, 1e-6), "grpo": (1e-5, 1e-6)}
 
 
 class Settings(Section):
     """What a recipe and an experiment have in common."""
 
-    task: Literal["sft"] = "sft"
-    method: Literal["lora", "full"] = "lora"
+    task: Literal["sft", "dpo", "grpo"] = "sft"
+    rewards: Rewards = ()
+    """For grpo: the reward functions, each as `FILE.py:FUNCTION`."""
+    method: Literal["lora", "qlora", "full"] = "lora"
     trust_remote_code: bool = False
     """Run the Python code that comes with the model. Only for models whose authors you trust."""
     lora: Lora = Lora()
@@ -21,14 +29,21 @@ class Settings(Section):
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
     compute: Execution = Execution()
+    trl: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+    """Further arguments of TRL's config for the task."""
 
     @property
     def default_learning_rate(self) -> float:
-        return 2e-5 if self.method == "full" else 2e-4
+        return LEARNING_RATES[self.task][self.method == "full"]
 
     @property
     def learning_rate(self) -> float:
         return self.train.learning_rate or self.default_learning_rate
+
+    @property
+    def trl_arguments(self) -> dict[str, Any]:
+        """`trl` in TRL's own types. Only for settings without problems."""
+        return {name: trl_block.typed(self.task, name, value) for name, value in self.trl.items()}
 
 
 class Recipe(Settings):
@@ -39,10 +54,18 @@ class Recipe(Settings):
         """Each key that names a file, a folder or a model, with the location as the user wrote it."""
         yield "model", self.model
         yield from ((f"data.{key}", location) for key, location in self.data.locations())
+        yield from (("rewards", reward.rpartition(":")[0]) for reward in self.rewards)
 
     def result_keys(self) -> dict[str, Any]:
         """The keys that decide the result, less those at their default: a run's id is made from these."""
-        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint", "compute", "eval"})
+        keys = self.model_dump(
+            mode="json",
+            exclude_defaults=True,
+            exclude={
+                **dict.fromkeys(("checkpoint", "compute", "eval", "trust_remote_code"), True),
+                "trl": set(trl_block.TRACKING),
+            },
+        )
         train = keys.get("train", {})
         if self.learning_rate == self.default_learning_rate:
             train.pop("learning_rate", None)
@@ -58,3 +81,21 @@ class Recipe(Settings):
             yield Problem("there is nothing to evaluate; set data.eval or data.eval_fraction", "eval")
         if self.compute.offload and self.compute.sharding == "ddp":
             yield Problem("needs sharding zero2, zero3 or auto", "compute.offload")
+        if self.method == "qlora" and self.compute.sharding == "zero3":
+            yield Problem("zero3 can't shard 4-bit weights; use ddp, or method: lora", "compute.sharding")
+        if self.task == "grpo" and not self.rewards:
+            yield Problem("task: grpo needs reward functions, such as [rewards.py:correct]", "rewards")
+        if self.task != "grpo" and self.rewards:
+            yield Problem(f"has no effect with task: {self.task}; set task: grpo, or remove it", "rewards")
+        wrong_arguments = list(trl_block.problems(self.task, self.trl))
+        yield from wrong_arguments or self._trl_problems()
+
+    def _trl_problems(self) -> Iterator[Problem]:
+        arguments = self.trl_arguments
+        losses = arguments.get("loss_type", ["sigmoid"]) if self.task == "dpo" else []
+        for name, weighed in ("reward_weights", self.rewards), ("loss_weights", losses):
+            if name in arguments and len(arguments[name]) != len(weighed):
+                yield Problem(f"needs one weight for each of {', '.join(weighed)}", f"trl.{name}")
+        if "sft" in losses and self.compute.micro_batch_size != 1:
+            message = "the sft loss is a mean over a micro-batch's tokens; set compute.micro_batch_size: 1"
+            yield Problem(message, "trl.loss_type")

@@ -2,16 +2,42 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from trainer.recipe.section import Section
+
+
+def _names_a_function(reward: str) -> str:
+    file, _, function = reward.rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        raise ValueError("write FILE.py:FUNCTION, such as rewards.py:correct")
+    return reward
+
+
+def _layer_names(targets: object) -> object:
+    """Names may also come as one text, with commas."""
+    return [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
+
+
+Rewards = Annotated[
+    tuple[Annotated[str, AfterValidator(_names_a_function)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 
 
 class Lora(Section):
     rank: PositiveInt = 16
     alpha: PositiveFloat = 32
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    targets: str | tuple[str, ...] = "all-linear"
+    targets: Annotated[tuple[str, ...], BeforeValidator(_layer_names), Field(min_length=1)] = ("all-linear",)
     """`all-linear`, or the names of the layers to adapt."""
 
 
@@ -57,7 +83,7 @@ class Execution(Section):
     """The keys of `compute` that the trainer reads. They change speed and memory, never the result."""
 
     sharding: Literal["auto", "ddp", "zero2", "zero3"] = "auto"
-    offload: bool = False
+    offload: bool | None = None
     """Keep the optimizer's state, and under zero3 the weights, in host memory."""
     micro_batch_size: PositiveInt | None = None
     """Rows that one device takes at a time."""

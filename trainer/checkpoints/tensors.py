@@ -1,0 +1,84 @@
+"""The trained weights and their moments, in files that say nothing of the sharding.
+
+Each rank writes the pieces that it holds, as flat fp32 tensors named `PARAMETER@START`. Whoever resumes reads
+the ranges that it needs from whichever files have them, so no rank ever gathers the whole state.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from trainer import ranks
+from trainer.checkpoints.moments import NAMES, read_moment, write_moment
+from trainer.checkpoints.pieces import Piece, local_pieces, trained_parameters
+from trainer.sharding import gathered
+
+
+class TrainedTensors:
+    def __init__(self, model: torch.nn.Module, optimizer: Any, sharding: str) -> None:
+        """`optimizer` is the one that accelerate has prepared."""
+        self.model, self.sharding = model, sharding
+        self.adamw = optimizer.optimizer if sharding == "ddp" else optimizer.optimizer.optimizer
+        self.buffers: dict[torch.Tensor, list[Piece]] = defaultdict(list)
+        for piece in local_pieces(model, optimizer.optimizer, sharding):
+            self.buffers[piece.buffer].append(piece)
+
+    def save(self, folder: Path) -> None:
+        if self.sharding == "ddp" and ranks.rank() > 0:
+            return  # all ranks hold the same
+        for order, kind in {0: "weights", **NAMES}.items():
+            tensors = {}
+            for buffer, pieces in self.buffers.items():
+                values = read_moment(self.adamw, buffer, order) if order else buffer
+                for piece in pieces:
+                    tensors[f"{piece.name}@{piece.start}"] = piece.of(values).to(
+                        "cpu", torch.float32, copy=True
+                    )
+            save_file(tensors, folder / f"{kind}-{ranks.rank()}.safetensors")
+
+    @torch.no_grad()
+    def load(self, folder: Path, updates: int) -> None:
+        weights = _Reader(folder, "weights")
+        if self.sharding != "ddp":  # ZeRO computes with copies of the weights that it updates
+            for name, parameter in trained_parameters(self.model):
+                with gathered(parameter, modify=True):
+                    if self.sharding == "zero2" or ranks.rank() == 0:
+                        weights.fill(parameter.data.view(-1), name, 0)
+        for buffer, pieces in self.buffers.items():
+            weights.fill_pieces(buffer, pieces)
+        for order, kind in NAMES.items():
+            moments = _Reader(folder, kind)
+            for buffer, pieces in self.buffers.items():
+                moment = torch.zeros_like(buffer)
+                moments.fill_pieces(moment, pieces)
+                write_moment(self.adamw, buffer, order, moment, updates)
+
+
+class _Reader:
+    def __init__(self, folder: Path, kind: str) -> None:
+        self.stored: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        for path in folder.glob(f"{kind}-*.safetensors"):
+            file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call]
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                name, _, start = key.rpartition("@")
+                self.stored[name].append((int(start), file.get_slice(key)))
+
+    def fill_pieces(self, tensor: torch.Tensor, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self.fill(piece.of(tensor), piece.name, piece.start)
+
+    def fill(self, target: torch.Tensor, name: str, start: int) -> None:
+        filled = 0
+        for first, values in self.stored[name]:
+            low, high = max(start, first), min(start + len(target), first + values.get_shape()[0])
+            if low < high:
+                target[low - start : high - start] = values[low - first : high - first]
+                filled += high - low
+        if filled != len(target):
+            raise RuntimeError(f"the checkpoint holds {filled} of the {len(target)} values needed of {name}")

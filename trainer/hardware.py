@@ -1,0 +1,94 @@
+"""What is left to `auto`, decided for the model and the devices at hand."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+from trainer import memory, ranks
+from trainer.errors import BadInput, Problem
+from trainer.recipe import Recipe
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+CPU_MICRO_BATCH_TOKENS = 384  # beyond this a processor gains nothing, and padding costs
+
+
+@dataclass(frozen=True)
+class Setup:
+    precision: str
+    attention: str | None  # in transformers' terms; None leaves the choice to it
+    layout: memory.Layout
+    micro_batch_tokens: int | None  # if set, a micro-batch takes as many rows as fit into so many tokens
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: str | None) -> Setup:
+    """The same on every rank: the weakest device decides."""
+    on_gpu = ranks.device().type == "cuda"
+    precision = earlier_precision or recipe.train.precision
+    fast_bf16 = all(ranks.gather(_has_fast_bf16()))
+    if precision == "auto":
+        precision = "bf16" if fast_bf16 else "fp16" if on_gpu else "fp32"
+    if (precision == "fp16" and not on_gpu) or (precision == "bf16" and on_gpu and not fast_bf16):
+        fix = "resume on the kind of device that it began on" if earlier_precision else "use auto"
+        raise BadInput(Problem(f"this device can't train in {precision}; {fix}", "train.precision"))
+
+    shape, available = _shape(recipe, config), min(ranks.gather(_memory()))
+    layout = memory.choose_layout(recipe, shape, available, ranks.world_size(), precision)
+    needed = memory.bytes_needed(recipe, shape, layout, ranks.world_size(), precision)
+    if needed > available:
+        ranks.say(f"warning: may need {needed / 2**30:.1f} GiB, and a device has {available / 2**30:.1f} GiB")
+    tokens = layout.micro_batch_size * recipe.train.max_length * (2 if recipe.task == "dpo" else 1)
+    tokens = tokens if on_gpu else min(tokens, CPU_MICRO_BATCH_TOKENS)
+    return Setup(
+        precision, _attention(recipe, config), layout, None if recipe.compute.micro_batch_size else tokens
+    )
+
+
+def _has_fast_bf16() -> bool:
+    if ranks.device().type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _memory() -> int:
+    if ranks.device().type == "cuda":
+        return int(torch.cuda.get_device_properties(ranks.device()).total_memory)
+    total = int(psutil.virtual_memory().total)
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        total = min(total, int(limit))
+    return total // ranks.on_this_node()
+
+
+def _shape(recipe: Recipe, config: PreTrainedConfig) -> memory.ModelShape:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.trust_remote_code)
+    text = config.get_text_config()
+    embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    return memory.ModelShape(
+        parameters=model.num_parameters(),
+        embedding_parameters=sum(weight.numel() for weight in embeddings),
+        layers=text.num_hidden_layers,
+        hidden=text.hidden_size,
+        intermediate=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
+    )
+
+
+def _attention(recipe: Recipe, config: PreTrainedConfig) -> str | None:
+    attention = recipe.compute.attention
+    if attention == "flash" and ranks.device().type == "cuda":
+        return "flash_attention_2"
+    if attention == "flash":
+        ranks.say("flash attention needs a GPU; computing the same with PyTorch's attention")
+    if attention in ("eager", "sdpa"):
+        return attention
+    # SDPA leaves out the cap that Gemma 2 puts on its attention scores.
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None

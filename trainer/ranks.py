@@ -1,0 +1,125 @@
+"""The processes of one run: how they meet, and how they agree."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer import variables
+from trainer.errors import BadInput
+
+T = TypeVar("T")
+
+TIMEOUT = timedelta(hours=1)  # ranks wait for each other's downloads and saves
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available() and os.environ.get(variables.GPUS) != "0":
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def say(message: str) -> None:
+    """A line of progress, once for the whole run."""
+    if rank() == 0:
+        print(message, file=sys.stderr, flush=True)
+
+
+def join() -> None:
+    """Check the devices, and wait for the other ranks."""
+    given, seen = int(os.environ.get(variables.GPUS, 0)), torch.cuda.device_count()
+    if seen < given:
+        raise SystemExit(
+            f"error: the pod was given {given} GPU(s), but torch {torch.__version__} sees {seen}; "
+            "check that the image's torch is built for CUDA, and that the node's driver is new enough for it"
+        )
+    if device().type == "cuda":
+        if on_this_node() > seen:
+            raise BadInput(
+                f"compute.processes_per_node: {on_this_node()} is more than the {seen} GPU(s) here"
+            )
+        torch.cuda.set_device(device())
+    if world_size() > 1:
+        dist.init_process_group(_backend(), timeout=TIMEOUT)
+    else:
+        os.environ.pop("LOCAL_RANK", None)  # or accelerate would wrap a lone process in DDP
+
+
+def require_group() -> None:
+    """DeepSpeed wants a process group, even of one."""
+    if not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def lost_a_peer(error: RuntimeError) -> bool:
+    """Whether this rank failed only because another one has gone. Gloo and NCCL say so in words alone."""
+    words = "closed by peer|reset by peer|Broken pipe|remote process exited"
+    return world_size() > 1 and (
+        isinstance(error, dist.DistNetworkError) or bool(re.search(words, str(error)))
+    )
+
+
+def total(value: float) -> float:
+    """The sum of every rank's value."""
+    if world_size() == 1:
+        return value
+    tensor = torch.tensor(value, dtype=torch.float64, device=device())
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_each(work: Callable[[], T]) -> list[T]:
+    """Every rank's result. If the work fails on one rank, it fails on all with that error."""
+    outcome: Any
+    try:
+        outcome = work()
+    except Exception as error:
+        outcome = error
+    outcomes = gather(outcome)
+    for failure in (outcome, *outcomes):
+        if isinstance(failure, Exception):
+            raise failure
+    return outcomes
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do the work on rank 0, and give its result or its error to all."""
+    result: Any = on_each(work if rank() == 0 else lambda: None)[0]
+    return result  # type: ignore[no-any-return]
+
+
+def _backend() -> str:
+    return "nccl" if device().type == "cuda" else "gloo"

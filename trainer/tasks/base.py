@@ -1,0 +1,156 @@
+"""What the tasks share: a batch is a whole step, which each rank works through in weighted micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import PrinterCallback, set_seed
+
+from trainer import ranks
+from trainer.batches import Hand, RowOrder, deal
+from trainer.hardware import Setup
+from trainer.recipe import Recipe
+
+if TYPE_CHECKING:
+    from trl import SFTTrainer as TrlTrainer  # untyped, like each task's real base
+else:
+    TrlTrainer = object
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, Any]
+    units: int  # what TRL's loss is a mean over here: labelled tokens, or rows. 0 in filler.
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The loader that transformers' loop is given: the whole run as one pass, less the steps already done."""
+
+    dataset: Any
+    order: RowOrder
+    done: int
+
+    def __len__(self) -> int:
+        return self.order.steps
+
+    def __iter__(self) -> Iterator[dict[str, list[int]]]:
+        return ({"rows": rows} for rows in self.order.after(self.done))
+
+
+class Task(TrlTrainer):  # type: ignore[misc]
+    """Goes before one of TRL's trainers in a class's bases."""
+
+    def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
+        super().__init__(**trl)
+        self.remove_callback(PrinterCallback)
+        self.recipe, self.setup, self.steps_done = recipe, setup, steps_done
+        self.order = RowOrder(len(self.train_dataset), recipe.train)
+        self.step_tokens = 0
+        if recipe.train.optimizer == "adamw-8bit":
+            from bitsandbytes.optim import AdamW8bit
+
+            _, options = self.get_optimizer_cls_and_kwargs(self.args)
+            self.optimizer_cls_and_kwargs = AdamW8bit, {key: options[key] for key in ("lr", "betas", "eps")}
+        if recipe.method == "qlora" and setup.layout.sharding == "ddp":
+            for parameter in self.model.parameters():
+                if parameter.requires_grad:  # TRL made them bf16, in which small updates are lost
+                    parameter.data = parameter.data.float()
+
+    @classmethod
+    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
+        """TRL's config for the task."""
+        raise NotImplementedError
+
+    @classmethod
+    def needs_reference(cls, recipe: Recipe) -> bool:
+        """Whether the trainer takes a frozen copy of the model, as `ref_model`."""
+        return False
+
+    def length(self, row: Row) -> int:
+        """The row's tokens."""
+        raise NotImplementedError
+
+    def units(self, row: Row) -> int:
+        """The row's weight in the loss."""
+        raise NotImplementedError
+
+    def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
+        """This rank's part of the rows. Every rank gets equally many micro-batches."""
+        return [self._collate(hand) for hand in deal(rows, self.length, self.capacity, *self.seat)]
+
+    def _collate(self, hand: Hand[Row]) -> MicroBatch:
+        counted = [] if hand.filler else hand.rows
+        units, tokens = sum(map(self.units, counted)), sum(map(self.length, counted))
+        return MicroBatch(self.data_collator(hand.rows), units, tokens)
+
+    @property
+    def seat(self) -> tuple[int, int]:
+        return ranks.rank(), ranks.world_size()
+
+    def capacity(self, length: int) -> int:
+        """How many rows of this length a device takes at a time."""
+        tokens = self.setup.micro_batch_tokens
+        return max(1, tokens // length) if tokens else self.setup.layout.micro_batch_size
+
+    def training_step(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
+        model.train()
+        self._reseed()
+        batches = self.micro_batches([self.train_dataset[row] for row in inputs["rows"]])
+        units = max(1, ranks.total(sum(batch.units for batch in batches)))
+        self.step_tokens = int(ranks.total(sum(batch.tokens for batch in batches)))
+        loss = 0.0
+        for batch in batches:
+            last = self.accelerator.sync_gradients = batch is batches[-1]
+            # Gradients and losses are averaged over the ranks later, where we want their sum.
+            weighted = {**batch.inputs, "weight": batch.units / units * ranks.world_size()}
+            with nullcontext() if last else self.accelerator.no_sync(model):
+                loss += super().training_step(model, weighted, None)
+        return loss
+
+    def compute_loss(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
+        weight = inputs.pop("weight")
+        return super().compute_loss(model, inputs) * weight
+
+    def evaluate(self, ignore_keys: object = None) -> dict[str, float]:
+        """Like a step's, the loss is the mean over all held-out units, however they are divided."""
+        self.model_wrapped.eval()
+        self._reseed()
+        loss, units, size = 0.0, 0, self.recipe.train.global_batch_size
+        for start in range(0, len(self.eval_dataset), size):
+            rows = [self.eval_dataset[row] for row in range(start, min(start + size, len(self.eval_dataset)))]
+            with torch.no_grad(), self.compute_loss_context_manager():
+                for batch in self.micro_batches(rows):
+                    inputs = self._prepare_inputs({**batch.inputs, "weight": batch.units})
+                    loss += self.compute_loss(self.model_wrapped, inputs).item()
+                    units += batch.units
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        metrics = {"eval_loss": ranks.total(loss) / max(1, ranks.total(units))}
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def get_train_dataloader(self) -> Steps:
+        return Steps(self.train_dataset, self.order, self.steps_done)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self.state.epoch = self.state.global_step / self.order.steps_per_epoch
+        super().log(logs, start_time)
+
+    def _init_training_state(self, *arguments: Any) -> Any:
+        position = super()._init_training_state(*arguments)
+        self.state.global_step = self.steps_done
+        return position
+
+    def _reseed(self) -> None:
+        """Random draws follow from the step's number, so a checkpoint needs no random state."""
+        entropy = [self.recipe.train.seed, self.state.global_step, ranks.rank()]
+        set_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))

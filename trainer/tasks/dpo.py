@@ -1,0 +1,29 @@
+"""Direct preference optimisation, on rows of `prompt_ids`, `chosen_ids` and `rejected_ids`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trl import DPOConfig, DPOTrainer
+
+from trainer.recipe import Recipe
+from trainer.tasks.base import Row, Task
+
+
+class Dpo(Task, DPOTrainer):  # type: ignore[misc]
+    @classmethod
+    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
+        return DPOConfig(**arguments, max_length=recipe.train.max_length)
+
+    @classmethod
+    def needs_reference(cls, recipe: Recipe) -> bool:
+        return recipe.method == "full"
+
+    def length(self, row: Row) -> int:
+        return 2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"])
+
+    def units(self, row: Row) -> int:
+        return 1
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset  # tokenized already

@@ -1,0 +1,62 @@
+"""Group relative policy optimisation. A row is a prompt, for which a group of completions is sampled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import Trainer
+from trl import GRPOConfig, GRPOTrainer
+
+from trainer import ranks
+from trainer.batches import deal
+from trainer.hardware import Setup
+from trainer.recipe import Recipe
+from trainer.rewards import load_rewards
+from trainer.tasks.base import MicroBatch, Row, Task
+
+MEANS_OVER_TOKENS = {"bnpo", "cispo", "dapo", "vespo"}  # the other losses are means over completions
+SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time
+
+
+class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
+    def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
+        super().__init__(recipe, setup, steps_done, reward_funcs=load_rewards(recipe.rewards), **trl)
+
+    @classmethod
+    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
+        group = arguments.get("num_generations", GRPOConfig.num_generations)
+        return GRPOConfig(
+            **arguments, per_device_train_batch_size=group, trust_remote_code=recipe.trust_remote_code
+        )
+
+    def length(self, row: Row) -> int:
+        (prompt,), *_ = self._tokenize_prompts([row["prompt"]])
+        return len(prompt)
+
+    def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
+        """A group stays on one rank, where TRL samples it, scores it and compares its rewards."""
+        group = self.num_generations
+        prompts = max(1, self.setup.layout.micro_batch_size * SAMPLED_PER_TRAINED // group)
+        batches = []
+        for hand in deal(rows, self.length, lambda _: prompts, *self.seat):
+            scored = self._generate_and_score_completions(
+                [dict(row) for row in hand.rows for _ in range(group)]
+            )
+            del scored["num_items_in_batch"]
+            width = scored["prompt_ids"].shape[1] + scored["completion_ids"].shape[1]
+            size = self.capacity(max(ranks.gather(width)))
+            for start in range(0, len(hand.rows) * group, size):
+                inputs = {name: values[start : start + size] for name, values in scored.items()}
+                batches.append(self._weigh(inputs, hand.filler))
+        return batches
+
+    def _weigh(self, inputs: dict[str, torch.Tensor], filler: bool) -> MicroBatch:
+        sampled = inputs["completion_mask"].sum()
+        units = int(sampled) if self.loss_type in MEANS_OVER_TOKENS else len(inputs["completion_mask"])
+        tokens = int(sampled + inputs["prompt_mask"].sum())
+        inputs["num_items_in_batch"] = sampled * ranks.world_size()  # which makes TRL's loss a plain mean
+        return MicroBatch(inputs, 0, 0) if filler else MicroBatch(inputs, units, tokens)
+
+    def _prepare_inputs(self, inputs: Row) -> Any:
+        return Trainer._prepare_inputs(self, inputs)  # sampled already
