@@ -77,8 +77,13 @@ class ChatTemplate:
         between = self._try([ASK, MARKED, ASK, REPLY]).partition(MARK)[2].partition(ASK["content"])[0]
         self.turn_ends = list(dict.fromkeys(tokens_in(self._closing)[:1] + tokens_in(between)[:1]))
         """The tokens that end the assistant's last turn and its earlier ones."""
-        after_call = tokens_in(self._try([ASK, CALLING], [TOOL]).partition(MARK)[2])
-        self.call_ends = [token for token in after_call if token in self.turn_ends] or after_call[-1:]
+        last_call = self._try([ASK, CALLING], [TOOL]).partition(MARK)[2]
+        answered_call = with_call.partition(MARK)[2].partition(RESULT["content"])[0]
+        self.call_ends = [token for token in self.turn_ends if token in last_call + answered_call]
+        """The tokens that end a turn with tool calls."""
+        if self._takes_calls and not self.call_ends:
+            next_header = tokens_in(answered_call.removeprefix(last_call))[:1]
+            self.call_ends = tokens_in(last_call)[-1:] if tokens_in(self._closing) else next_header
 
     def write(
         self,
@@ -133,11 +138,11 @@ class ChatTemplate:
         return shared_length(text, changed.partition(MARK)[0])
 
     def _end(self, text: str, message: Message, start: int, limit: int) -> int:
-        calling = "tool_calls" in message
-        content = "" if calling else message["content"].strip()
-        found = text.find(content, start, limit)
-        after = found + len(content) if found >= 0 else start
-        tokens = (calling and self.call_ends) or self.turn_ends
+        calls, after = message.get("tool_calls", ()), start
+        for written in (message["content"].strip(), *(call["function"]["name"] for call in calls)):
+            if (found := text.find(written, after, limit)) >= 0:
+                after = found + len(written)
+        tokens = self.call_ends if calls and self.call_ends else self.turn_ends
         ends = [at + len(token) for token in tokens if (at := text.find(token, after, limit)) >= 0]
         if ends:
             return min(ends)

@@ -32,7 +32,7 @@ class DataFile:
     def records(self, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
         """Each record with its line. A mistake takes the place of its record, or ends the file."""
         zipped = self.name.lower().endswith(".gz") or self.path.suffix.lower() == ".gz"
-        opener: Callable[..., IO[Any]] = gzip.open if zipped else open  # type: ignore[assignment]
+        opener: Callable[..., IO[Any]] = gzip.open if zipped else open
         try:
             if self.format == ".parquet":
                 with opener(self.path, "rb") as binary:

@@ -1,0 +1,52 @@
+"""`tunestack data`: an experiment's rows, as the model sees them."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunestack.commands.options import ExperimentName, Overrides
+
+
+def data(
+    experiment: ExperimentName,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each training row.")
+    ] = False,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to show, without --json.")] = 3,
+) -> None:
+    """Show the rows as the model sees them: what is trained, their lengths, and what is cut or dropped."""
+    from stacks.config.workspace import Workspace
+    from trainer import variables
+    from trainer.errors import BadInput
+    from tunestack.local.paths import local_paths
+
+    run, *swept = Workspace(Path.cwd()).experiment(experiment, overrides or ())
+    if run.recipe is None:
+        raise BadInput(f"{experiment} has no model and data to show; its script reads its own")
+    if swept:
+        settings = ", ".join(f"{key}={value}" for key, value in run.swept.items())
+        print(f"Showing the sweep's first run ({settings}); choose another with --set.", file=sys.stderr)
+    os.environ[variables.PATHS] = json.dumps(local_paths(run))
+
+    from rich.console import Console
+
+    from trainer.data import prepare
+    from trainer.sources import resolve_model
+    from trainer.tokenizer import load_tokenizer
+    from tunestack.data_view import view
+
+    tokenizer = load_tokenizer(run.recipe, resolve_model(run.recipe.model))
+    with tempfile.TemporaryDirectory(prefix="tunestack-data-") as cache:
+        prepared = prepare(run.recipe, tokenizer, Path(cache))
+        if as_json:
+            print(*prepared.summary(), sep="\n", file=sys.stderr)
+            for row in prepared.train:
+                print(json.dumps(row))
+        else:
+            Console(highlight=False).print(view(prepared, tokenizer, rows), soft_wrap=True)

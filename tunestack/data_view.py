@@ -1,0 +1,80 @@
+"""Prepared rows for a person to read. What is trained stands in brackets, to show without colour too."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from trainer.data import Prepared, sample
+from trainer.data.encoding import IGNORED
+from trainer.data.rows import Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+OPEN, CLOSE = "⟦", "⟧"
+BARS, BAR_WIDTH = 10, 40
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Piece = tuple[list[int], bool]  # tokens, and whether they are trained
+
+
+def view(prepared: Prepared, tokenizer: PreTrainedTokenizerBase, rows: int) -> Text:
+    lines: list[Text] = []
+    lengths: Counter[int] = Counter()
+    tokens = trained = 0
+    for number, row in enumerate(prepared.train, 1):
+        sequences = _sequences(row, tokenizer)
+        sizes = [sum(len(ids) for ids, _ in pieces) for pieces in sequences.values()]
+        lengths[max(sizes)] += 1
+        tokens += sum(sizes)
+        trained += sum(len(ids) for pieces in sequences.values() for ids, learnt in pieces if learnt)
+        if number <= rows:
+            for (name, pieces), size in zip(sequences.items(), sizes, strict=True):
+                lines += [
+                    Text(f"Row {number}{name}, {size:,} tokens", "bold"),
+                    _marked(pieces, tokenizer),
+                    Text(),
+                ]
+    lines += [Text("Tokens in a row", "bold"), *map(Text, _histogram(lengths)), Text()]
+    for counts in filter(None, (prepared.counts, prepared.eval_counts)):
+        lines += [Text(f"{name}: {count:,} rows") for name, count in counts.files.items()]
+    lines += map(Text, prepared.summary())
+    if not prepared.counts.cut and not prepared.counts.dropped:
+        lines.append(Text("data.train: no row cut or dropped"))
+    share = f"{trained:,} of them {OPEN}trained{CLOSE}" if trained else "before the model's own completions"
+    return Text("\n").join([*lines, Text(f"{tokens:,} tokens in an epoch, {share}")])
+
+
+def _sequences(row: Row, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[Piece]]:
+    if "prompt" in row:
+        return {"": [(sample(row, tokenizer).prompt_ids, False)]}
+    if "prompt_ids" in row:
+        sides = ("chosen", "rejected")
+        return {f", {side}": [(row["prompt_ids"], False), (row[f"{side}_ids"], True)] for side in sides}
+    runs = groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] != IGNORED)
+    return {"": [([token for token, _ in run], trained) for trained, run in runs]}
+
+
+def _marked(pieces: list[Piece], tokenizer: PreTrainedTokenizerBase) -> Text:
+    text = Text()
+    for ids, trained in pieces:
+        written = CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], str(tokenizer.decode(ids)))
+        text.append(f"{OPEN}{written}{CLOSE}" if trained else written, "green" if trained else "dim")
+    return text
+
+
+def _histogram(lengths: Counter[int]) -> Iterator[str]:
+    shortest, longest = min(lengths), max(lengths)
+    step = (longest - shortest) // BARS + 1
+    bars = {
+        low: sum(lengths[n] for n in range(low, low + step)) for low in range(shortest, longest + 1, step)
+    }
+    for low, count in bars.items():
+        bar = "█" * -(-count * BAR_WIDTH // max(bars.values()))
+        yield f"{low:>7,} to {min(low + step - 1, longest):<7,} {bar:<{BAR_WIDTH}} {count:,}"

@@ -1,0 +1,40 @@
+"""Another tool's configuration -> an experiment, and a note for each key that is left behind."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trainer.errors import BadInput, Problem
+from tunestack.importing import llama_factory, manifest, trl
+from tunestack.importing.draft import Draft, Imported
+from tunestack.importing.peer import Launch, Peer, read_documents
+
+__all__ = ["Imported", "import_file"]
+
+
+def import_file(path: Path, devices: int | None = None, dataset_dir: Path | None = None) -> Imported:
+    draft = Draft(path)
+    documents = read_documents(path)
+    if any("apiVersion" in document.values for document in documents):
+        launch = manifest.find_launch(documents, draft)
+    elif len(documents) == 1:
+        launch = Launch(draft.peer(documents[0]))
+    else:
+        raise BadInput(Problem("holds several YAML documents; import one at a time", file=str(path)))
+    launch.devices = devices or launch.devices
+    if (launch.tool or _tool(launch.config, path)) == "llama-factory":
+        llama_factory.convert(launch, draft, dataset_dir)
+    elif dataset_dir:
+        raise BadInput("--dataset-dir is for LLaMA-Factory's files, and this is TRL's; remove it")
+    else:
+        trl.convert(launch, draft)
+    return draft.finish()
+
+
+def _tool(config: Peer, path: Path) -> str:
+    if config.values.keys() & {"stage", "finetuning_type", "cutoff_len", "dataset", "template"}:
+        return "llama-factory"
+    if config.values.keys() & {"model_name_or_path", "dataset_name"}:
+        return "trl"
+    message = "has no model_name_or_path; give a LLaMA-Factory or TRL YAML file, or a manifest that runs one"
+    raise BadInput(Problem(message, file=str(path)))

@@ -1,0 +1,96 @@
+"""The experiment as it takes shape, held in the end to the same checks as any other."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stacks.config.document import Document, overlap, with_value
+from stacks.config.experiment import Experiment
+from stacks.config.validation import validate
+from trainer.errors import BadInput, Problem
+from tunestack.importing.peer import Peer
+from tunestack.importing.reasons import reason
+
+ORDER = "model trust_remote_code task rewards method lora data train eval checkpoint compute env_vars trl"
+ESSENTIAL = ("model", "data.train", "rewards", "train", "lora")  # not to be dropped for a default
+
+
+@dataclass(frozen=True)
+class Imported:
+    experiment: dict[str, Any]
+    notes: list[Problem]
+
+    def yaml(self) -> str:
+        return yaml.safe_dump(self.experiment, sort_keys=False, allow_unicode=True, width=110)
+
+
+class Draft:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._values: dict[str, Any] = {}
+        self._origins: dict[str, Problem] = {}
+        self._peers: list[Peer] = []
+        self._notes: list[Problem] = []
+        self._errors: list[Problem] = []
+
+    def peer(self, document: Document) -> Peer:
+        """Whatever isn't taken from it is listed at the end."""
+        self._peers.append(Peer(document, self._notes, self._errors))
+        return self._peers[-1]
+
+    def set(self, key: str, value: Any, peer: Peer, origin: str) -> None:
+        if value is not None:
+            self._values = with_value(self._values, tuple(key.split(".", 1)), value)
+            self._origins[key] = peer.place(origin, "")
+
+    def get(self, key: str) -> Any:
+        block, _, name = key.partition(".")
+        return self._values.get(block, {}).get(name) if name else self._values.get(block)
+
+    def find(self, written: str) -> Path | None:
+        """A path is relative to where the peer was started: here, or some folder above its file."""
+        places = [Path(written), *(folder / written for folder in self.path.resolve().parents)]
+        return next((place for place in places if os.path.exists(place)), None)  # noqa: PTH110 (never raises)
+
+    def location(self, written: str) -> str:
+        """A path as an experiment in the current folder names it."""
+        found = self.find(written)
+        if found is None or not found.is_absolute():
+            return written
+        return str(found.relative_to(Path.cwd()) if found.is_relative_to(Path.cwd()) else found)
+
+    def finish(self) -> Imported:
+        for peer in self._peers:
+            peer.leave_the_rest(reason)
+        while not self._errors and (problems := self._problems()):
+            for problem in problems:
+                self._withdraw(problem)
+        if self._errors:
+            raise BadInput(*self._errors)
+        experiment = {key: self._values[key] for key in ORDER.split() if self._values.get(key)}
+        notes = sorted(
+            dict.fromkeys(self._notes), key=lambda n: (n.file != str(self.path), n.file, n.line or 0)
+        )
+        return Imported(experiment, notes)
+
+    def _problems(self) -> list[Problem]:
+        experiment, problems = validate(Experiment, self._values)
+        return problems or (list(experiment.problems()) if experiment else [])
+
+    def _withdraw(self, problem: Problem) -> None:
+        keys = [key for key in self._origins if overlap(key, problem.key)]
+        if not keys:
+            self._errors.append(replace(problem, file=str(self.path)))
+        for key in keys:
+            origin = self._origins.pop(key)
+            if any(overlap(key, essential) for essential in ESSENTIAL):
+                self._errors.append(replace(origin, message=f"as {problem.key}, it {problem.message}"))
+                continue
+            block, _, name = key.partition(".")
+            (self._values[block] if name else self._values).pop(name or block)
+            self._notes.append(replace(origin, message=f"not carried over: {problem}"))

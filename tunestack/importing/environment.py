@@ -1,0 +1,21 @@
+"""A peer's environment variables."""
+
+import re
+
+from tunestack.importing.draft import Draft
+from tunestack.importing.peer import Peer
+
+SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS)(_|$)", re.IGNORECASE)
+OF_THE_MACHINE = re.compile(
+    r"CUDA_VISIBLE_DEVICES|FORCE_TORCHRUN|NNODES|NODE_RANK|NPROC_PER_NODE|.*_(IFNAME|HOME|CACHE|DIR)|.*PATH"
+)
+
+
+def carry_variable(name: str, value: str | None, peer: Peer, key: str, draft: Draft) -> None:
+    """A secret's value is never copied: an experiment's file is reviewed and committed."""
+    if value is None or SECRET.search(name):
+        peer.leave(key, f"if {name} is a secret, list it under `secrets` in the environment's file")
+    elif OF_THE_MACHINE.fullmatch(name):
+        peer.leave(key, f"{name} describes the machine that it ran on")
+    else:
+        draft.set(f"env_vars.{name}", value, peer, key)

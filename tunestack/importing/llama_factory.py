@@ -1,0 +1,67 @@
+"""LLaMA-Factory's training YAML."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trainer.errors import BadInput
+from tunestack.importing import dataset_info, training_arguments
+from tunestack.importing.draft import Draft
+from tunestack.importing.peer import Launch, Peer
+
+TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
+TEMPLATES = {"chatml": "chatml", "default": "plain", "empty": "none"}
+
+
+def convert(launch: Launch, draft: Draft, dataset_dir: Path | None) -> None:
+    config = launch.config
+    stage = config.take("stage", str, "sft")
+    if stage not in TASKS:
+        raise BadInput(
+            config.place("stage", f"there is no task for '{stage}'; sft, pt and dpo can be imported")
+        )
+    draft.set("task", TASKS[stage], config, "stage")
+    _method(config, draft)
+    dataset_info.convert(launch, draft, dataset_dir, plain_text=stage == "pt")
+    training_arguments.hold_out("val_size", config, draft)
+    template = config.maybe("template", str)
+    if template in TEMPLATES:
+        draft.set("data.chat_template", TEMPLATES[template], config, "template")
+    elif template:
+        config.leave(
+            "template", f"the model's own chat template is used, not '{template}'; see `tunestack data`"
+        )
+    draft.set("train.max_length", config.take("cutoff_len", int, 2048), config, "cutoff_len")
+    if config.take("disable_shuffling", bool, False):
+        draft.set("train.shuffle", False, config, "disable_shuffling")
+    if config.take("disable_gradient_checkpointing", bool, False):
+        draft.set("compute.gradient_checkpointing", False, config, "disable_gradient_checkpointing")
+    if stage == "pt":
+        config.note("stage", "each text is a row of its own, cut to train.max_length; texts are not joined")
+    if stage == "dpo":
+        for theirs, ours in {
+            "pref_beta": "beta",
+            "pref_loss": "loss_type",
+            "dpo_label_smoothing": "label_smoothing",
+        }.items():
+            training_arguments.pass_on(ours, config.values.pop(theirs, None), config, draft, theirs)
+    training_arguments.convert(launch, draft, learning_rate=5e-5)
+
+
+def _method(config: Peer, draft: Draft) -> None:
+    kind = config.take("finetuning_type", str, "lora")
+    if kind not in ("lora", "full"):
+        config.error("finetuning_type", f"there is no method '{kind}'; use lora or full")
+    if kind != "lora":
+        draft.set("method", "full", config, "finetuning_type")
+        return
+    bits = config.maybe("quantization_bit", int)
+    draft.set("method", "qlora" if bits else "lora", config, "finetuning_type")
+    if bits and bits != 4:
+        config.leave("quantization_bit", f"qlora keeps the weights in 4 bits, not {bits}")
+    rank = config.take("lora_rank", int, 8)
+    draft.set("lora.rank", rank, config, "lora_rank")
+    draft.set("lora.alpha", config.take("lora_alpha", float, 2 * rank), config, "lora_alpha")
+    draft.set("lora.dropout", config.maybe("lora_dropout", float), config, "lora_dropout")
+    targets = config.names("lora_target")
+    draft.set("lora.targets", "all-linear" if targets in ([], ["all"]) else targets, config, "lora_target")

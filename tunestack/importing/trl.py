@@ -1,0 +1,142 @@
+"""The YAML of TRL's command line, and of the alignment handbook's recipes, which extend it."""
+
+from __future__ import annotations
+
+from tunestack.importing import training_arguments
+from tunestack.importing.draft import Draft
+from tunestack.importing.environment import carry_variable
+from tunestack.importing.hub import hub_location
+from tunestack.importing.peer import Launch, Peer
+
+LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6}
+FILE_LOADERS = ("csv", "json", "parquet", "text")
+
+
+def convert(launch: Launch, draft: Draft) -> None:
+    config = launch.config
+    task = launch.task or _task(config, draft)
+    draft.set("task", task, config, "")
+    _method(config, draft)
+    _data(config, draft)
+    if not draft.get("data.train"):
+        config.error("dataset_name", "is required; name the data to train on")
+    for key in ("chat_template", "chat_template_path"):
+        template = config.maybe(key, str)
+        if template and key == "chat_template_path" and not template.endswith((".jinja", ".j2")):
+            config.leave(key, "save that tokenizer's template as a file, and name it as data.chat_template")
+        elif template:
+            draft.set(
+                "data.chat_template", template if "{" in template else draft.location(template), config, key
+            )
+    length = config.take("max_length", int, config.take("max_seq_length", int, 1024))
+    draft.set("train.max_length", length, config, "max_length")
+    if task == "sft":
+        _trained_tokens(config, draft)
+    if task == "grpo":
+        _rewards(config, draft)
+    variables = config.block("env")
+    for name in list(variables.values):
+        carry_variable(name, variables.take(name, str, ""), variables, name, draft)
+    training_arguments.convert(launch, draft, LEARNING_RATES[task])
+
+
+def _task(config: Peer, draft: Draft) -> str:
+    """The file doesn't say: TRL takes it from the command."""
+    name = draft.path.stem.lower()
+    if config.values.keys() & {"reward_funcs", "num_generations", "max_completion_length"} or "grpo" in name:
+        task = "grpo"
+    else:
+        task = "dpo" if config.values.keys() & {"beta", "max_prompt_length"} or "dpo" in name else "sft"
+    config.note("", f"going by its keys and its name, the task is {task}")
+    return task
+
+
+def _method(config: Peer, draft: Draft) -> None:
+    if not config.take("use_peft", bool, False):
+        draft.set("method", "full", config, "use_peft")
+        for key in [key for key in config.values if key.startswith(("lora_", "load_in_"))]:
+            config.leave(key, "use_peft is off, so all weights are trained")
+        return
+    draft.set("method", "qlora" if config.take("load_in_4bit", bool, False) else "lora", config, "use_peft")
+    draft.set("lora.rank", config.take("lora_r", int, 16), config, "lora_r")
+    draft.set("lora.alpha", config.take("lora_alpha", float, 32), config, "lora_alpha")
+    draft.set("lora.dropout", config.take("lora_dropout", float, 0.05), config, "lora_dropout")
+    targets = config.names("lora_target_modules")
+    if not targets:
+        config.note(
+            "lora_target_modules", "is omitted, so PEFT chose a few layers; lora.targets is all-linear"
+        )
+    listed = "all-linear" if targets in ([], ["all-linear"]) else targets
+    draft.set("lora.targets", listed, config, "lora_target_modules")
+
+
+def _data(config: Peer, draft: Draft) -> None:
+    strategy = config.values.get("eval_strategy", config.values.get("evaluation_strategy", "no"))
+    evaluates = str(strategy).lower() not in ("no", "false")
+    train: list[str] = []
+    held_out: list[str] = []
+    mixture = config.block("dataset_mixture") if "dataset_mixture" in config.values else config
+    if "datasets" in mixture.values:
+        train = [location for entry in mixture.blocks("datasets") for location in _mixed_in(entry, draft)]
+        training_arguments.hold_out("test_split_size", mixture, draft)
+    elif "dataset_mixer" in config.values:  # the handbook's earlier form
+        mixer, splits = config.block("dataset_mixer"), config.names("dataset_splits") or ["train", "test"]
+        for name in list(mixer.values):
+            if mixer.take(name, float, 1) != 1:
+                mixer.leave(name, "its share, since all of its rows are used; see data.max_rows")
+            train += [hub_location(name, None, split) for split in splits if "train" in split]
+            held_out += [hub_location(name, None, split, "eval") for split in splits if "train" not in split]
+    elif name := config.take("dataset_name", str, ""):
+        subset = config.maybe("dataset_config", str) or config.maybe("dataset_config_name", str)
+        train = [_location(name, subset, config.take("dataset_train_split", str, "train"), "train", draft)]
+        if evaluates:
+            held_out = [
+                _location(name, subset, config.take("dataset_test_split", str, "test"), "eval", draft)
+            ]
+    for key, locations in (("data.train", train), ("data.eval", held_out)):
+        draft.set(key, locations[0] if len(locations) == 1 else locations or None, config, "dataset_name")
+
+
+def _mixed_in(entry: Peer, draft: Draft) -> list[str]:
+    name = entry.take("id", str, entry.take("path", str, ""))
+    if not name:
+        entry.error("path", "is required; name the data set")
+    if entry.take("weight", float, 1) != 1:
+        entry.leave("weight", "all of its rows are used; see data.max_rows")
+    if "columns" in entry.values:
+        entry.leave("columns", "unused columns are always ignored")
+    if name in FILE_LOADERS:
+        files = entry.block("data_files") if isinstance(entry.values.get("data_files"), dict) else entry
+        split = entry.take("split", str, "train")
+        return [draft.location(file) for file in files.names("data_files" if files is entry else split)]
+    name = "/".join(filter(None, (name, entry.maybe("data_dir", str))))
+    subset = entry.maybe("config", str) or entry.maybe("name", str)
+    return [_location(name, subset, entry.take("split", str, "train"), "train", draft)]
+
+
+def _location(name: str, subset: str | None, split: str, key: str, draft: Draft) -> str:
+    if name.startswith(("/", ".", "gs://")) or draft.find(name):
+        return draft.location(name)
+    return hub_location(name, subset, split, key)
+
+
+def _trained_tokens(config: Peer, draft: Draft) -> None:
+    column = config.maybe("dataset_text_field", str)
+    if column and column != "text":
+        draft.set("data.columns", {"text": column}, config, "dataset_text_field")
+    if not config.take("completion_only_loss", bool, True):
+        config.leave("completion_only_loss", "a prompt is never trained on")
+    if not config.take("assistant_only_loss", bool, False) and not column:
+        config.note(
+            "assistant_only_loss", "is off in TRL; here only the assistant's turns of a chat are trained"
+        )
+
+
+def _rewards(config: Peer, draft: Draft) -> None:
+    rewards = []
+    for name in config.names("reward_funcs") or ["reward"]:
+        module, _, function = name.rpartition(".")
+        rewards.append(f"{module.replace('.', '/') or 'rewards'}.py:{function}")
+        if not module:
+            config.note("reward_funcs", f"write rewards.py, and define or import {function} in it")
+    draft.set("rewards", rewards, config, "reward_funcs")
