@@ -1,0 +1,125 @@
+"""An experiment: the trainer's recipe, plus where and how it runs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from trainer.errors import Problem
+from trainer.recipe import Data, Execution, Recipe, Settings
+
+Kind = Literal["job", "jobset", "mpijob", "trainjob"]
+Text = Annotated[str, Field(min_length=1)]
+
+# Set by the manifest, an operator or the launcher. Kubeflow Trainer's webhook refuses its own among them.
+_RESERVED_VARIABLE = re.compile(
+    r"TUNESTACK_.*|PET_.*|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|JOB_COMPLETION_INDEX|K_MPI_JOB_ROLE"
+    r"|JAX_(NUM_PROCESSES|PROCESS_ID|COORDINATOR_ADDRESS)|I_MPI_(HYDRA_HOST_FILE|PERHOST)"
+    r"|OMPI_MCA_(orte_(default_hostfile|keep_fqdn_hostnames|set_default_slots)|plm_rsh_args)"
+)
+
+
+class Compute(Execution):
+    pool: Text | None = None
+    """One of the environment's pools. It may be left out if there is only one."""
+    nodes: Annotated[PositiveInt, Field(le=1000)] = 1
+    kind: Kind | None = None
+    """Omitted: trainjob if a runtime is set, else jobset if its operator is there, else job."""
+    processes_per_node: Annotated[PositiveInt, Field(le=256)] | None = None
+    """Omitted: one for each GPU, or one."""
+    cpus_per_node: PositiveFloat | None = None
+    """Omitted: the node's share."""
+    max_hours: Annotated[PositiveFloat, Field(le=24 * 365)] = 24
+    """Wall time, over all restarts."""
+    max_restarts: Annotated[int, Field(ge=0, le=100)] = 3
+    """Restarts after a failure. Interruptions are free."""
+    attempt: PositiveInt = 1
+    """Raise it to start a failed, stopped or timed-out run again."""
+    mpi: Literal["openmpi", "intel"] = "openmpi"
+    runtime: Literal["torch", "deepspeed", "jax", "mlx", "torchtune"] = "torch"
+    """The Kubeflow Trainer runtime of a trainjob."""
+    storage: Literal["bucket", "nfs"] = "bucket"
+    """Where the run folder is."""
+
+
+class Experiment(Settings):
+    environments: Annotated[
+        tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    ] = ()
+    """Where it is deployed. Omitted: nowhere, it only runs locally."""
+    model: Text | None = None
+    """A hub id[@revision], a folder, gs://, nfs://, or run://NAME/HASH."""
+    data: Data | None = None
+    compute: Compute = Compute()
+    env_vars: dict[str, str] = Field(default_factory=dict)
+    sweep: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
+    """Dotted keys, each with a list of values: there is a run for each combination."""
+    script: Text | None = None
+    """Your own Python program, run in place of the trainer."""
+    args: tuple[str, ...] = ()
+    """Arguments for the script, or overrides for torchtune."""
+    image: Text | None = None
+    """The container image for the script. Omitted: the runtime's."""
+
+    @property
+    def uses_trainer(self) -> bool:
+        return not self.script and self.compute.runtime != "torchtune"
+
+    def recipe_keys(self) -> dict[str, Any]:
+        """The recipe's keys that aren't at their default."""
+        include: dict[str, Any] = dict.fromkeys(Recipe.model_fields, True)
+        include["compute"] = set(Execution.model_fields)
+        keys = self.model_dump(mode="json", include=include, exclude_defaults=True)
+        return {key: value for key, value in keys.items() if value != {}}
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return Recipe.model_validate(self.recipe_keys()) if self.model and self.data else None
+
+    def locations(self) -> Iterator[tuple[str, str]]:
+        """Each key that names a file, a folder or a model, with the location as the user wrote it."""
+        if recipe := self.recipe:
+            yield from recipe.locations()
+        elif self.model:
+            yield "model", self.model
+        elif self.data:
+            yield from ((f"data.{key}", location) for key, location in self.data.locations())
+        if self.script:
+            yield "script", self.script
+
+    def problems(self) -> Iterator[Problem]:
+        """Keys that are valid alone, but not together."""
+        if recipe := self.recipe:
+            yield from recipe.problems()
+        if not self.script:
+            if not self.model:
+                yield Problem("is required; add a hub id or a folder", "model")
+            if not self.data:
+                yield Problem("is required; add the file to train on", "data.train")
+            if self.image:
+                yield Problem("is the image for a script; add `script`, or remove it", "image")
+            if self.args and self.uses_trainer:
+                yield Problem("are the arguments of a script; add `script`, or remove them", "args")
+        else:
+            for key in self.recipe_keys().get("compute", ()):
+                yield Problem("is read only by our trainer, not by a script; remove it", f"compute.{key}")
+        for name in self.env_vars:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                yield Problem("a variable's name takes only letters, digits and _", f"env_vars.{name}")
+            elif _RESERVED_VARIABLE.fullmatch(name):
+                yield Problem("is set for you when the run starts; remove it", f"env_vars.{name}")
+        yield from self._kind_problems()
+
+    def _kind_problems(self) -> Iterator[Problem]:
+        compute = self.compute
+        if compute.runtime != "torch" and compute.kind not in (None, "trainjob"):
+            yield Problem(f"needs kind: trainjob, not {compute.kind}", "compute.runtime")
+        if compute.runtime in ("jax", "mlx") and not self.script:
+            yield Problem(f"our trainer needs torch; add a `script` for {compute.runtime}", "compute.runtime")
+        if compute.runtime == "jax" and (compute.processes_per_node or 1) > 1:
+            yield Problem("JAX runs one process on each node; remove it", "compute.processes_per_node")
+        if compute.mpi == "intel" and compute.kind != "mpijob":
+            yield Problem("Intel MPI needs kind: mpijob", "compute.mpi")

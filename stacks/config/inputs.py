@@ -1,0 +1,110 @@
+"""The locations that an experiment names, and the local files among them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from stacks.config.experiment import Experiment
+from trainer.errors import Problem, suggest
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", re.ASCII)
+_FORMS = {
+    "gs": (r"[a-z0-9][a-z0-9._-]+(/.*)?", "gs://BUCKET/PATH"),
+    "nfs": (r"[^/].*", "nfs://PATH"),
+    "hf": (r"[^/]+/.+", "hf://ORG/NAME"),
+    "run": (r"[\w.-]+/[0-9a-f]+", "run://NAME/HASH"),
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file or folder of the workspace."""
+
+    path: Path
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The file itself, or those in the folder that aren't hidden."""
+        if self.path.is_file():
+            return [self.path]
+        found = []
+        for folder, folders, names in os.walk(self.path, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            found += [Path(folder, name) for name in names if not name.startswith(".")]
+        return sorted(path for path in found if path.is_file())
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content. A file's suffix counts, because it says how to read it; its name doesn't."""
+        total = hashlib.sha256()
+        for file in self.files:
+            name = file.suffix if file == self.path else file.relative_to(self.path).as_posix()
+            with file.open("rb") as stream:
+                total.update(os.fsencode(name) + b"\0" + hashlib.file_digest(stream, "sha256").digest())
+        return total.hexdigest()
+
+
+def local_inputs(experiment: Experiment, root: Path) -> dict[str, Input]:
+    return {
+        location: Input(root / location)
+        for _, location in experiment.locations()
+        if "://" not in location and os.path.exists(root / location)  # noqa: PTH110 (never raises)
+    }
+
+
+def problems(experiment: Experiment, root: Path) -> Iterator[Problem]:
+    inputs = local_inputs(experiment, root)
+    for key, location in experiment.locations():
+        if "://" in location:
+            message = _remote_problem(key, location)
+        elif location in inputs:
+            message = _local_problem(key, location, inputs[location])
+        elif key == "model" and _HUB_ID.fullmatch(location):
+            message = None
+        else:
+            path = root / location
+            siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []  # noqa: PTH112, PTH208
+            nearest = suggest(path.name, siblings)
+            fix = nearest if nearest.endswith("?") else f"paths are relative to the workspace, {root}"
+            message = f"'{location}' doesn't exist; {fix}"
+        if message:
+            yield Problem(message, key)
+
+
+def _remote_problem(key: str, location: str) -> str | None:
+    scheme, _, rest = location.partition("://")
+    allowed = {
+        "model": ("gs", "nfs", "run"),
+        "data.train": ("gs", "nfs", "hf"),
+        "data.eval": ("gs", "nfs", "hf"),
+    }
+    schemes = allowed.get(key, ("gs", "nfs"))
+    if scheme not in schemes:
+        plain = "a hub id, a folder" if key == "model" else "a path in the workspace"
+        return f"can't be {scheme}://; use {plain} or {', '.join(f'{name}://' for name in schemes)}"
+    pattern, form = _FORMS[scheme]
+    if not re.fullmatch(pattern, rest) or ".." in rest.split("/"):
+        return f"'{location}' must have the form {form}"
+    return None
+
+
+def _local_problem(key: str, location: str, found: Input) -> str | None:
+    if key == "model" and not found.path.is_dir():
+        return f"'{location}' is a file; name the folder that holds config.json and the weights"
+    if key == "script" and not found.path.is_file():
+        return f"'{location}' is a folder; name a Python file"
+    if not found.size:
+        return f"'{location}' is empty"
+    if unreadable := [file for file in found.files if not os.access(file, os.R_OK)]:
+        return f"'{unreadable[0]}' can't be read; check its permissions"
+    return None

@@ -1,0 +1,68 @@
+"""A run: one experiment, or one combination of its sweep, named by what decides its result."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from stacks.config.experiment import Experiment
+from stacks.config.inputs import Input, local_inputs
+from trainer.recipe import Recipe
+
+HASH_LENGTH = 10
+RESULT_KEYS = (
+    *(key for key in Recipe.model_fields if key not in ("checkpoint", "compute", "eval")),
+    *("script", "args", "image", "compute.runtime"),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    experiment: Experiment
+    root: Path
+    """The workspace, which local paths are relative to."""
+    swept: dict[str, Any] = field(default_factory=dict)
+    """This run's values of the swept keys."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}/{self.hash}"
+
+    @cached_property
+    def recipe(self) -> Recipe | None:
+        return self.experiment.recipe
+
+    @cached_property
+    def locations(self) -> list[str]:
+        return list(dict.fromkeys(location for _, location in self.experiment.locations()))
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        return local_inputs(self.experiment, self.root)
+
+    @cached_property
+    def hash(self) -> str:
+        experiment = self.experiment
+        keys = self.recipe.result_keys() if self.recipe else experiment.recipe_keys()
+        keys |= experiment.model_dump(mode="json", include={"script", "args", "image"}, exclude_defaults=True)
+        keys = {key: value for key, value in keys.items() if key in RESULT_KEYS}
+        if experiment.compute.runtime != "torch":
+            keys["runtime"] = experiment.compute.runtime
+        for key, location in experiment.locations():
+            if location in self.inputs:
+                *blocks, last = key.split(".")
+                block = keys[blocks[0]] if blocks else keys
+                block[last] = _by_content(block[last], location, self.inputs[location].digest)
+        return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:HASH_LENGTH]
+
+
+def _by_content(value: str | list[str], location: str, digest: str) -> Any:
+    """`value` with the location replaced by its digest; a reward keeps the `:function` after its file."""
+    if isinstance(value, list):
+        return [_by_content(item, location, digest) for item in value]
+    return digest + value.removeprefix(location) if f"{value}:".startswith(f"{location}:") else value

@@ -1,0 +1,101 @@
+"""Plain values -> a typed section, with every mistake reported in the user's terms."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from stacks.config.document import Keys, with_value
+from trainer.errors import Problem, suggest
+
+T = TypeVar("T", bound=BaseModel)
+
+_EXPECTED = {
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "dict_type": "a block of `key: value` lines",
+    "finite_number": "a finite number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "model_type": "a block of `key: value` lines",
+    "string_type": "text",
+    "tuple_type": "a list, such as [a, b]",
+}
+
+
+def validate(section: type[T], values: dict[str, Any]) -> tuple[T | None, list[Problem]]:
+    """The problems, and what is left of the section without its faulty keys, so that checks can go on."""
+    problems: list[Problem] | None = None
+    while True:
+        try:
+            return section.model_validate(values), problems or []
+        except ValidationError as failure:
+            errors = failure.errors()
+        if problems is None:
+            problems = list({_keys(values, e): _problem(section, values, e) for e in errors}.values())
+        remaining = values
+        for error in errors:
+            if keys := _removable(remaining, error["loc"]):
+                remaining = with_value(remaining, keys, None)
+        if remaining == values:
+            return None, problems
+        values = remaining
+
+
+def _removable(values: Any, location: Sequence[str | int]) -> Keys:
+    """The longest start of `location` that leads through blocks of keys."""
+    keys: list[str] = []
+    for part in location:
+        if not isinstance(values, dict) or part not in values:
+            break
+        keys.append(str(part))
+        values = values[part]
+    return tuple(keys)
+
+
+def _keys(values: dict[str, Any], error: ErrorDetails) -> Keys:
+    return tuple(map(str, error["loc"])) if error["type"] == "missing" else _removable(values, error["loc"])
+
+
+def _problem(section: type[BaseModel], values: dict[str, Any], error: ErrorDetails) -> Problem:
+    keys, kind, given = _keys(values, error), error["type"], reprlib.repr(error["input"])
+    if kind == "extra_forbidden":
+        message = f"unknown key; {_nearest_key(section, keys)}"
+    elif kind == "missing":
+        message = "is required; add it"
+    elif kind == "value_error":
+        message = str(error["ctx"]["error"])
+    elif kind in _EXPECTED:
+        message = f"must be {_EXPECTED[kind]}, not {given}"
+    else:
+        message = f"{error['msg'].replace('Input should', 'must')}, not {given}"
+    return Problem(message, ".".join(keys))
+
+
+def _nearest_key(section: type[BaseModel], keys: Keys) -> str:
+    *block, name = keys
+    known = list(_known_keys(section, ()))
+    siblings = [
+        path[-1]
+        for path in known
+        if len(path) == len(keys) and all(a in ("*", b) for a, b in zip(path, block, strict=False))
+    ]
+    fix = suggest(name, siblings)
+    elsewhere = [".".join(path) for path in known if name in (path[-1], ".".join(path))]
+    return f"it belongs at {elsewhere[0]}, as nested keys" if elsewhere and "?" not in fix else fix
+
+
+def _known_keys(annotation: Any, keys: Keys) -> Iterator[Keys]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield (*keys, name)
+            yield from _known_keys(field.annotation, (*keys, name))
+    else:
+        for inner in get_args(annotation):
+            yield from _known_keys(inner, (*keys, "*") if get_origin(annotation) is dict else keys)
