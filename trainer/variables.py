@@ -13,6 +13,14 @@ PATHS = "TUNESTACK_PATHS"  # JSON: each location, as the user wrote it -> its pa
 SCRATCH = "TUNESTACK_SCRATCH"  # local disk, shared by the ranks of one node and lost with the pod
 SECRETS = "TUNESTACK_SECRETS"  # a folder with a file for each secret
 GPUS = "TUNESTACK_GPUS"  # how many GPUs the pod was given
+CPUS = "TUNESTACK_CPUS"  # how many cores its ranks share
+POD_IP = "TUNESTACK_POD_IP"
+BY_HAND = "TUNESTACK_BY_HAND"  # a person started this, so earlier failures don't stand in the way
+MODEL = "TUNESTACK_MODEL"  # for a script: the model's path, or its hub id
+DATA = "TUNESTACK_DATA"  # for a script: the training data's paths, a line each
+EVAL_DATA = "TUNESTACK_EVAL_DATA"
+
+FORMAT = 1  # of the run folder
 
 
 def mounted(location: str) -> Path | None:

@@ -1,0 +1,49 @@
+"""A pod's output: shown, and kept in the run folder's logs/."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+PART_BYTES = 4 * 2**20
+
+
+class Log:
+    """A bucket has no cheap append, so each save writes the current part whole."""
+
+    def __init__(self, folder: Path, attempt: int, node: int) -> None:
+        started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        self._stem = folder / f"attempt-{attempt}-{started}-node-{node}-{os.getpid()}"
+        self._part = 0
+        self._text = bytearray()
+        self._saved = 0
+        self._lock = threading.Lock()
+
+    def write(self, output: bytes) -> None:
+        with self._lock:
+            self._text += output
+        with suppress(BrokenPipeError):
+            sys.stderr.buffer.write(output)
+            sys.stderr.buffer.flush()
+
+    def say(self, message: str) -> None:
+        self.write(f"{message}\n".encode())
+
+    def save(self) -> None:
+        """A mount that is failing costs nothing here: the text waits for the next save."""
+        with self._lock:
+            text = bytes(self._text)
+        if len(text) == self._saved:
+            return
+        with suppress(OSError):
+            self._stem.parent.mkdir(parents=True, exist_ok=True)
+            Path(f"{self._stem}.{self._part:03}.log").write_bytes(text)
+            self._saved = len(text)
+            if len(text) >= PART_BYTES:
+                with self._lock:
+                    del self._text[: len(text)]
+                self._part, self._saved = self._part + 1, 0

@@ -1,0 +1,59 @@
+"""What the launcher and the ranks of one node share: variables, and a folder on the local disk."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from trainer import variables
+from trainer.launch.options import Options
+
+OPTIONS = "TUNESTACK_LAUNCH"
+DRIVER = Path("/usr/local/nvidia")  # where GKE mounts the GPU driver
+_PR_SET_PDEATHSIG = 1
+
+
+def folder() -> Path:
+    return Path(os.environ[variables.SCRATCH], "launch")
+
+
+def stop_file() -> Path:
+    """Once it exists, each rank of the node gets SIGTERM. mpirun would follow its own with SIGKILL."""
+    return folder() / "stop"
+
+
+def busy_file() -> Path:
+    """A new name for a file that says that one of the node's ranks is running."""
+    return folder() / f"rank-{secrets.token_hex(4)}"
+
+
+def busy() -> bool:
+    return any(folder().glob("rank-*"))
+
+
+def prepare(options: Options) -> None:
+    """Set what the ranks inherit."""
+    shutil.rmtree(folder(), ignore_errors=True)
+    folder().mkdir(mode=0o700, parents=True)
+    environ = os.environ
+    environ[OPTIONS] = json.dumps(options.arguments())
+    environ.setdefault("PYTHONUNBUFFERED", "1")
+    cpus = float(environ.get(variables.CPUS) or os.cpu_count() or 1)
+    environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cpus / options.processes))))
+    if not os.access(environ.get("HOME", "/"), os.W_OK):  # an image that doesn't know our user
+        environ["HOME"] = environ[variables.SCRATCH]
+    if int(environ.get(variables.GPUS, 0)):
+        for name, path in (("LD_LIBRARY_PATH", DRIVER / "lib64"), ("PATH", DRIVER / "bin")):
+            environ[name] = os.pathsep.join(filter(None, (environ.get(name), str(path))))
+
+
+def signal_when_orphaned(number: signal.Signals) -> None:
+    """For a new child process. In a pod the container's end does this; on a laptop nothing else would."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))

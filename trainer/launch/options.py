@@ -1,0 +1,54 @@
+"""What the manifest tells the launcher on its command line."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+
+GRACE_SECONDS = 120  # the pod's terminationGracePeriodSeconds
+SAVE_SECONDS = GRACE_SECONDS - 10  # what ranks get of it; the rest is for the logs
+PEER_WAIT_SECONDS = 30 * 60  # a peer's node may have yet to be created, and to pull the image
+STARTERS = ("torchrun", "openmpi", "intel", "direct")
+
+
+@dataclass(frozen=True)
+class Options:
+    via: str
+    nodes: int
+    processes: int
+    max_hours: float
+    max_restarts: int
+    attempt: int
+    script: str | None = None
+    args: tuple[str, ...] = ()
+    worker: bool = False
+
+    @property
+    def mpi(self) -> bool:
+        return self.via in ("openmpi", "intel")
+
+    def arguments(self) -> list[str]:
+        """The command line that `parse` turns back into these options."""
+        names = ("via", "nodes", "processes", "max_hours", "max_restarts", "attempt", "script")
+        flags = [
+            f"--{name.replace('_', '-')}={getattr(self, name)}"
+            for name in names
+            if getattr(self, name) is not None
+        ]
+        return flags + ["--worker"] * self.worker + [f"--arg={argument}" for argument in self.args]
+
+    @classmethod
+    def parse(cls, arguments: list[str]) -> Options:
+        parser = argparse.ArgumentParser("python -m trainer.launch", description="Start this pod's ranks.")
+        parser.add_argument("--via", choices=STARTERS, default="torchrun", help="what starts the ranks")
+        parser.add_argument("--nodes", type=int, default=1)
+        parser.add_argument("--processes", type=int, default=1, help="ranks on each node")
+        parser.add_argument("--max-hours", type=float, default=24.0, help="wall time, over all restarts")
+        parser.add_argument("--max-restarts", type=int, default=3)
+        parser.add_argument("--attempt", type=int, default=1)
+        parser.add_argument("--script", help="a Python program to run in place of the trainer")
+        parser.add_argument("--worker", action="store_true", help="wait for mpirun to start ranks over SSH")
+        # The script's arguments are kept from argparse, which would read meaning into one such as `--`.
+        args = tuple(item.removeprefix("--arg=") for item in arguments if item.startswith("--arg="))
+        known = vars(parser.parse_args([item for item in arguments if not item.startswith("--arg=")]))
+        return cls(**known, args=args)

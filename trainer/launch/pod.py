@@ -1,0 +1,176 @@
+"""The life of a pod: decide whether to start, run the ranks, and record how that ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from trainer import variables
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
+from trainer.launch import node, ssh, starters, worker
+from trainer.launch.folder import RunFolder
+from trainer.launch.ledger import BEAT_SECONDS, SILENCE_SECONDS, Ledger
+from trainer.launch.log import Log
+from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
+from trainer.launch.ranks import Ranks
+
+
+def main(arguments: list[str]) -> int:
+    options = Options.parse(arguments)
+    interrupted = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: interrupted.set())
+    folder = RunFolder.of_pod(options.attempt)
+    node.prepare(options)
+    if options.worker:
+        return worker.serve(folder, interrupted)
+    try:
+        folder.check()
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        return EXIT_BAD_INPUT
+    return Pod(options, folder, interrupted).run()
+
+
+class Pod:
+    def __init__(self, options: Options, folder: RunFolder, interrupted: threading.Event) -> None:
+        self.options, self.folder, self.interrupted = options, folder, interrupted
+        self.node = starters.node_rank()
+        self.leads = self.node == 0
+        self.by_hand = variables.BY_HAND in os.environ
+        self.log = Log(folder.logs, options.attempt, self.node)
+        self.ledger = Ledger(folder)
+        self.done = threading.Event()
+
+    def run(self) -> int:
+        if (code := self._already_over()) is not None:
+            return code
+        if self.leads:
+            if not self._take_the_lead():
+                return EXIT_INTERRUPTED if self.interrupted.is_set() else EXIT_FAILED
+            if self.folder.finished:
+                self.ledger.beat(0)
+                return 0
+        keeper = threading.Thread(target=self._keep_records, daemon=True)
+        keeper.start()
+        code = EXIT_FAILED
+        try:
+            code = self._settle(self._run_ranks())
+        finally:
+            self.done.set()
+            keeper.join()
+            self._record(code)
+        return code
+
+    def _already_over(self) -> int | None:
+        if self.folder.finished:
+            print(f"{self.folder.run} is already finished.", file=sys.stderr)
+            return 0
+        if not self.by_hand and (ended := self.folder.ended):
+            print(f"error: {ended.get('message')}; raise compute.attempt to start again", file=sys.stderr)
+            return EXIT_BAD_INPUT
+        return None
+
+    def _take_the_lead(self) -> bool:
+        """Wait for the last start to end, or to fall silent. A replaced pod may still be saving."""
+        seen, heard = self.ledger.unfinished(), time.monotonic()
+        patience = heard + (0 if self.by_hand else GRACE_SECONDS + BEAT_SECONDS)
+        if seen:
+            print("Waiting to see whether this run's last start is still alive.", file=sys.stderr)
+        while seen and time.monotonic() - heard < SILENCE_SECONDS:
+            if self.interrupted.wait(1):
+                return False
+            if (now := self.ledger.unfinished()) != seen:
+                seen, heard = now, time.monotonic()
+                if seen and heard > patience:
+                    break
+        else:
+            if self.ledger.begin():
+                return True
+        print(f"error: another process is running {self.folder.run}; stop it, or wait", file=sys.stderr)
+        return False
+
+    def _keep_records(self) -> None:
+        while not self.done.wait(BEAT_SECONDS):
+            self._record(None)
+
+    def _record(self, exit_code: int | None) -> None:
+        with suppress(OSError):  # a failing mount; the trainer will notice
+            self.ledger.beat(exit_code)
+        self.log.save()
+
+    def _end(self, reason: str, message: str) -> None:
+        self.folder.end(reason, message)
+        self.log.say(f"error: {message}")
+
+    def _out_of_time(self) -> bool:
+        if not self.leads or self.ledger.hours() < self.options.max_hours:
+            return False
+        self._end("time", f"the {self.options.max_hours:g} hours of compute.max_hours are used up")
+        return True
+
+    def _out_of_restarts(self, failed_now: bool) -> bool:
+        failures = self.ledger.failures(expect_progress=not self.options.script) + failed_now
+        if not self.leads or self.by_hand or failures <= self.options.max_restarts:
+            return False
+        self._end(
+            "failed", f"{failures} starts failed or made no progress, more than compute.max_restarts allows"
+        )
+        return True
+
+    def _run_ranks(self) -> int:
+        options = self.options
+        if self.leads:
+            if self.by_hand or not self.folder.ended:
+                self.folder.reopen()
+            if self.folder.ended or self._out_of_time() or self._out_of_restarts(False):
+                return EXIT_BAD_INPUT
+        if options.script:
+            self.folder.script_node(self.node).unlink(missing_ok=True)
+            if self.leads:
+                self.folder.start_script(options.script, options.args)
+        if options.mpi and (code := self._wait_for_workers()):
+            return code
+        ranks, stopping = Ranks(options, self.log), False
+        while (outcome := ranks.poll()) is None:
+            if not stopping and (self.interrupted.is_set() or self._out_of_time()):
+                stopping = True
+                ranks.stop()
+            time.sleep(0.1)
+        if outcome == EXIT_BAD_INPUT and not self.folder.ended:
+            self.folder.end("bad input", "\n".join(dict.fromkeys(ranks.errors)) or "the program exited 2")
+        return outcome
+
+    def _wait_for_workers(self) -> int:
+        """A new pod's name can take a while to resolve."""
+        hosts, began = starters.hosts(self.options), time.monotonic()
+        reports = 0
+        while missing := ssh.unreachable(hosts):
+            waited = time.monotonic() - began
+            if waited > 15 + 60 * reports:
+                reports += 1
+                self.log.say("\n".join(f"Waiting for {host}: {why}" for host, why in missing.items()))
+            if waited > PEER_WAIT_SECONDS:
+                self.log.say(f"error: gave up on {', '.join(missing)} after {waited / 60:.0f} minutes")
+                return EXIT_FAILED
+            if self.interrupted.wait(1) or self._out_of_time():
+                return EXIT_INTERRUPTED
+        return 0
+
+    def _settle(self, code: int) -> int:
+        """The pod's exit code, given that of its ranks."""
+        if code == 0 and self.options.script:
+            self.folder.finish_script(self.node, 1 if self.options.mpi else self.options.nodes)
+        if self.folder.finished and self.leads:
+            self.folder.reopen()
+        if code == 0 or self.folder.finished:
+            return 0
+        if self.folder.ended:
+            return EXIT_BAD_INPUT
+        if code == EXIT_FAILED:
+            self._out_of_restarts(True)
+        return code

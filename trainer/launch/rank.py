@@ -1,0 +1,99 @@
+"""The process between torchrun or mpirun and one rank's program.
+
+Both starters reduce a rank's exit code to "failed", and kill the other ranks before they can save. So this
+process always exits 0, and reports the program's code to the launcher in a line of its output.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from trainer import variables
+from trainer.errors import EXIT_INTERRUPTED
+from trainer.launch import node
+from trainer.launch.options import Options
+
+REPORT = re.compile(rb"\x1etunestack rank (\d+) exit (-?\d+)\n")
+
+# Each starter's names for the rank, and the rank within its node.
+_RANKS = {
+    "torchrun": ("RANK", "LOCAL_RANK"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "intel": ("PMI_RANK", "MPI_LOCALRANKID"),
+    "direct": ("JAX_PROCESS_ID", "LOCAL_RANK"),
+}
+# With these set, accelerate and DeepSpeed would look for an MPI backend, which torch's wheels lack.
+_MPI_VARIABLES = ("OMPI_", "PMI_", "PMIX_", "MPI_", "I_MPI_", "MV2_")
+
+
+def command(master: str = "") -> list[str]:
+    """Starts this module on any node of the run, which all have the same image."""
+    root = str(Path(__file__).absolute().parents[2])
+    code = f"import sys; sys.path.insert(0, {root!r}); from trainer.launch.rank import main; main({master!r})"
+    return [sys.executable, "-c", code]
+
+
+def environment(options: Options, master: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    rank, local_rank = (inherited.get(name, "0") for name in _RANKS[options.via])
+    environ = {"MASTER_ADDR": master or "127.0.0.1", "MASTER_PORT": "29500", **inherited}
+    environ.update(
+        RANK=rank,
+        LOCAL_RANK=local_rank,
+        WORLD_SIZE=str(options.nodes * options.processes),
+        LOCAL_WORLD_SIZE=str(options.processes),
+    )
+    if folder := inherited.get(variables.SECRETS):
+        for file in Path(folder).glob("[!.]*"):
+            environ[file.name] = file.read_text().rstrip("\r\n")
+    if not options.script:
+        return {name: value for name, value in environ.items() if not name.startswith(_MPI_VARIABLES)}
+    recipe = json.loads(inherited.get(variables.RECIPE, "{}"))
+    data = recipe.get("data", {})
+    named = {
+        variables.MODEL: [recipe["model"]] if "model" in recipe else [],
+        variables.DATA: data.get("train"),
+        variables.EVAL_DATA: data.get("eval"),
+    }
+    return environ | {name: "\n".join(map(_path, found)) for name, found in named.items() if found}
+
+
+def _path(location: str) -> str:
+    return str(variables.mounted(location) or location)
+
+
+def main(master: str) -> None:
+    options = Options.parse(json.loads(os.environ[node.OPTIONS]))
+    environ = environment(options, master, os.environ)
+    program = [_path(options.script), *options.args] if options.script else ["-m", "trainer"]
+    starter, busy = os.getppid(), node.busy_file()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: node.stop_file().touch())
+    busy.touch()
+    # Intel MPI talks to a script through a descriptor that it inherits.
+    child = subprocess.Popen(
+        [sys.executable, *program],
+        env=environ,
+        close_fds=False,
+        preexec_fn=lambda: node.signal_when_orphaned(signal.SIGKILL),
+    )
+    told = False
+    while child.poll() is None:
+        if os.getppid() != starter:
+            child.kill()
+        elif not told and node.stop_file().exists():
+            child.terminate()
+            told = True
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(0.2)
+    busy.unlink(missing_ok=True)
+    # A script that is told to stop may well exit 0, without being done.
+    code = child.returncode or (EXIT_INTERRUPTED if told and options.script else 0)
+    os.write(2, f"\x1etunestack rank {environ['RANK']} exit {code}\n".encode())

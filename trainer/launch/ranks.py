@@ -1,0 +1,105 @@
+"""The running ranks of a pod: their output, their exit codes, and their end."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from trainer.launch import node, rank, ssh, starters
+from trainer.launch.log import Log
+from trainer.launch.options import SAVE_SECONDS, Options
+
+AFTER_FAILURE_SECONDS = 10  # for the other ranks to say what they saw
+
+
+def verdict(codes: Iterable[int]) -> int:
+    """One exit code for several, given in the order in which they came: the first failure caused the rest."""
+    failures = [code for code in codes if code]
+    if not failures:
+        return 0
+    if EXIT_BAD_INPUT in failures:
+        return EXIT_BAD_INPUT
+    interrupted = (EXIT_INTERRUPTED, -signal.SIGTERM, -signal.SIGINT)
+    return EXIT_INTERRUPTED if failures[0] in interrupted else EXIT_FAILED
+
+
+class Ranks:
+    def __init__(self, options: Options, log: Log) -> None:
+        self._log = log
+        self._hosts = starters.hosts(options)
+        self._count = options.processes * (options.nodes if options.mpi else 1)
+        self._codes: dict[int, int] = {}
+        self._deadline = math.inf
+        self._told_to_stop = False
+        self.errors: list[str] = []
+        """The last lines of the output that report bad input."""
+        command, environ = starters.command(options)
+        self._starter = subprocess.Popen(
+            command,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=lambda: node.signal_when_orphaned(signal.SIGKILL),
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self._starter.stdout
+        for line in self._starter.stdout:
+            if report := rank.REPORT.search(line):
+                number, code = int(report[1]), int(report[2])
+                self._codes[number] = code
+                line = line[: report.start()] + b"\n" * bool(report.start())
+                if code == -signal.SIGKILL:
+                    line += f"Rank {number} was killed, most often for lack of memory.\n".encode()
+                elif verdict([code]) == EXIT_FAILED:
+                    line += f"Rank {number} failed with exit code {code}.\n".encode()
+            elif line.startswith(b"error: "):
+                self.errors = [*self.errors[-9:], line[7:].decode(errors="replace").strip()]
+            self._log.write(line)
+
+    def stop(self) -> None:
+        """Ask every rank to save and exit."""
+        self._told_to_stop |= not any(self._codes.copy().values())
+        self._stop_within(SAVE_SECONDS)
+
+    def _stop_within(self, seconds: float) -> None:
+        if self._deadline == math.inf:
+            node.stop_file().touch()
+            threading.Thread(target=ssh.stop, args=(self._hosts,), daemon=True).start()
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def poll(self) -> int | None:
+        """The pod's exit code, once it has one."""
+        codes = list(self._codes.copy().values())
+        if code := verdict(codes):
+            saving = code == EXIT_INTERRUPTED or self._told_to_stop
+            self._stop_within(SAVE_SECONDS if saving else AFTER_FAILURE_SECONDS)
+        stopping = self._deadline < math.inf
+        # torchrun would go on waiting for the other nodes, at its start or at its end.
+        idle = stopping and (len(codes) == self._count or not (self._hosts or codes or node.busy()))
+        if idle or time.monotonic() > self._deadline:
+            self._end_starter()
+        if self._starter.poll() is None:
+            return None
+        self._reader.join(5)
+        codes = list(self._codes.copy().values())
+        code = verdict(codes + [EXIT_FAILED] * (len(codes) < self._count))
+        return EXIT_INTERRUPTED if self._told_to_stop and code == EXIT_FAILED else code
+
+    def _end_starter(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._starter.wait(1)
+        with suppress(ProcessLookupError):
+            os.killpg(self._starter.pid, signal.SIGKILL)
+        self._starter.wait()

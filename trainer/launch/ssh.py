@@ -1,0 +1,89 @@
+"""SSH between an MPI launcher and its workers, as a user who isn't root."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from trainer import variables
+from trainer.launch import node
+
+PORT = 2222
+KEYS = "TUNESTACK_SSH_KEYS"  # the folder where the operator mounts id_rsa and authorized_keys
+SERVER_CONFIG = Path(__file__).with_name("sshd_config")
+
+
+def _write(name: str, text: str, mode: int) -> Path:
+    path = node.folder() / name
+    path.touch(mode)
+    path.write_text(text)
+    return path
+
+
+def _private_key() -> Path:
+    """OpenSSH refuses a key that others can read, as the mounted one is."""
+    return _write("key", Path(os.environ[KEYS], "id_rsa").read_text(), 0o600)
+
+
+def server_command() -> list[str]:
+    """sshd starts each session with an empty environment, so the session's script restores the pod's."""
+    exports = [
+        f"export {name}={shlex.quote(value)}"
+        for name, value in os.environ.items()
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not name.startswith("SSH_")
+    ]
+    session = _write("session", "\n".join([*exports, 'exec /bin/sh -c "$SSH_ORIGINAL_COMMAND"\n']), 0o600)
+    return [
+        *(shutil.which("sshd") or "/usr/sbin/sshd", "-D", "-e", "-f", str(SERVER_CONFIG)),
+        *("-h", str(_private_key())),
+        *("-o", f"AuthorizedKeysFile={Path(os.environ[KEYS], 'authorized_keys')}"),
+        *("-o", f"ForceCommand=/bin/sh {shlex.quote(str(session))}"),
+    ]
+
+
+@cache
+def client() -> Path:
+    """A program that is ssh with our settings. It checks a worker's key, which is the run's own."""
+    known = _write("known_hosts", f"worker {Path(os.environ[KEYS], 'authorized_keys').read_text()}", 0o600)
+    settings = {
+        "BatchMode": "yes",
+        "ConnectTimeout": 10,
+        "HostKeyAlias": "worker",
+        "IdentitiesOnly": "yes",
+        "IdentityFile": _private_key(),
+        "LogLevel": "ERROR",
+        "Port": PORT,
+        "ServerAliveInterval": 15,
+        "UserKnownHostsFile": known,
+    }
+    config = _write("ssh_config", "".join(f'{key} "{value}"\n' for key, value in settings.items()), 0o600)
+    ssh = shlex.join([shutil.which("ssh") or "ssh", "-F", str(config)])
+    return _write("ssh", f'#!/bin/sh\nexec {ssh} "$@"\n', 0o700)
+
+
+def _on_each(hosts: list[str], command: str) -> dict[str, str]:
+    """Run a command in each worker's launch folder. Returns the hosts where that failed, with the cause."""
+    ssh, remote = client(), f'cd "${variables.SCRATCH}/launch" && {command}'
+
+    def run(host: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run([ssh, host, remote], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+    with ThreadPoolExecutor(32) as pool:
+        results = zip(hosts, pool.map(run, hosts), strict=True)
+        return {host: result.stderr.strip() for host, result in results if result.returncode}
+
+
+def unreachable(hosts: list[str]) -> dict[str, str]:
+    """Workers outlive a restart of the launcher, so this also clears what its last start left there."""
+    return _on_each(hosts, "rm -f stop rank-*")
+
+
+def stop(hosts: list[str]) -> None:
+    if hosts:
+        _on_each(hosts, "touch stop")

@@ -1,0 +1,94 @@
+"""The command that starts the ranks: torchrun on every node, or one mpirun for all."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from trainer import variables
+from trainer.launch import rank, ssh
+from trainer.launch.options import PEER_WAIT_SECONDS, Options
+
+INTEL_PREFIX = "/opt/intel-mpi"  # in our image; I_MPI_ROOT overrides it
+
+
+def node_rank() -> int:
+    names = ("PET_NODE_RANK", "JAX_PROCESS_ID", "JOB_COMPLETION_INDEX")
+    return int(next((os.environ[name] for name in names if name in os.environ), 0))
+
+
+def hosts(options: Options) -> list[str]:
+    """The workers, from the operator's host file: `HOST slots=N` for Open MPI, `HOST:N` for Intel's."""
+    if not options.mpi:
+        return []
+    name = "I_MPI_HYDRA_HOST_FILE" if options.via == "intel" else "OMPI_MCA_orte_default_hostfile"
+    return re.findall(r"^[^\s:]+", Path(os.environ[name]).read_text(), re.MULTILINE)
+
+
+def command(options: Options) -> tuple[list[str], dict[str, str]]:
+    """The command, and its variables."""
+    if options.via == "openmpi":
+        return _open_mpi(options)
+    if options.via == "intel":
+        return _intel_mpi(options)
+    if options.via == "direct" or options.nodes * options.processes == 1:
+        return rank.command(), dict(os.environ)
+    return _torchrun(options), dict(os.environ)
+
+
+def _torchrun(options: Options) -> list[str]:
+    def given(name: str, default: str) -> str:
+        return os.environ.get(f"PET_{name}") or os.environ.get(name, default)
+
+    # Static ranks: node 0 holds the store, and the others retry until its name resolves and it listens.
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", "--no-python", "--max-restarts=0"),
+        f"--nnodes={options.nodes}",
+        f"--nproc-per-node={options.processes}",
+        f"--node-rank={node_rank()}",
+        f"--master-addr={given('MASTER_ADDR', '127.0.0.1')}",
+        f"--master-port={given('MASTER_PORT', '29500')}",
+        f"--rdzv-conf=timeout={PEER_WAIT_SECONDS}",
+        *rank.command(),
+    ]
+
+
+def _open_mpi(options: Options) -> tuple[list[str], dict[str, str]]:
+    workers, agent = hosts(options), str(ssh.client())
+    # The operators' variables are Open MPI 4's, so each is given to 5 under its own name, or as a flag.
+    environ = {name: value for name, value in os.environ.items() if not name.startswith("OMPI_MCA_orte_")}
+    environ.pop("OMPI_MCA_plm_rsh_args", None)
+    environ.update(
+        OMPI_MCA_plm_rsh_agent=agent,
+        OMPI_MCA_plm_rsh_no_tree_spawn="1",
+        OMPI_MCA_regx="naive",  # The default compression of host names mangles those with several numbers.
+        OMPI_MCA_orte_keep_fqdn_hostnames="1",
+        PRTE_MCA_plm_ssh_agent=agent,
+        PRTE_MCA_plm_ssh_no_tree_spawn="1",
+        PRTE_MCA_prte_keep_fqdn_hostnames="1",
+    )
+    return [
+        *("mpirun", "--host", ",".join(f"{host}:{options.processes}" for host in workers)),
+        *("-np", str(options.nodes * options.processes), "--map-by", "slot", "--bind-to", "none"),
+        *("--wdir", str(Path.cwd()), *rank.command(workers[0])),
+    ], environ
+
+
+def _intel_mpi(options: Options) -> tuple[list[str], dict[str, str]]:
+    prefix = os.environ.get("I_MPI_ROOT", INTEL_PREFIX)
+    environ = os.environ | {
+        "I_MPI_ROOT": prefix,
+        "I_MPI_HYDRA_BOOTSTRAP": "ssh",
+        "I_MPI_HYDRA_BOOTSTRAP_EXEC": str(ssh.client()),
+        "I_MPI_HYDRA_BRANCH_COUNT": "0",
+        "I_MPI_PIN": "0",
+    }
+    # With -localhost, workers call back by address, and this pod's name needn't resolve. With -genvnone they
+    # keep their own variables, which unlike the launcher's describe a training pod.
+    return [
+        *(f"{prefix}/bin/mpiexec.hydra", "-localhost", os.environ[variables.POD_IP], "-genvnone"),
+        *("-ppn", str(options.processes), "-n", str(options.nodes * options.processes)),
+        *rank.command(hosts(options)[0]),
+    ], environ

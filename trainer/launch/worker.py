@@ -1,0 +1,41 @@
+"""An MPI worker pod: it keeps an sshd running, through which mpirun starts the node's ranks."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+import threading
+import time
+
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from trainer.launch import node, ssh
+from trainer.launch.folder import RunFolder
+from trainer.launch.options import SAVE_SECONDS
+
+# The launcher pod is created once all workers are ready, and it alone can end the workload properly.
+LINGER_SECONDS = 120
+
+
+def serve(folder: RunFolder, interrupted: threading.Event) -> int:
+    """Serve until told to stop, or until the run is over, so that no operator's retries keep the GPUs."""
+    sshd = subprocess.Popen(
+        ssh.server_command(), preexec_fn=lambda: node.signal_when_orphaned(signal.SIGTERM)
+    )
+    last_needed = time.monotonic()
+    try:
+        while not interrupted.wait(5):
+            if sshd.poll() is not None:
+                return EXIT_FAILED
+            if node.busy() or not (folder.finished or folder.ended):
+                last_needed = time.monotonic()
+            elif time.monotonic() - last_needed > LINGER_SECONDS:
+                return 0 if folder.finished else EXIT_BAD_INPUT
+        node.stop_file().touch()
+        deadline = time.monotonic() + SAVE_SECONDS
+        if node.busy():
+            while node.busy() and time.monotonic() < deadline:
+                time.sleep(0.2)
+            time.sleep(1)  # for the ranks' last lines to reach mpirun
+        return EXIT_INTERRUPTED
+    finally:
+        sshd.terminate()
