@@ -1,0 +1,86 @@
+"""What an environment, an operator or its webhook would refuse, found before anything is deployed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from stacks.config.run import Run
+from stacks.workloads import torchtune, volumes
+from stacks.workloads.placement import room
+from stacks.workloads.target import Target
+from stacks.workloads.workload import Workload
+from trainer.errors import Problem, suggest
+
+OPERATORS = {"jobset": "jobset", "mpijob": "mpi", "trainjob": "kubeflow-trainer"}
+
+
+def standalone_problems(run: Run) -> Iterator[Problem]:
+    """Those that hold in any environment."""
+    if run.experiment.compute.runtime == "torchtune":
+        yield from torchtune.problems(run.experiment)
+
+
+def pool_problems(target: Target, run: Run) -> Iterator[Problem]:
+    """Those that can be told even if the rest of the environment is faulty."""
+    pools, compute = target.environment.pools, run.experiment.compute
+    if compute.pool is None and len(pools) > 1:
+        yield Problem(f"{target.name} has several pools; choose from {', '.join(pools)}", "compute.pool")
+    elif (name := Workload(target, run).pool) not in pools:
+        yield Problem(f"{target.name} has no pool '{name}'; {suggest(name, pools)}", "compute.pool")
+    elif compute.nodes > (most := pools[name].max_nodes):
+        fix = f"lower it, or raise pools.{name}.max_nodes in {target.name}"
+        yield Problem(
+            f"asks for {compute.nodes} nodes, and the pool has at most {most}; {fix}", "compute.nodes"
+        )
+
+
+def problems(target: Target, run: Run) -> Iterator[Problem]:
+    workload, environment = Workload(target, run), target.environment
+    yield from pool_problems(target, run)
+    operator = OPERATORS.get(workload.kind)
+    if operator and operator not in environment.operators:
+        fix = f"add {operator} to its operators, or use kind: job"
+        yield Problem(f"{target.name} can't run a {workload.kind}; {fix}", "compute.kind")
+    for name in run.experiment.env_vars:
+        if name in environment.secrets:
+            yield Problem(
+                f"is a secret of {target.name}, which every run gets; remove it", f"env_vars.{name}"
+            )
+    yield from volumes.problems(target, run)
+    if (run.experiment.compute.pool or len(environment.pools) == 1) and workload.pool in environment.pools:
+        yield from _node_problems(workload)
+
+
+def _node_problems(workload: Workload) -> Iterator[Problem]:
+    node, compute, experiment = workload.node, workload.compute, workload.run.experiment
+    if node.gpu:
+        if workload.processes > node.gpus:
+            fix = f"a {workload.pool} node has {node.gpus}; lower it, or leave it out"
+            yield Problem(f"is more than one process for each GPU: {fix}", "compute.processes_per_node")
+        if experiment.train.precision == "bf16" and not node.gpu.bf16:
+            yield Problem(
+                f"a {node.gpu.name} has no bf16; use fp16 or auto, or another pool", "train.precision"
+            )
+        if compute.mpi == "intel" and not experiment.image:
+            yield Problem("Intel MPI is only in the CPU image; use openmpi, or a CPU pool", "compute.mpi")
+    if compute.attention == "flash" and not (node.gpu and node.gpu.flash_attention):
+        device = node.gpu.name if node.gpu else "CPU"
+        yield Problem(f"a {device} has no flash attention; use auto, or another pool", "compute.attention")
+    if compute.cpus_per_node and compute.cpus_per_node > (cpus := room(workload.target, workload.pool).cpus):
+        yield Problem(f"a {workload.pool} node has {cpus:g} CPUs free; lower it", "compute.cpus_per_node")
+    if compute.runtime == "torchtune" and experiment.data and not any(standalone_problems(workload.run)):
+        yield from torchtune.pool_problems(workload)
+
+
+def warnings(target: Target, run: Run) -> Iterator[Problem]:
+    """What works, but worse than the user may expect. For a run without problems."""
+    workload = Workload(target, run)
+    spot = target.environment.pools[workload.pool].capacity == "spot"
+    if spot and workload.kind == "mpijob":
+        yield Problem(
+            "an MPIJob can't tell an interruption from a failure, and doesn't replace a lost worker; "
+            "on Spot, use kind: jobset",
+            "compute.kind",
+        )
+    if spot and workload.compute.runtime == "torchtune":
+        yield Problem("torchtune starts from the beginning after each interruption", "compute.runtime")

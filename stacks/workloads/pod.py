@@ -1,0 +1,152 @@
+"""The one pod definition that every workload kind wraps. It meets the `restricted` Pod Security level."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from stacks.workloads import launcher_source
+from stacks.workloads.placement import Placement, light_placement
+from stacks.workloads.workload import Manifest, Workload
+from trainer import variables
+from trainer.launch import ssh
+from trainer.launch.options import GRACE_SECONDS, Options
+
+USER = 1000
+PORT = 29500
+SCRATCH = "/scratch"
+SSH_KEYS = "/etc/tunestack/ssh"
+DEADLINE_MARGIN_SECONDS = 30 * 60  # the kubelet's clock also runs while it pulls the image
+
+Role = Literal["node", "mpi-launcher", "mpi-worker"]
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and variables, and reads $$ as $."""
+    return text.replace("$", "$$")
+
+
+def env(values: Mapping[str, str]) -> list[Manifest]:
+    # The server drops an empty value, so it isn't sent.
+    return [{"name": name} | ({"value": literal(value)} if value else {}) for name, value in values.items()]
+
+
+def hardened(container: Manifest) -> Manifest:
+    return container | {
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    }
+
+
+def restricted(container: Manifest, **spec: object) -> Manifest:
+    """The spec of a pod with this one container."""
+    return {
+        "restartPolicy": "Never",
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER,
+            "runAsGroup": USER,
+            "fsGroup": USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        **{key: value for key, value in spec.items() if value not in (None, {}, [])},
+        "containers": [hardened(container)],
+    }
+
+
+def template(
+    workload: Workload,
+    container: Manifest,
+    place: Placement,
+    volumes: Sequence[Manifest] = (),
+) -> Manifest:
+    """A pod on the run's pool, with its storage, a scratch disk and shared memory."""
+    storage, target = workload.storage, workload.target
+    annotations = dict(storage.annotations)
+    if not target.environment.autopilot:  # There it would buy an extended run time, which Spot refuses.
+        annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
+    mounts = [{"name": "scratch", "mountPath": SCRATCH}, {"name": "shm", "mountPath": "/dev/shm"}]
+    mounts += [*storage.mounts, *container.get("volumeMounts", ())]
+    spec = restricted(
+        container | {"resources": place.resources, "volumeMounts": mounts},
+        activeDeadlineSeconds=math.ceil(workload.compute.max_hours * 3600) + DEADLINE_MARGIN_SECONDS,
+        terminationGracePeriodSeconds=GRACE_SECONDS,
+        serviceAccountName=target.service_account,
+        automountServiceAccountToken=False,
+        enableServiceLinks=False,
+        nodeSelector=place.node_selector,
+        tolerations=place.tolerations,
+        volumes=[
+            {"name": "scratch", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": place.shm}},
+            *storage.volumes,
+            *volumes,
+        ],
+    )
+    metadata = {"labels": workload.labels} | ({"annotations": annotations} if annotations else {})
+    return {"metadata": metadata, "spec": spec}
+
+
+def run_variables(workload: Workload) -> dict[str, str]:
+    storage = workload.storage
+    return {
+        variables.RUN: workload.run.id,
+        variables.RECIPE: json.dumps(workload.run.experiment.recipe_keys(), sort_keys=True),
+        variables.OUTPUT: storage.output,
+        variables.PATHS: json.dumps(storage.paths, sort_keys=True),
+        variables.SCRATCH: SCRATCH,
+        **({variables.SECRETS: storage.secrets} if storage.secrets else {}),
+    }
+
+
+def pod(
+    workload: Workload,
+    via: str = "torchrun",
+    role: Role = "node",
+    *,
+    master: str | None = None,
+    default_image: str | None = None,
+) -> Manifest:
+    """The pod that runs the launcher. `master` is node 0's address, where no operator provides it."""
+    experiment, compute = workload.run.experiment, workload.compute
+    options = Options(
+        via=via,
+        nodes=compute.nodes,
+        processes=workload.processes,
+        max_hours=compute.max_hours,
+        max_restarts=compute.max_restarts,
+        attempt=compute.attempt,
+        script=experiment.script,
+        args=experiment.args,
+        worker=role == "mpi-worker",
+    )
+    light = role == "mpi-launcher"
+    place = light_placement(workload.target, workload.pool) if light else workload.placement
+    values = run_variables(workload)
+    values |= {variables.GPUS: str(0 if light else workload.gpus), variables.CPUS: f"{place.cpus:g}"}
+    if master:
+        values |= {"MASTER_ADDR": master, "MASTER_PORT": str(PORT)}
+    if options.mpi:
+        values[ssh.KEYS] = SSH_KEYS
+    foreign_image = launcher_source.needed(workload)
+    image = (
+        (experiment.image or default_image) if foreign_image else workload.target.image(bool(workload.gpus))
+    )
+    container: Manifest = {
+        "name": "node",  # the name that Kubeflow Trainer requires
+        "image": image,
+        "command": launcher_source.COMMAND if foreign_image else ["python", "-m", "trainer.launch"],
+        "args": [literal(argument) for argument in options.arguments()],
+        "env": env(values | experiment.env_vars),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    if light:
+        own_address = {"fieldRef": {"apiVersion": "v1", "fieldPath": "status.podIP"}}
+        container["env"].append({"name": variables.POD_IP, "valueFrom": own_address})
+    if options.worker:
+        container["readinessProbe"] = {"tcpSocket": {"port": ssh.PORT}, "periodSeconds": 2}
+    if foreign_image:
+        container["volumeMounts"] = [{"name": "launcher", "mountPath": launcher_source.MOUNT}]
+    return template(workload, container, place, [launcher_source.volume(workload)] if foreign_image else [])

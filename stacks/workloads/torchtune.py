@@ -1,0 +1,177 @@
+"""A run on torchtune. Kubeflow Trainer completes its command only if that is exactly `tune run`, so it has
+no launcher; the experiment's keys become torchtune's overrides.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from stacks.config.experiment import Experiment
+from stacks.workloads import jobset, pod, runtimes
+from stacks.workloads.placement import light_placement
+from stacks.workloads.runtimes import WORKSPACE, WORKSPACE_MOUNT, Runtime
+from stacks.workloads.workload import Manifest, Workload
+from trainer import variables
+from trainer.errors import Problem
+
+# What `overrides` carries over. Any other key of the recipe is refused.
+_KEYS = {
+    *("model", "method", "lora.rank", "lora.alpha", "lora.dropout", "data.train", "data.columns"),
+    *("train.epochs", "train.global_batch_size", "train.max_length", "train.learning_rate"),
+    *("train.precision", "train.shuffle", "train.seed"),
+    *("compute.micro_batch_size", "compute.gradient_checkpointing"),
+}
+_OPERATOR_SETS = ("output_dir", "tokenizer.path", "tokenizer.merges_file", "checkpointer.checkpoint_dir")
+_FORMATS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet"}
+_PLAIN = re.compile(r"[\w./:@ -]+")  # OmegaConf reads meaning into other characters
+
+
+def runtime_name(workload: Workload, runtime: Runtime) -> str:
+    """The operator reads the model from the name, after a first word."""
+    word = f"r{hashlib.sha256(workload.name.encode()).hexdigest()[:12]}"
+    return runtime.name.replace("torchtune", word)
+
+
+def overrides(workload: Workload) -> list[str]:
+    experiment = workload.run.experiment
+    train, compute, data = experiment.train, experiment.compute, experiment.data
+    assert data
+    rows = compute.micro_batch_size or 1
+    values: dict[str, object] = {"dataset": "torchtune.datasets.alpaca_dataset"}
+    if data.columns.prompt:
+        values["dataset"] = "torchtune.datasets.instruct_dataset"
+        values["dataset.column_map"] = json.dumps(
+            {"input": data.columns.prompt, "output": data.columns.completion}
+        )
+    if path := workload.storage.paths.get(data.train[0]):
+        values |= {"dataset.source": _FORMATS[PurePosixPath(path).suffix.lower()], "dataset.data_files": path}
+    else:
+        values["dataset.source"] = f"{WORKSPACE}/dataset"
+    values |= {
+        "dataset.train_on_input": False,
+        "epochs": int(train.epochs),
+        "batch_size": rows,
+        "gradient_accumulation_steps": train.global_batch_size // (rows * workload.processes),
+        "tokenizer.max_seq_len": train.max_length,
+        "optimizer.lr": experiment.learning_rate,
+        "dtype": "fp32" if train.precision == "fp32" else "bf16",
+        "shuffle": train.shuffle,
+        "seed": train.seed,
+    }
+    if compute.gradient_checkpointing is not None:
+        values["enable_activation_checkpointing"] = compute.gradient_checkpointing
+    if experiment.method == "full":
+        values["optimizer_in_bwd"] = False  # It rules out gradient accumulation.
+    else:
+        values |= {
+            "model.lora_attn_modules": "[q_proj,k_proj,v_proj,output_proj]",  # makes the operator choose LoRA
+            "model.apply_lora_to_mlp": True,
+            "model.lora_rank": experiment.lora.rank,
+            "model.lora_alpha": experiment.lora.alpha,
+            "model.lora_dropout": experiment.lora.dropout,
+        }
+    if experiment.method not in ("full", "lora"):
+        values["model.quantize_base"] = True
+    return [*(f"{key}={value}" for key, value in values.items()), *experiment.args]
+
+
+def train_job(workload: Workload, trainer: Manifest) -> Manifest:
+    arguments = [pod.literal(override) for override in overrides(workload)]
+    return {
+        "activeDeadlineSeconds": math.ceil(workload.compute.max_hours * 3600),
+        "trainer": trainer | {"command": ["tune", "run"], "args": arguments},
+    }
+
+
+def jobs(workload: Workload, runtime: Runtime) -> list[Manifest]:
+    """The initializers run in the trainer's pod: a claim between jobs could bind in a zone without GPUs."""
+    experiment, target, output = workload.run.experiment, workload.target, workload.storage.output
+    assert experiment.data
+    container = {
+        "name": "node",
+        "image": runtime.image,
+        "command": runtime.tune_command(f"{output}/torchtune"),
+        "env": pod.env(runtimes.NO_USER | experiment.env_vars),
+        "volumeMounts": [WORKSPACE_MOUNT],
+    }
+    template = pod.template(
+        workload, container, workload.placement, [{"name": "initializer", "emptyDir": {}}]
+    )
+    downloads = [runtimes.initializer(target, "model", f"hf://{runtime.model}")]
+    downloads += [
+        runtimes.initializer(target, "dataset", uri) for uri in experiment.data.train if "hf://" in uri
+    ]
+    template["spec"]["initContainers"] = [pod.hardened(download) for download in downloads]
+    node = runtimes.as_step(jobset.replicated_job("node", template), "trainer")
+
+    record = {"format": variables.FORMAT, "run": workload.run.id, "recipe": experiment.recipe_keys()}
+    finish = {
+        "name": "finish",
+        "image": downloads[0]["image"],
+        "command": ["sh", "-ec", 'for name in run result; do printenv RECORD > "$OUTPUT/$name.json"; done'],
+        "env": pod.env({"RECORD": json.dumps(record), "OUTPUT": output}),
+    }
+    finish_job = jobset.replicated_job(
+        "finish", pod.template(workload, finish, light_placement(target, workload.pool))
+    )
+    return [node, runtimes.after(finish_job, [node], "Complete")]
+
+
+def problems(experiment: Experiment) -> Iterator[Problem]:
+    """What torchtune or the operator's webhook would refuse, wherever it runs."""
+    if not runtimes.find("torchtune", experiment.model):
+        models = ", ".join(runtime.model for runtime in runtimes.RUNTIMES if runtime.model)
+        yield Problem(f"has no torchtune runtime; choose from {models}", "model")
+    if experiment.script:
+        yield Problem("torchtune runs its own recipes; remove it, or use runtime: torch", "script")
+    if experiment.compute.nodes > 1:
+        yield Problem("torchtune trains these models on one node; set it to 1", "compute.nodes")
+    for block, value in experiment.recipe_keys().items():
+        for key in (f"{block}.{name}" for name in value) if isinstance(value, dict) else (block,):
+            if key not in _KEYS:
+                yield Problem(
+                    "isn't passed to torchtune; remove it, and put torchtune's own key in args", key
+                )
+    if experiment.train.epochs % 1:
+        yield Problem("torchtune takes a whole number", "train.epochs")
+    if experiment.train.precision == "fp16":
+        yield Problem("torchtune has no fp16; choose bf16 or fp32", "train.precision")
+    for argument in experiment.args:
+        if argument.partition("=")[0] in _OPERATOR_SETS:
+            yield Problem(f"'{argument}' sets a path that the operator manages; remove it", "args")
+        elif argument.count("=") != 1 and not argument.startswith("~"):
+            yield Problem(f"'{argument}' must have the form key=value, with one =", "args")
+    if data := experiment.data:
+        first = data.train[0]
+        readable = PurePosixPath(first).suffix.lower() in _FORMATS and not first.startswith("hf://")
+        if len(data.train) > 1 or not (readable or re.fullmatch(r"hf://[\w.-]+/[\w.-]+", first)):
+            yield Problem(
+                f"torchtune takes one hf://ORG/NAME, or one {', '.join(_FORMATS)} file", "data.train"
+            )
+        columns = data.columns.model_dump(exclude_none=True)
+        if columns and set(columns) != {"prompt", "completion"}:
+            yield Problem("torchtune takes prompt and completion, or none for Alpaca's", "data.columns")
+        for text in (first, *columns.values()):
+            if not _PLAIN.fullmatch(text):
+                yield Problem(f"torchtune would misread '{text}'; use only letters, digits and ./_-", "data")
+
+
+def pool_problems(workload: Workload) -> Iterator[Problem]:
+    experiment, gpu = workload.run.experiment, workload.node.gpu
+    if not gpu:
+        yield Problem("torchtune's configs need a GPU; choose a pool that has one", "compute.pool")
+    elif not gpu.bf16 and experiment.train.precision == "auto":
+        yield Problem(f"torchtune trains in bf16, which a {gpu.name} lacks; set fp32", "train.precision")
+    together = (experiment.compute.micro_batch_size or 1) * workload.processes
+    if experiment.train.global_batch_size % together:
+        yield Problem(
+            f"torchtune needs a multiple of {together}, the rows in flight", "train.global_batch_size"
+        )
+    quantized = "model.quantize_base=true" in (override.lower() for override in overrides(workload))
+    if quantized and (workload.processes > 1 or "Qwen" in str(experiment.model)):
+        yield Problem("torchtune has QLoRA only for Llama, on one GPU; use lora", "method")

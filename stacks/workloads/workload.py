@@ -1,0 +1,96 @@
+"""A run in an environment, with everything settled that the experiment may leave out."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stacks.config.environment import Node
+from stacks.config.experiment import Compute, Kind
+from stacks.config.run import HASH_LENGTH, Run
+from stacks.workloads.placement import Placement, placement
+from stacks.workloads.target import Target
+from stacks.workloads.volumes import Storage, storage
+
+Manifest = dict[str, Any]
+
+RUN_LABEL = "tunestack.dev/run"
+# The longest derived name is a TrainJob's pod, NAME-dataset-initializer-0-0-xxxxx, which must fit 63.
+MAX_NAME = 33
+
+
+def release_name(run: Run) -> str:
+    """The name of the run's Helm release and of its objects. Distinct runs get distinct names."""
+    room = MAX_NAME - HASH_LENGTH - 1
+    if re.fullmatch(rf"[a-z][a-z0-9-]{{0,{room - 1}}}", run.name):
+        return f"{run.name}-{run.hash}"
+    slug = re.sub(r"[^a-z0-9]+", "-", run.name.lower())
+    slug = (slug if slug[0].isalpha() else f"r{slug}")[: room - 7].rstrip("-")
+    return f"{slug}-{hashlib.sha256(run.name.encode()).hexdigest()[:6]}-{run.hash}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: Target
+    run: Run
+
+    @property
+    def name(self) -> str:
+        return release_name(self.run)
+
+    @property
+    def compute(self) -> Compute:
+        return self.run.experiment.compute
+
+    @property
+    def kind(self) -> Kind:
+        if self.compute.kind:
+            return self.compute.kind
+        if self.compute.runtime != "torch":
+            return "trainjob"
+        return "jobset" if "jobset" in self.target.environment.operators else "job"
+
+    @property
+    def pool(self) -> str:
+        return self.compute.pool or next(iter(self.target.environment.pools))
+
+    @property
+    def node(self) -> Node:
+        return self.target.environment.node(self.pool)
+
+    @property
+    def processes(self) -> int:
+        """On each node."""
+        return 1 if self.compute.runtime == "jax" else self.compute.processes_per_node or self.node.gpus or 1
+
+    @property
+    def gpus(self) -> int:
+        """For each pod. A script may use several in one process, and Autopilot allows only some counts."""
+        if self.run.experiment.script or self.target.environment.autopilot:
+            return self.node.gpus
+        return min(self.node.gpus, self.processes)
+
+    @cached_property
+    def placement(self) -> Placement:
+        return placement(self.target, self.pool, gpus=self.gpus, cpus=self.compute.cpus_per_node)
+
+    @cached_property
+    def storage(self) -> Storage:
+        return storage(self.target, self.run)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {RUN_LABEL: self.name}
+
+    def manifest(self, api_version: str, kind: str, *, queued: bool = False, **body: Any) -> Manifest:
+        """One of the run's objects. The one that is `queued` is the one that Kueue admits."""
+        metadata = {
+            "name": self.name,
+            "namespace": self.target.namespace,
+            "labels": self.labels | (self.placement.labels if queued else {}),
+            "annotations": {"tunestack.dev/run-id": self.run.id},
+        }
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
