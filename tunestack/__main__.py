@@ -1,0 +1,3 @@
+from tunestack.cli import main
+
+main()

@@ -1,0 +1,15 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+ExperimentName = Annotated[
+    str, typer.Argument(metavar="EXPERIMENT", help="A name in experiments/, or the path of a file.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.max_steps=20."),
+]
+EnvironmentName = Annotated[str, typer.Option("--env", metavar="E", help="A name in environments/.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

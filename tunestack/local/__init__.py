@@ -1,0 +1,1 @@
+"""Running a workload's pods on this machine."""

@@ -1,0 +1,71 @@
+"""Processes that live and end together, with their output labelled."""
+
+from __future__ import annotations
+
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.errors import EXIT_INTERRUPTED
+from trainer.launch.node import signal_when_orphaned
+from trainer.launch.ranks import verdict
+from tunestack.local.kubelet import Process
+
+
+def run(processes: Sequence[Process], cwd: Path) -> int:
+    """One's failure, or a signal, stops the others. A second Ctrl-C doesn't wait for them to save."""
+    # Each event is a process's index and its exit code; a signal has no index.
+    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
+    handlers = {
+        number: signal.signal(number, lambda *_: events.put((None, EXIT_INTERRUPTED)))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    children = [_start(process, cwd) for process in processes]
+    width = max(len(process.name) for process in processes)
+
+    def follow(index: int) -> None:
+        child, label = children[index], f"{processes[index].name:<{width}} | "
+        assert child.stdout
+        for line in child.stdout:
+            sys.stderr.write(label + line.decode(errors="replace"))
+        events.put((index, child.wait()))
+
+    for index in range(len(children)):
+        threading.Thread(target=follow, args=(index,), daemon=True).start()
+    running, codes, signals = set(range(len(children))), [], 0
+    while running:
+        ended, code = events.get()
+        deciding = {index for index in running if not processes[index].serves}
+        if ended is None:
+            signals += 1
+            print("Stopping. Press Ctrl-C again to stop without saving.", file=sys.stderr)
+        else:
+            running.remove(ended)
+            codes += [code] * bool(deciding)
+        if signals > 1:
+            for index in running:
+                children[index].kill()
+        elif signals or any(codes) or not deciding & running:
+            # MPI's workers outlast their launcher, which needs them to stop the ranks.
+            for index in deciding & running or running:
+                children[index].terminate()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return verdict([EXIT_INTERRUPTED] * (signals > 0 and any(codes)) + codes)
+
+
+def _start(process: Process, cwd: Path) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        process.command,
+        env=process.environ,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,  # so that Ctrl-C reaches only us
+        preexec_fn=lambda: signal_when_orphaned(signal.SIGTERM),
+    )

@@ -1,0 +1,51 @@
+"""A pod as a process of this machine: its own command and variables, with folders in place of its volumes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from stacks.workloads import launcher_source
+from trainer import variables
+from tunestack.local.operators import HOSTFILE, Pod
+
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    command: list[str]
+    environ: dict[str, str]
+    serves: bool
+
+
+def expand(text: str, known: dict[str, str]) -> str:
+    """As Kubernetes does: $(NAME) is an earlier variable's value if there is one, and $$ is $."""
+    return _REFERENCE.sub(lambda match: "$" if match[0] == "$$" else known.get(match[1], match[0]), text)
+
+
+def process(pod: Pod, folder: Path, python: str, inherited: dict[str, str], local: dict[str, str]) -> Process:
+    """The pod's variables win over those `inherited`, and the `local` stand-ins win over the pod's."""
+    container = pod.spec["containers"][0]
+    environ: dict[str, str] = {}
+    for entry in container["env"]:
+        environ[entry["name"]] = expand(entry.get("value", ""), environ)
+    command = [python, *(expand(word, environ) for word in container["command"][1:] + container["args"])]
+    environ |= pod.injected | {variables.SCRATCH: str(folder / "scratch"), variables.POD_IP: pod.address}
+    environ.pop(variables.SECRETS, None)  # Here they come from the user's own variables.
+
+    files = {}
+    if launcher_source.MOUNT in command:
+        files = {f"launcher/{path}": text for path, text in launcher_source.files().items()}
+        command[command.index(launcher_source.MOUNT)] = str(folder / "launcher")
+    if pod.hostfile:
+        files["hostfile"] = pod.hostfile
+        environ |= {
+            name: str(folder / "hostfile") for name, value in pod.injected.items() if value == HOSTFILE
+        }
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text, "utf-8")
+    return Process(pod.name, command, inherited | environ | local, pod.serves)

@@ -1,0 +1,98 @@
+"""A run's rendered pods, started on this machine."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from stacks.config.environment import Environment
+from stacks.config.run import Run
+from stacks.workloads.manifests import manifests
+from stacks.workloads.target import Target
+from stacks.workloads.workload import Workload
+from trainer import variables
+from tunestack.local import group, kubelet, mpi, operators
+from tunestack.local.paths import local_paths
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def rehearse(
+    run: Run,
+    output: Path,
+    target: Target | None = None,
+    *,
+    python: str = sys.executable,
+    real_ssh: bool = False,
+) -> int:
+    """Run it to its end, and return the exit code. Without a target, it runs on a pool made to fit."""
+    gpus = _gpus()
+    workload = Workload(target or _local_target(run, len(gpus)), run)
+    nodes, each = workload.compute.nodes, workload.gpus
+    if nodes * each > len(gpus):
+        print(
+            f"This machine lacks the run's {nodes * each} GPUs, so its ranks run on the CPU.", file=sys.stderr
+        )
+        each = 0
+    rendezvous, ssh_port = _free_ports(2)
+    pods = operators.pods(manifests(workload.target, run), rendezvous)
+    local = {
+        variables.OUTPUT: str(output.absolute()),
+        variables.PATHS: json.dumps(local_paths(run)),
+        variables.CPUS: str(_cpus() / nodes),
+        variables.GPUS: str(each),
+        variables.BY_HAND: "1",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+    }
+    # Python would otherwise import the workspace's own `trainer` folder or `trainer.py`, if it has one.
+    inherited = dict(os.environ) | ({} if run.experiment.script else {"PYTHONSAFEPATH": "1"})
+    with tempfile.TemporaryDirectory(prefix="tunestack-", ignore_cleanup_errors=True) as temporary:
+        folder = Path(temporary)
+        local |= mpi.variables(pods, folder, real_ssh=real_ssh, port=ssh_port)
+        processes = []
+        for index, pod in enumerate(pods):
+            devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each : (index + 1) * each])}
+            processes.append(kubelet.process(pod, folder / str(index), python, inherited, local | devices))
+        return group.run(processes, run.root)
+
+
+def _local_target(run: Run, gpus: int) -> Target:
+    compute = run.experiment.compute
+    pool: dict[str, object] = {"cpus": _cpus(), "memory_gb": 1, "max_nodes": compute.nodes}
+    if each := gpus // compute.nodes:
+        pool |= {"gpu": "l4", "gpus_per_node": max(each, compute.processes_per_node or 1)}  # any GPU will do
+    cluster = {"context": "local", "namespace": "local", "volume_claim": "local"}
+    pools = {compute.pool or "local": pool}
+    return Target(
+        "local", Environment.model_validate({"existing_cluster": cluster, "image": "local", "pools": pools})
+    )
+
+
+def _cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _gpus() -> list[str]:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [device for device in chosen.split(",") if device not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(
+        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
+    )
+    return listing.stdout.split() if listing.returncode == 0 else []
+
+
+def _free_ports(count: int) -> list[int]:
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in sockets]
+    for listener in sockets:
+        listener.close()
+    return ports
