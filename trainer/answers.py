@@ -19,8 +19,6 @@ PROMPT_CHARACTERS_SHOWN = 300
 
 def answer(model: Any, tokenizer: Any, questions: Sequence[Sample]) -> list[str]:
     """Every rank must call this: under ZeRO-3 each holds a part of the model."""
-    if not questions:
-        return []
     config = GenerationConfig(
         max_new_tokens=ANSWER_TOKENS,
         do_sample=False,

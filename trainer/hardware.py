@@ -23,6 +23,9 @@ class Setup:
     attention: str | None  # in transformers' terms; None leaves the choice to it
     layout: memory.Layout
     micro_batch_tokens: int | None  # if set, a micro-batch takes as many rows as fit into so many tokens
+    gather_to_generate: (
+        bool  # whether a device has room for the whole model, which is much faster under ZeRO-3
+    )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,7 +51,11 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
     tokens = layout.micro_batch_size * recipe.train.max_length * (2 if recipe.task == "dpo" else 1)
     tokens = tokens if on_gpu else min(tokens, CPU_MICRO_BATCH_TOKENS)
     return Setup(
-        precision, _attention(recipe, config), layout, None if recipe.compute.micro_batch_size else tokens
+        precision=precision,
+        attention=_attention(recipe, config),
+        layout=layout,
+        micro_batch_tokens=None if recipe.compute.micro_batch_size else tokens,
+        gather_to_generate=needed + shape.parameters * DTYPES[precision].itemsize <= available,
     )
 
 

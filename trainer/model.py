@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -22,6 +23,7 @@ from trainer.errors import BadInput, Problem, suggest
 from trainer.hardware import Setup
 from trainer.recipe import Lora, Recipe
 from trainer.sources import ModelSource, hub_errors, resolve_model
+from trainer.tokenizer import stop_token_ids
 
 ALL_LINEAR = ("all-linear",)
 
@@ -56,11 +58,7 @@ def find_origin(
         adapter = LoraConfig.from_pretrained(str(Path(file).parent))
         if not isinstance(adapter, LoraConfig):
             raise BadInput(Problem(f"'{model}' is an adapter, but not a LoRA; name a whole model", "model"))
-        whole = (
-            resolve_model(base)
-            if base
-            else resolve_model(str(adapter.base_model_name_or_path), adapter.revision)
-        )
+        whole = resolve_model(base) if base else _base_of(adapter)
     try:
         config = AutoConfig.from_pretrained(
             whole.path, revision=whole.revision, trust_remote_code=trust_remote_code
@@ -77,17 +75,37 @@ def find_origin(
     return Origin(source, whole, config, adapter)
 
 
+def _base_of(adapter: LoraConfig) -> ModelSource:
+    try:
+        return resolve_model(str(adapter.base_model_name_or_path), adapter.revision)
+    except BadInput as error:
+        fix = (
+            "the adapter's base model isn't where it was; `tunestack merge --base MODEL` takes its new place"
+        )
+        raise BadInput(*error.problems, Problem(fix, "model")) from None
+
+
 def load_base(origin: Origin, trust_remote_code: bool, **options: Any) -> Any:
     base = origin.base
     try:
         with hub_errors("model", base.name):
-            return AutoModelForCausalLM.from_pretrained(
-                base.path, revision=base.revision, trust_remote_code=trust_remote_code, **options
+            model, loading = AutoModelForCausalLM.from_pretrained(
+                base.path,
+                revision=base.revision,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
             )
-    except OSError as error:
-        if error.errno or base.revision:  # the mount or the hub may come back
+    except (OSError, SafetensorError) as error:
+        if getattr(error, "errno", None) or base.revision:  # the mount or the hub may come back
             raise
-        raise BadInput(Problem(str(error).splitlines()[0], "model")) from None
+        raise BadInput(Problem(f"can't read the weights: {error}".splitlines()[0], "model")) from None
+    if missing := sorted(loading["missing_keys"]):  # which transformers fills with random values
+        message = (
+            f"'{base.name}' lacks {len(missing)} of its weights, such as {missing[0]}; save or fetch it again"
+        )
+        raise BadInput(Problem(message, "model"))
+    return model
 
 
 def load_adapter(model: Any, origin: Origin, **options: Any) -> Any:
@@ -109,6 +127,13 @@ def load_for_training(recipe: Recipe, setup: Setup, origin: Origin) -> tuple[Any
     return model, _new_adapter(recipe.lora, model)
 
 
+def add_stop_tokens(model: Any, tokenizer: Any) -> None:
+    """Generation must stop where the trained answers do."""
+    own = model.generation_config.eos_token_id or []
+    stops = [*stop_token_ids(tokenizer), *([own] if isinstance(own, int) else own)]
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
+
+
 def load_reference(recipe: Recipe, setup: Setup, origin: Origin) -> Any:
     return _load_merged(recipe, setup, origin, setup.dtype).requires_grad_(False)
 
@@ -122,16 +147,19 @@ def _load_merged(recipe: Recipe, setup: Setup, origin: Origin, dtype: torch.dtyp
     return model.merge_and_unload().requires_grad_(True)
 
 
+def quantisation(dtype: torch.dtype) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
 def _options(recipe: Recipe, setup: Setup, dtype: torch.dtype) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": setup.attention}
     if recipe.method == "qlora":
-        options["device_map"] = {"": ranks.device()}
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+        options |= {"quantization_config": quantisation(dtype), "device_map": {"": ranks.device()}}
     return options
 
 
@@ -144,7 +172,7 @@ def _check_adapter(lora: Lora, origin: Origin) -> None:
         ):
             message = (
                 f"'{origin.source.name}' is an adapter of rank {earlier.r}, which is trained further "
-                "with its own settings; remove the lora block, or start from what `tunestack merge` makes of it"
+                "with its own settings; remove the lora block, or `tunestack merge` it first"
             )
             raise BadInput(Problem(message, "lora"))
 

@@ -43,8 +43,10 @@ class Progress(TrainerCallback):
         task.args.eval_on_start = self._evaluation_due(task.steps_done) and "eval_loss" not in history.latest
 
     def answer(self) -> list[str]:
-        with self.task.accelerator.autocast():
-            return answers.answer(self.task.model, self.task.processing_class, self.questions)
+        if not self.questions:
+            return []
+        with self.task.generating() as model:
+            return answers.answer(model, self.task.processing_class, self.questions)
 
     def write(self) -> None:
         began = time.monotonic()

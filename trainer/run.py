@@ -20,12 +20,12 @@ from trainer.data import prepare
 from trainer.errors import BadInput, Problem
 from trainer.export import export, model_card
 from trainer.hardware import Setup, choose_setup
-from trainer.model import Origin, find_origin, load_for_training, load_reference
+from trainer.model import Origin, add_stop_tokens, find_origin, load_for_training, load_reference
 from trainer.progress import History, Progress
 from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder
 from trainer.tasks.base import Task
-from trainer.tokenizer import load_tokenizer, stop_token_ids
+from trainer.tokenizer import load_tokenizer
 
 LIBRARIES = "accelerate", "bitsandbytes", "datasets", "deepspeed", "peft", "torch", "transformers", "trl"
 
@@ -115,9 +115,7 @@ def _make_task(
     if zero:
         sharding.attach(config, setup.layout)  # before the model is loaded, which ZeRO-3 does in shards
     model, new_adapter = load_for_training(recipe, setup, origin)
-    stops = model.generation_config.eos_token_id or []
-    stops = [*stop_token_ids(tokenizer), *([stops] if isinstance(stops, int) else stops)]
-    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
+    add_stop_tokens(model, tokenizer)
     trl = {"model": model, "peft_config": new_adapter, "args": config, "processing_class": tokenizer}
     if kind.needs_reference(recipe):
         trl["ref_model"] = load_reference(recipe, setup, origin)

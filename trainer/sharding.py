@@ -27,6 +27,7 @@ def prepare() -> None:
     # We use none of its C++ operators, and one of them would take a minute to compile on the CPU.
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)  # adopts our process group
 
 
 def attach(arguments: TrainingArguments, layout: Layout) -> None:

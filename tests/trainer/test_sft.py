@@ -3,12 +3,11 @@
 import json
 
 import pytest
-import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from tests.fixtures.training import chats, start, write_rows
+from tests.fixtures.training import chats, plain_loss, start, write_rows
 from trainer import variables
 from trainer.data import prepare
 from trainer.recipe import Recipe
@@ -17,11 +16,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def recipe(tiny_model, tmp_path_factory):
+def recipe(quick_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     rows = chats(23)
     return {
-        "model": str(tiny_model),
+        "model": str(quick_model),
         "data": {
             "train": write_rows(folder / "a.jsonl", rows[:20]),
             "eval": write_rows(folder / "b.jsonl", rows[20:]),
@@ -49,25 +48,15 @@ def run(recipe, tmp_path_factory):
     ).succeeded()
 
 
-def plain_loss(model, rows):
-    """Transformers' own loss on the rows as one padded batch."""
-
-    def padded(column, value):
-        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows[column]], True, value)
-
-    with torch.no_grad():
-        return model(input_ids=padded("input_ids", 0), labels=padded("labels", -100)).loss.item()
-
-
-def test_the_first_losses_are_what_plain_transformers_computes(run, data, tiny_model):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+def test_the_first_losses_are_what_plain_transformers_computes(run, data, quick_model):
+    model = AutoModelForCausalLM.from_pretrained(quick_model)
     assert run.metrics[0]["loss"] == pytest.approx(plain_loss(model, data.train[:4]), abs=1e-4)
     assert run.json("result.json")["eval_loss_before"] == pytest.approx(
         plain_loss(model, data.eval[:]), abs=1e-4
     )
 
 
-def test_ten_steps_match_stock_trl(run, data, tiny_model, tmp_path):
+def test_ten_steps_match_stock_trl(run, data, quick_model, tmp_path):
     config = SFTConfig(
         tmp_path,
         use_cpu=True,
@@ -84,7 +73,7 @@ def test_ten_steps_match_stock_trl(run, data, tiny_model, tmp_path):
         save_strategy="no",
     )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    stock = SFTTrainer(str(tiny_model), config, train_dataset=data.train, peft_config=lora)
+    stock = SFTTrainer(str(quick_model), config, train_dataset=data.train, peft_config=lora)
     stock.train()
     expected = [line["loss"] for line in stock.state.log_history if "loss" in line]
     assert len(expected) == 10

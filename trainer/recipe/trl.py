@@ -94,7 +94,8 @@ ACCEPTED: dict[str, dict[str, Any]] = {
 _OURS = {
     "checkpoint": "resume_from_checkpoint save_only_model save_steps save_strategy save_total_limit",
     "compute.gradient_checkpointing": "activation_checkpointing gradient_checkpointing",
-    "compute.micro_batch_size": "auto_find_batch_size per_device_eval_batch_size per_device_train_batch_size",
+    "compute.micro_batch_size": "auto_find_batch_size packing padding_free per_device_eval_batch_size "
+    "per_device_train_batch_size",
     "compute.sharding": "ddp_backend deepspeed fsdp fsdp_config",
     "data": "assistant_only_loss completion_only_loss dataset_kwargs eos_token pad_token",
     "data.chat_template": "chat_template_path",
@@ -102,7 +103,7 @@ _OURS = {
     "eval.every_steps": "do_eval eval_on_start eval_steps eval_strategy",
     "model": "model_init_kwargs",
     "train.epochs": "num_train_epochs",
-    "train.global_batch_size": "generation_batch_size gradient_accumulation_steps packing steps_per_generation",
+    "train.global_batch_size": "generation_batch_size gradient_accumulation_steps steps_per_generation",
     "train.learning_rate": "learning_rate",
     "train.max_length": "max_length truncation_mode",
     "train.max_steps": "max_steps",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from transformers import PrinterCallback, set_seed
+from trl.models import unwrap_model_for_generation
 
 from trainer import ranks
 from trainer.batches import Hand, RowOrder, deal
@@ -137,6 +138,20 @@ class Task(TrlTrainer):  # type: ignore[misc]
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    @contextmanager
+    def generating(self) -> Iterator[Any]:
+        """The model, ready for `generate`."""
+        with (
+            self.accelerator.autocast(),
+            unwrap_model_for_generation(
+                self.model_wrapped,
+                self.accelerator,
+                gather_deepspeed3_params=self.setup.gather_to_generate,
+                gradient_checkpointing_kwargs=self.args.activation_checkpointing_kwargs,
+            ) as model,
+        ):
+            yield model
 
     def get_train_dataloader(self) -> Steps:
         return Steps(self.train_dataset, self.order, self.steps_done)

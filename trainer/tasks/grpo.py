@@ -21,6 +21,8 @@ SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows 
 
 class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
     def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
+        if "ds3_gather_for_generation" not in recipe.trl:
+            trl["args"].ds3_gather_for_generation = setup.gather_to_generate
         super().__init__(recipe, setup, steps_done, reward_funcs=load_rewards(recipe.rewards), **trl)
 
     @classmethod

@@ -1,0 +1,89 @@
+"""Ranks, micro-batches, sharding and recomputation leave the losses and the weights as they are."""
+
+import functools
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.fixtures.training import assert_same_run, chats, preferences, start, write_rows
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def recipes(quick_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+
+    def recipe(task, method):
+        rows = preferences(16) if task == "dpo" else chats(16)
+        return {
+            "model": str(quick_model),
+            "task": task,
+            "method": method,
+            # Steps of 5, 5 and 1 rows: no number of ranks here divides them, and the last leaves ranks empty.
+            "data": {
+                "train": write_rows(folder / f"{task}.jsonl", rows[:11]),
+                "eval": write_rows(folder / f"{task}-eval.jsonl", rows[11:]),
+            },
+            "train": {"epochs": 2, "global_batch_size": 5, "learning_rate": 3e-3, "precision": "fp32"},
+        }
+
+    return functools.cache(recipe)
+
+
+@pytest.fixture(scope="module")
+def alone(recipes, tmp_path_factory):
+    return functools.cache(
+        lambda *kind: start(tmp_path_factory.mktemp("alone") / "run", recipes(*kind)).succeeded()
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "method", "ranks", "compute"),
+    [
+        ("sft", "lora", 1, {"micro_batch_size": 1, "gradient_checkpointing": True, "attention": "eager"}),
+        ("sft", "lora", 3, {"attention": "flash"}),
+        ("sft", "lora", 2, {"sharding": "zero2"}),
+        ("sft", "lora", 2, {"sharding": "zero3", "gradient_checkpointing": True}),
+        ("sft", "full", 2, {"gradient_checkpointing": True}),
+        ("sft", "full", 2, {"sharding": "zero2", "micro_batch_size": 1}),
+        ("sft", "full", 2, {"sharding": "zero3"}),
+        ("sft", "full", 1, {"offload": True, "micro_batch_size": 2}),
+        ("sft", "full", 2, {"sharding": "zero3", "offload": True}),
+        ("sft", "qlora", 2, {}),
+        ("sft", "qlora", 2, {"sharding": "zero2"}),
+        ("dpo", "lora", 2, {}),
+        ("dpo", "lora", 2, {"sharding": "zero3"}),
+        ("dpo", "full", 2, {"sharding": "zero3"}),
+    ],
+    ids=lambda value: "-".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None,
+)
+def test_the_run_equals_that_of_one_process(recipes, alone, tmp_path, task, method, ranks, compute):
+    expected = alone(task, method)
+    run = start(tmp_path / "run", recipes(task, method), ranks, compute=compute).succeeded()
+    assert_same_run(run, expected)
+    assert expected.column("eval_loss")[-1] < expected.json("result.json")["eval_loss_before"] - 0.05
+
+    found = run.json("run.json")
+    assert found["world_size"] == ranks
+    assert all(found[key] == value for key, value in compute.items() if key != "attention")
+    held = found["parameters"]["held_by_rank"] / found["parameters"]["total"]
+    assert held == pytest.approx(1 / ranks if found["sharding"] == "zero3" else 1, abs=0.01)
+    if method == "full":
+        _, loading = AutoModelForCausalLM.from_pretrained(run.folder / "model", output_loading_info=True)
+        assert not any(loading.values())
+
+
+@pytest.mark.parametrize(
+    ("method", "sharding"), [("lora", "ddp"), ("full", "ddp"), ("lora", "zero3"), ("full", "zero3")]
+)
+def test_bf16_stays_close_to_fp32(recipes, alone, tmp_path, method, sharding):
+    changes = {"train": {"precision": "bf16"}, "compute": {"sharding": sharding}}
+    run = start(
+        tmp_path / "run", recipes("sft", method), 1 if sharding == "ddp" else 2, **changes
+    ).succeeded()
+    expected = alone("sft", method).column("loss")
+    assert run.column("loss") == pytest.approx(expected, abs=0.1)
+    assert run.column("loss") != pytest.approx(expected, abs=1e-4)
+    if method == "full":
+        assert run.json("model/config.json")["dtype"] == "bfloat16"

@@ -1,0 +1,155 @@
+"""The models that a run can start from: each family, an earlier run's result, and what is refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.fixtures.training import assert_same_run, chats, plain_loss, preferences, start, write_rows
+from trainer import variables
+from trainer.data import prepare
+from trainer.errors import BadInput
+from trainer.model import find_origin
+from trainer.recipe import Recipe
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = {
+    "qwen3": {"head_dim": 8},
+    "gemma2": {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "mistral": {"sliding_window": 16},
+    "phi3": {},
+    "gpt2": {"n_positions": 80},
+    "mixtral": {"num_local_experts": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def recipe(quick_model, tmp_path_factory):
+    rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", chats(4))
+    return {
+        "model": str(quick_model),
+        "data": {"train": rows, "eval": rows},
+        "train": {"max_steps": 4, "learning_rate": 5e-3, "precision": "fp32", "max_length": 80},
+    }
+
+
+def held_out_loss(model, folder, recipe, cache):
+    return plain_loss(
+        model, prepare(Recipe.model_validate(recipe), AutoTokenizer.from_pretrained(folder), cache).eval[:]
+    )
+
+
+@pytest.mark.parametrize(("family", "method"), [*((name, "lora") for name in FAMILIES), ("mixtral", "full")])
+def test_a_family_trains_and_plain_libraries_agree(make_model, recipe, tmp_path, family, method):
+    folder = make_model(family, **FAMILIES[family])
+    run = start(tmp_path / "run", recipe, model=str(folder), method=method).succeeded()
+    result = run.json("result.json")
+    loader = AutoPeftModelForCausalLM if method == "lora" else AutoModelForCausalLM
+    before = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    after = loader.from_pretrained(run.folder / "model", attn_implementation="eager")
+    for model, key in (before, "eval_loss_before"), (after, "eval_loss_after"):
+        assert held_out_loss(model, folder, recipe, tmp_path) == pytest.approx(result[key], abs=1e-4)
+    assert result["eval_loss_after"] < result["eval_loss_before"] - 0.1
+
+
+def test_a_mixture_of_experts_gives_the_same_under_zero3(make_model, recipe, tmp_path):
+    recipe = recipe | {"model": str(make_model("mixtral", **FAMILIES["mixtral"]))}
+    alone = start(tmp_path / "alone", recipe).succeeded()
+    assert_same_run(start(tmp_path / "two", recipe, 2, compute={"sharding": "zero3"}).succeeded(), alone)
+
+
+def test_qlora_trains_on_four_bit_weights(recipe, quick_model, tmp_path):
+    run = start(tmp_path / "run", recipe, method="qlora").succeeded()
+    result = run.json("result.json")
+    unrounded = held_out_loss(
+        AutoModelForCausalLM.from_pretrained(quick_model), quick_model, recipe, tmp_path
+    )
+    assert 1e-3 < abs(result["eval_loss_before"] - unrounded) < 0.3
+    assert result["eval_loss_after"] < result["eval_loss_before"] - 0.5
+    assert all(weight.dtype == torch.float32 for weight in run.weights.values())
+
+
+@pytest.fixture(scope="module")
+def earlier(recipe, tmp_path_factory):
+    return start(tmp_path_factory.mktemp("earlier") / "run", recipe, lora={"rank": 4}).succeeded()
+
+
+def start_from(earlier, folder, recipe, *ranks, **changes):
+    paths = {variables.PATHS: json.dumps({"run://first/abc": str(earlier.folder / "model")})}
+    return start(folder, recipe, *ranks, model="run://first/abc", environment=paths, **changes)
+
+
+@pytest.mark.parametrize(("method", "sharding"), [("lora", "ddp"), ("lora", "zero3"), ("full", "zero3")])
+def test_a_run_starts_where_an_earlier_adapter_ended(
+    earlier, recipe, quick_model, tmp_path, method, sharding
+):
+    changes = {"method": method, "compute": {"sharding": sharding}}
+    run = start_from(earlier, tmp_path / "run", recipe, 1 if sharding == "ddp" else 2, **changes).succeeded()
+    result = run.json("result.json")
+    assert result["eval_loss_before"] == pytest.approx(
+        earlier.json("result.json")["eval_loss_after"], abs=1e-4
+    )
+    loader = AutoPeftModelForCausalLM if method == "lora" else AutoModelForCausalLM
+    loss = held_out_loss(loader.from_pretrained(run.folder / "model"), quick_model, recipe, tmp_path)
+    assert loss == pytest.approx(result["eval_loss_after"], abs=1e-4)
+    assert loss < result["eval_loss_before"]
+
+
+def test_dpo_takes_an_earlier_adapter_as_its_reference(earlier, recipe, tmp_path):
+    data = {"train": write_rows(tmp_path / "pairs.jsonl", preferences(4)), "eval": []}
+    run = start_from(earlier, tmp_path / "run", recipe, task="dpo", data=data).succeeded()
+    assert run.column("loss")[0] == pytest.approx(0.6931, abs=1e-4)
+    assert run.column("loss")[-1] < 0.6
+    assert run.weights.keys() == earlier.weights.keys()
+
+
+def test_an_earlier_adapter_cannot_change_its_rank(earlier, recipe, tmp_path):
+    assert "adapter of rank 4" in start_from(earlier, tmp_path / "run", recipe, lora={"rank": 8}).refused()
+
+
+def test_remote_code_runs_only_when_asked_for(recipe, quick_model, tmp_path):
+    folder = shutil.copytree(quick_model, tmp_path / "model")
+    (folder / "own.py").write_text(
+        "import pathlib, transformers\n"
+        f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config |= {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    recipe = recipe | {"model": str(folder), "method": "full"}
+    assert "set trust_remote_code: true" in start(tmp_path / "refused", recipe).refused()
+    assert not (tmp_path / "ran").exists()
+    start(tmp_path / "run", recipe, trust_remote_code=True).succeeded()
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_model_that_is_no_causal_language_model_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(BadInput, match="is a t5, not a causal language model"):
+        find_origin(str(tmp_path), trust_remote_code=False)
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut short", "incomplete"])
+def test_weights_that_are_not_all_there_are_bad_input(recipe, quick_model, tmp_path, damage):
+    weights = shutil.copytree(quick_model, tmp_path / "model") / "model.safetensors"
+    if damage == "missing":
+        weights.unlink()
+    elif damage == "cut short":
+        weights.write_bytes(weights.read_bytes()[:5000])
+    else:
+        save_file(
+            {name: value for name, value in load_file(weights).items() if "1.mlp" not in name},
+            tmp_path / "part",
+        )
+        (tmp_path / "part").replace(weights)
+    assert "error: model: " in start(tmp_path / "run", recipe, model=str(weights.parent)).refused()

@@ -1,0 +1,68 @@
+"""`tunestack merge`"""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from stacks.config.workspace import Workspace
+from trainer.errors import BadInput, Problem
+from trainer.recipe import Recipe
+from trainer.run_folder import RunFolder
+from tunestack.local.paths import run_folder
+
+
+def merge(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run folder, NAME/HASH, or an experiment's name.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder; omitted: merged/ in the run folder.")
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The base model, if it has moved.")
+    ] = None,
+    precision: Annotated[
+        Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="Of the saved weights; omitted: the run's.")
+    ] = None,
+) -> None:
+    """Fold a run's adapter into its base model, check the result, and print its path."""
+    folders = [RunFolder(path) for path in _folders(run)]
+    targets = [output or folder.path / "merged" for folder in folders]
+    problems = [problem for pair in zip(folders, targets, strict=True) if (problem := _problem(*pair))]
+    if output and len(folders) > 1:
+        problems.append(Problem(f"'{run}' has {len(folders)} runs; name one as NAME/HASH", "--output"))
+    if not importlib.util.find_spec("peft"):
+        problems.append(Problem("merging needs the `train` extra; install tunestack as tunestack[train]"))
+    if problems:
+        raise BadInput(*problems)
+
+    from trainer.merge import merge as merge_adapter
+
+    for folder, target in zip(folders, targets, strict=True):
+        found = folder.description()
+        recipe = Recipe.model_validate(found["recipe"])
+        error = merge_adapter(folder.model, recipe, precision or found["precision"], target, base)
+        print(f"The merged model's logits are within {error:.1e} of the adapter's.", file=sys.stderr)
+        print(target)
+
+
+def _folders(run: str) -> list[Path]:
+    for path in Path(run), Path("runs", run):
+        if (path / "run.json").is_file():
+            return [path]
+    if "/" in run and not Path(run).is_file():
+        raise BadInput(Problem("is no run folder here or under runs/; it has no run.json", file=run))
+    return [run_folder(each) for each in Workspace(Path.cwd()).experiment(run, (), None)]
+
+
+def _problem(folder: RunFolder, target: Path) -> Problem | None:
+    if not (folder.finished and "recipe" in folder.description()):
+        return Problem("holds no finished training; `tunestack run` it first", file=str(folder.path))
+    if not (folder.model / "adapter_config.json").is_file():
+        return Problem("is no adapter, so there is nothing to merge; use it as it is", file=str(folder.model))
+    if target.exists():
+        return Problem("exists already; remove it, or choose another --output", file=str(target))
+    return None
