@@ -88,23 +88,16 @@ TERRAFORM = Tool(
 )
 NODE = Tool("node", ("nodejs=22",))
 CDKTF = Tool("cdktf", ("nodejs=20",), npm=("cdktf-cli@0.21.0",))
+HELM = Tool("helm", ("kubernetes-helm=3.19.0",))
 
 # For the tests.
 KUBERNETES = Tool("kubernetes", ("etcd=3.4.16", "kubernetes-client=1.34.3", "kubernetes-server=1.34.3"))
-HELM = Tool("helm", ("kubernetes-helm=3.19.0",))
 OPENTOFU = Tool("opentofu", ("opentofu=1.11.5",))
 
 
 def search_path(*folders: Path) -> str:
     """PATH, with these folders first."""
     return os.pathsep.join([*map(str, folders), os.environ.get("PATH", os.defpath)])
-
-
-def use_node() -> None:
-    """Point jsii, through which Python calls CDKTF, at our Node. Call it before importing cdktf."""
-    if "JSII_NODE" not in os.environ:
-        os.environ["JSII_NODE"] = str(NODE.program("node"))
-    os.environ.setdefault("JSII_SILENCE_WARNING_DEPRECATED_NODE_VERSION", "1")
 
 
 if __name__ == "__main__":

@@ -116,7 +116,9 @@ def _nodes(target: Target, pool_name: str) -> tuple[dict[str, str], list[str]]:
     elif pool.reservation:
         google |= {"reservation-name": pool.reservation, "reservation-affinity": "specific"}
     selector = {f"cloud.google.com/{key}": value for key, value in google.items()}
-    return selector | {"topology.kubernetes.io/zone": zone for zone in pool.zones}, taints
+    if pool.zones:
+        selector["topology.kubernetes.io/zone"] = pool.zones[0]
+    return selector, taints
 
 
 def _placed(

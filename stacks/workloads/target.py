@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from stacks.config.environment import Environment
 from stacks.image import image_tag
 
+ENVIRONMENT_LABEL = "tunestack.dev/environment"  # on the Kubernetes objects that Terraform holds itself
+
 
 @dataclass(frozen=True)
 class Target:
@@ -24,6 +26,11 @@ class Target:
     @property
     def on_gke(self) -> bool:
         return self.environment.existing_cluster is None
+
+    @property
+    def stacks(self) -> tuple[str, ...]:
+        """The environment's stacks, less their `<env>-` prefix, in the order of a deploy."""
+        return ("base", "cluster", "operators", "workloads") if self.on_gke else ("operators", "workloads")
 
     @property
     def project(self) -> str:
@@ -47,6 +54,10 @@ class Target:
         return cluster.namespace if cluster else self.prefix
 
     @property
+    def operators_namespace(self) -> str:
+        return f"{self.prefix}-operators"
+
+    @property
     def service_account(self) -> str | None:
         """The pods' Kubernetes service account."""
         return "trainer" if self.on_gke else None
@@ -68,9 +79,18 @@ class Target:
         return f"{self.prefix}-secrets"
 
     @property
+    def ended_runs(self) -> str:
+        """On an existing cluster, the ConfigMap in which `down` notes each ended release's attempt."""
+        return f"{self.prefix}-ended"
+
+    @property
     def labels(self) -> dict[str, str]:
         """On every Google resource that takes labels, so that the bill can be split by them."""
         return {"app": "tunestack", "environment": self.name}
+
+    def local_state(self, stack: str) -> str:
+        """The state's file in the workspace, if the environment has no state bucket."""
+        return f"terraform.{self.name}-{stack}.tfstate"
 
     def secret_id(self, name: str) -> str:
         return f"{self.prefix}-{name}"

@@ -122,7 +122,7 @@ def storage(target: Target, run: Run) -> Storage:
             paths[location] = in_bucket(target.bucket, model) if runs_in_bucket else on_nfs(model)
 
     if target.environment.secrets:
-        volumes[SECRETS] = _secrets(target), True
+        volumes[SECRETS] = secrets_volume(target), True
     fuse = any(path == BUCKET or path.startswith(BUCKETS) for path in volumes)
     return Storage(
         volumes=[volume for volume, _ in volumes.values()],
@@ -179,7 +179,7 @@ def _projected(target: Target, file: Upload) -> dict[str, Any]:
     }
 
 
-def _secrets(target: Target) -> dict[str, Any]:
+def secrets_volume(target: Target) -> dict[str, Any]:
     if not target.on_gke:
         items = [{"key": name, "path": name} for name in target.environment.secrets]
         return {"name": "secrets", "secret": {"secretName": target.secrets, "items": items}}

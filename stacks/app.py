@@ -1,0 +1,65 @@
+"""A workspace's environments as CDKTF stacks."""
+
+from __future__ import annotations
+
+import stacks.bindings  # noqa: F401
+
+# isort: split
+import os
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import cast
+
+from cdktf import App
+from constructs import Construct
+
+from stacks.cluster.operators import OperatorsStack
+from stacks.cluster.stack import Stack
+from stacks.config.run import Run
+from stacks.config.workspace import Workspace
+from stacks.purpose import PURPOSE, Purpose
+from stacks.workloads.stack import WorkloadsStack
+from stacks.workloads.target import Target
+from trainer.errors import EXIT_BAD_INPUT, BadInput
+
+
+def add_environment(
+    scope: Construct, target: Target, runs: Sequence[Run], root: Path, purpose: Purpose = "deploy"
+) -> list[Stack]:
+    """The stacks of one environment, each depending on the one before. Local state is kept in `root`."""
+    layers: list[Stack] = []
+    if target.on_gke:  # Google's bindings take seconds to load.
+        from stacks.cluster.base import BaseStack
+        from stacks.cluster.gke import ClusterStack
+
+        layers += [BaseStack(scope, target, root, purpose), ClusterStack(scope, target, root, purpose)]
+    layers += [
+        OperatorsStack(scope, target, root, purpose),
+        WorkloadsStack(scope, target, runs, root, purpose),
+    ]
+    for earlier, later in pairwise(layers):
+        later.add_dependency(earlier)
+    return layers
+
+
+def main() -> None:
+    """Synthesize the workspace in the current folder; `TUNESTACK_ENV` limits that to one environment."""
+    root, only = Path.cwd(), os.environ.get("TUNESTACK_ENV") or None
+    purpose = cast(Purpose, os.environ.get(PURPOSE, "deploy"))
+    teardown = purpose in ("teardown", "purge")
+    try:
+        workspace = Workspace(root, only) if teardown else Workspace.load(root, only)
+        app = App(stack_traces=False)
+        for name, environment in workspace.environments.items():
+            runs = [] if teardown else workspace.runs(name)
+            add_environment(app, Target(name, environment), runs, root, purpose)
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)
+    app.synth()
+
+
+if __name__ == "__main__":
+    main()

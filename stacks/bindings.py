@@ -1,0 +1,21 @@
+"""Makes CDKTF ready to import: import this before cdktf or a provider's bindings."""
+
+import importlib.util
+import os
+import sys
+
+from stacks.toolchain import NODE
+
+
+def _register_lazily(package: str) -> None:
+    """A provider's `__init__` imports each of its hundreds of resources, which takes twenty seconds."""
+    spec = importlib.util.find_spec(package)
+    if spec and package not in sys.modules:
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+
+
+if "JSII_NODE" not in os.environ:
+    os.environ["JSII_NODE"] = str(NODE.program("node"))
+os.environ.setdefault("JSII_SILENCE_WARNING_DEPRECATED_NODE_VERSION", "1")
+_register_lazily("cdktf_cdktf_provider_google")
+_register_lazily("cdktf_cdktf_provider_kubernetes")

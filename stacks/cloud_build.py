@@ -1,0 +1,83 @@
+"""Builds one of the trainer's images with Cloud Build. The base stack runs this, as a provisioner."""
+
+from __future__ import annotations
+
+import io
+import sys
+import tarfile
+import time
+from typing import Any
+
+from stacks import google_api
+from stacks.errors import CloudError
+from stacks.image import image_files
+from trainer.errors import BadInput
+
+POLL_SECONDS = 10
+GRANT_WAITS = 30  # polls; a new account's grants take minutes to hold everywhere
+
+
+def build(project: str, account: str, bucket: str, device: str, image: str) -> None:
+    host, _, repository, name = image.split("/")
+    package, tag = name.split(":")
+    region = host.removesuffix("-docker.pkg.dev")
+    registry = f"projects/{project}/locations/{region}/repositories/{repository}"
+    if google_api.find("artifactregistry", f"{registry}/packages/{package}/tags/{tag}") is not None:
+        print(f"{image} is built already")
+        return
+    source = f"{package}-{tag}.tar.gz"
+    google_api.upload(bucket, source, archive())
+    started = _start(
+        project,
+        {
+            "source": {"storageSource": {"bucket": bucket, "object": source}},
+            "steps": [
+                {
+                    "name": "gcr.io/cloud-builders/docker",
+                    "args": ["build", "--build-arg", f"DEVICE={device}", "--tag", image, "."],
+                }
+            ],
+            "images": [image],
+            "serviceAccount": f"projects/{project}/serviceAccounts/{account}",
+            "options": {"logging": "CLOUD_LOGGING_ONLY"},  # A build with its own account must choose.
+            "timeout": "3600s",
+        },
+    )
+    print(f"Building {image}; its log: {started['logUrl']}", flush=True)
+    state = started
+    while state["status"] in ("PENDING", "QUEUED", "WORKING"):
+        time.sleep(POLL_SECONDS)
+        state = google_api.call("GET", "cloudbuild", f"projects/{project}/builds/{started['id']}")
+    if state["status"] != "SUCCESS":
+        raise CloudError(f"the build of {image} ended as {state['status']}; see {started['logUrl']}")
+
+
+def archive() -> bytes:
+    """The build context. Its files are readable by the image's user, whatever their modes here."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        for name, path in image_files().items():
+            content, entry = path.read_bytes(), tarfile.TarInfo(name)
+            entry.size, entry.mtime = len(content), int(path.stat().st_mtime)
+            tar.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def _start(project: str, request: dict[str, Any], waits: int = GRANT_WAITS) -> Any:
+    try:
+        return google_api.call("POST", "cloudbuild", f"projects/{project}/builds", json=request)["metadata"][
+            "build"
+        ]
+    except CloudError as error:
+        if error.status not in (400, 403) or not waits:
+            raise
+        print(f"Waiting for permissions to take effect: {error}", flush=True)
+    time.sleep(POLL_SECONDS)
+    return _start(project, request, waits - 1)
+
+
+if __name__ == "__main__":
+    try:
+        build(*sys.argv[1:])
+    except (BadInput, CloudError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,57 @@
+"""The base stack: what outlives the cluster."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cdktf_cdktf_provider_google.project_service import ProjectService
+from cdktf_cdktf_provider_google.secret_manager_secret import SecretManagerSecret
+from constructs import Construct
+
+from stacks.cluster.image import Images
+from stacks.cluster.network import Network
+from stacks.cluster.stack import Stack
+from stacks.cluster.storage import Bucket, Filestore
+from stacks.purpose import Purpose
+from stacks.workloads.target import Target
+
+APIS = (
+    "artifactregistry",
+    "cloudbuild",
+    "cloudresourcemanager",
+    "compute",
+    "container",
+    "containerfilesystem",
+    "file",
+    "iam",
+    "logging",
+    "monitoring",
+    "secretmanager",
+    "storage",
+)
+
+
+class BaseStack(Stack):
+    def __init__(self, scope: Construct, target: Target, root: Path, purpose: Purpose) -> None:
+        super().__init__(scope, "base", target, root, purpose)
+        self.use_google()
+        environment = target.environment
+        # Other environments, and whatever else the project holds, may need an API after we are gone.
+        apis = [
+            ProjectService(self, f"api_{api}", service=f"{api}.googleapis.com", disable_on_destroy=False)
+            for api in APIS
+        ]
+        network = Network(self, "network", target, after=apis)
+        Bucket(self, "results", target, protected=purpose != "purge", after=apis)
+        if environment.nfs:
+            Filestore(self, "nfs", target, network, protected=purpose != "purge")
+        for name in environment.secrets:
+            SecretManagerSecret(
+                self,
+                f"secret_{name}",
+                secret_id=target.secret_id(name),
+                replication={"auto": {}},
+                depends_on=apis,
+            )
+        if not environment.image:
+            Images(self, "image", target, after=apis)

@@ -1,0 +1,95 @@
+"""The cluster stack: GKE, and all that is billed or granted only while it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cdktf import ITerraformDependable
+from cdktf_cdktf_provider_google.container_cluster import ContainerCluster
+from constructs import Construct
+
+from stacks.cluster.identity import NodeAccount, TrainerIdentity
+from stacks.cluster.network import CONTROL_PLANE, Gateways
+from stacks.cluster.node_pools import NodePools, hardened
+from stacks.cluster.stack import Stack
+from stacks.purpose import Purpose
+from stacks.workloads.target import Target
+
+
+class ClusterStack(Stack):
+    def __init__(self, scope: Construct, target: Target, root: Path, purpose: Purpose) -> None:
+        super().__init__(scope, "cluster", target, root, purpose)
+        self.use_google()
+        nodes = NodeAccount(self, "nodes", target)
+        gateways = Gateways(self, "gateway", target, nodes.email)
+        cluster = Gke(self, "gke", target, nodes.email, after=[*nodes.grants, gateways.nat]).cluster
+        if not target.environment.autopilot:
+            NodePools(self, "pool", target, cluster, nodes.email)
+        TrainerIdentity(self, "trainer", target, cluster)
+
+
+class Gke(Construct):
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        target: Target,
+        node_account: str,
+        *,
+        after: Sequence[ITerraformDependable] = (),
+    ) -> None:
+        super().__init__(scope, id)
+        mode = _autopilot if target.environment.autopilot else _standard
+        self.cluster = ContainerCluster(
+            self,
+            "cluster",
+            name=target.prefix,
+            location=target.region,
+            resource_labels=target.labels,
+            deletion_protection=target.environment.protect,
+            release_channel={"channel": "REGULAR"},
+            network=target.prefix,
+            subnetwork=target.prefix,
+            ip_allocation_policy={
+                "cluster_secondary_range_name": "pods",
+                "services_secondary_range_name": "services",
+            },
+            private_cluster_config={"enable_private_nodes": True, "master_ipv4_cidr_block": CONTROL_PLANE},
+            # No outside address may reach the control plane's IP. People and CI come in by its DNS name,
+            # where IAM decides.
+            master_authorized_networks_config={"gcp_public_cidrs_access_enabled": False},
+            control_plane_endpoints_config={"dns_endpoint_config": {"allow_external_traffic": True}},
+            master_auth={"client_certificate_config": {"issue_client_certificate": False}},
+            secret_manager_config={"enabled": True},
+            cost_management_config={"enabled": True},
+            monitoring_config={
+                "enable_components": ["SYSTEM_COMPONENTS", "DCGM"],
+                "managed_prometheus": {"enabled": True},
+            },
+            depends_on=list(after),
+            **mode(target, node_account),
+        )
+
+
+def _autopilot(target: Target, node_account: str) -> dict[str, Any]:
+    """Dataplane V2, shielded nodes, Workload Identity, image streaming and GCS FUSE are always on."""
+    defaults = {"service_account": node_account, "oauth_scopes": hardened(node_account)["oauth_scopes"]}
+    return {"enable_autopilot": True, "cluster_autoscaling": {"auto_provisioning_defaults": defaults}}
+
+
+def _standard(target: Target, node_account: str) -> dict[str, Any]:
+    return {
+        "node_locations": [target.zone],
+        "datapath_provider": "ADVANCED_DATAPATH",
+        "enable_shielded_nodes": True,
+        "workload_identity_config": {"workload_pool": f"{target.project}.svc.id.goog"},
+        "addons_config": {"gcs_fuse_csi_driver_config": {"enabled": True}},
+        "cluster_autoscaling": {"autoscaling_profile": "OPTIMIZE_UTILIZATION"},  # Idle GPUs go sooner.
+        # GKE insists on a first pool. Once that is gone, `node_config` reads back as another pool's.
+        "initial_node_count": 1,
+        "remove_default_node_pool": True,
+        "node_config": hardened(node_account),
+        "lifecycle": {"ignore_changes": ["node_config"]},
+    }

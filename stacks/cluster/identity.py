@@ -1,0 +1,78 @@
+"""Who the nodes and the pods are to Google Cloud, and the little that each may do. There are no keys."""
+
+from __future__ import annotations
+
+from cdktf import ITerraformDependable
+from cdktf_cdktf_provider_google.artifact_registry_repository_iam_member import (
+    ArtifactRegistryRepositoryIamMember,
+)
+from cdktf_cdktf_provider_google.data_google_project import DataGoogleProject
+from cdktf_cdktf_provider_google.project_iam_member import ProjectIamMember
+from cdktf_cdktf_provider_google.secret_manager_secret_iam_member import SecretManagerSecretIamMember
+from cdktf_cdktf_provider_google.service_account import ServiceAccount
+from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
+from constructs import Construct
+
+from stacks.cluster.stack import looked_up, once_it_stands
+from stacks.workloads.target import Target
+
+NODE_ROLES = {
+    "node": "roles/container.defaultNodeServiceAccount",
+    "streaming": "roles/serviceusage.serviceUsageConsumer",
+}
+
+
+class NodeAccount(Construct):
+    def __init__(self, scope: Construct, id: str, target: Target) -> None:
+        super().__init__(scope, id)
+        account = ServiceAccount(
+            self, "account", account_id=target.account_id("nodes"), display_name=f"Nodes of {target.prefix}"
+        )
+        self.email = account.email
+        self.grants: list[ITerraformDependable] = [
+            ProjectIamMember(self, name, project=target.project, role=role, member=account.member)
+            for name, role in NODE_ROLES.items()
+        ]
+        if not target.environment.image:
+            ArtifactRegistryRepositoryIamMember(
+                self,
+                "pull",
+                repository=target.prefix,
+                location=target.region,
+                role="roles/artifactregistry.reader",
+                member=account.member,
+            )
+
+
+class TrainerIdentity(Construct):
+    """The pods may use the environment's bucket and read its secrets."""
+
+    def __init__(self, scope: Construct, id: str, target: Target, cluster: ITerraformDependable) -> None:
+        super().__init__(scope, id)
+        member = trainer_principal(self, target)
+        after = [cluster]  # A project has no Workload Identity pool until its first cluster stands.
+        StorageBucketIamMember(
+            self,
+            "bucket",
+            bucket=target.bucket,
+            role="roles/storage.objectUser",
+            member=member,
+            depends_on=after,
+        )
+        for name in target.environment.secrets:
+            SecretManagerSecretIamMember(
+                self,
+                f"secret_{name}",
+                secret_id=target.secret_id(name),
+                role="roles/secretmanager.secretAccessor",
+                member=member,
+                depends_on=after,
+            )
+
+
+def trainer_principal(scope: Construct, target: Target) -> str:
+    """The pods' Kubernetes service account, as IAM names it."""
+    project = DataGoogleProject(scope, "project", count=once_it_stands("cluster"))
+    number = looked_up(project, "number", "0")
+    pool = f"projects/{number}/locations/global/workloadIdentityPools/{target.project}.svc.id.goog"
+    return f"principal://iam.googleapis.com/{pool}/subject/ns/{target.namespace}/sa/{target.service_account}"

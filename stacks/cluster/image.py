@@ -1,0 +1,90 @@
+"""The registry, and the trainer's images in it, which Cloud Build makes during the deploy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from cdktf import DataResource, ITerraformDependable
+from cdktf_cdktf_provider_google.artifact_registry_repository import ArtifactRegistryRepository
+from cdktf_cdktf_provider_google.artifact_registry_repository_iam_member import (
+    ArtifactRegistryRepositoryIamMember,
+)
+from cdktf_cdktf_provider_google.project_iam_member import ProjectIamMember
+from cdktf_cdktf_provider_google.service_account import ServiceAccount
+from cdktf_cdktf_provider_google.storage_bucket import StorageBucket, StorageBucketLifecycleRule
+from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
+from constructs import Construct
+
+from stacks.cluster.stack import literal
+from stacks.workloads.target import Target
+
+
+class Images(Construct):
+    def __init__(
+        self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
+    ) -> None:
+        super().__init__(scope, id)
+        # No clean-up policy: a run that is restarted pulls the image that it began with.
+        registry = ArtifactRegistryRepository(
+            self,
+            "registry",
+            repository_id=target.prefix,
+            location=target.region,
+            format="DOCKER",
+            depends_on=list(after),
+        )
+        # Apart from the results, which the build has no business with, and which any run can write to.
+        sources = StorageBucket(
+            self,
+            "sources",
+            name=f"{target.project}-{target.account_id('build')}",
+            location=target.region.upper(),
+            uniform_bucket_level_access=True,
+            public_access_prevention="enforced",
+            lifecycle_rule=[StorageBucketLifecycleRule(action={"type": "Delete"}, condition={"age": 7})],
+            force_destroy=True,
+            depends_on=list(after),
+        )
+        # Without an account of its own, a build runs as the Compute default account.
+        account = ServiceAccount(
+            self,
+            "builder",
+            account_id=target.account_id("build"),
+            display_name=f"Builds the images of {target.prefix}",
+            depends_on=list(after),
+        )
+        grants: list[ITerraformDependable] = [
+            ArtifactRegistryRepositoryIamMember(
+                self,
+                "push",
+                repository=registry.name,
+                location=target.region,
+                role="roles/artifactregistry.writer",
+                member=account.member,
+            ),
+            StorageBucketIamMember(
+                self, "read", bucket=sources.name, role="roles/storage.objectViewer", member=account.member
+            ),
+            ProjectIamMember(
+                self, "log", project=target.project, role="roles/logging.logWriter", member=account.member
+            ),
+        ]
+        environment = target.environment
+        for gpu in sorted({environment.node(pool).gpus > 0 for pool in environment.pools}):
+            device = "gpu" if gpu else "cpu"
+            build = DataResource(
+                self,
+                device,
+                triggers_replace={"image": target.image(gpu), "registry": registry.create_time},
+                depends_on=grants,
+            )
+            # The provider has no resource that runs a build.
+            arguments = [target.project, account.email, sources.name, device]
+            build.add_override(
+                "provisioner.local-exec",
+                {
+                    "interpreter": [literal(sys.executable), "-m", "stacks.cloud_build", *arguments],
+                    "command": target.image(gpu),
+                },
+            )

@@ -1,0 +1,113 @@
+"""A stack that deploys into the cluster, as Helm releases."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from cdktf import TerraformAsset, Token
+from cdktf_cdktf_provider_helm.provider import HelmProvider
+from cdktf_cdktf_provider_helm.release import Release
+from cdktf_cdktf_provider_kubernetes.namespace_v1 import NamespaceV1
+from cdktf_cdktf_provider_kubernetes.provider import KubernetesProvider
+from constructs import Construct
+
+from stacks.cluster.stack import Stack, looked_up, once_it_stands, quoted, stands
+from stacks.purpose import Purpose
+from stacks.workloads.target import ENVIRONMENT_LABEL, Target
+
+CHART = Path(__file__).with_name("chart")
+
+
+class KubernetesStack(Stack):
+    """With its cluster out of reach, Helm drops its releases from the state without a word.
+
+    So each of these stacks also holds something of the Kubernetes provider's, which fails instead.
+    """
+
+    def __init__(self, scope: Construct, part: str, target: Target, root: Path, purpose: Purpose) -> None:
+        super().__init__(scope, part, target, root, purpose)
+        connection = self._to_gke() if target.on_gke else self._to_existing_cluster()
+        KubernetesProvider(self, "kubernetes", **connection)
+        # In Secrets, releases would be hidden from a reviewer, to whom they would all look new.
+        HelmProvider(self, "helm", kubernetes=connection, helm_driver="configmap")
+        self.labels = {ENVIRONMENT_LABEL: target.name}
+
+    @cached_property
+    def chart(self) -> str:
+        """The chart that emits its values. Its path never changes, or every release would."""
+        return TerraformAsset(self, "chart", path=str(CHART), asset_hash="1").path
+
+    def namespace(self, id: str, name: str, *, security: str) -> NamespaceV1:
+        labels = self.labels | {"pod-security.kubernetes.io/enforce": security}
+        return NamespaceV1(self, id, metadata={"name": name, "labels": labels}, timeouts={"delete": "15m"})
+
+    def release(self, id: str, *, name: str, namespace: str, **settings: Any) -> Release:
+        defaults = {
+            "atomic": True,  # or a failed first install blocks the next
+            "timeout": 900,
+            "max_history": 3,
+            # Takes over a release that a killed deploy never recorded. It asks the cluster during the plan.
+            "upgrade_install": Token.as_any(f"${{{stands('cluster')}}}"),
+        }
+        settings = defaults | settings
+        settings["chart"] = settings.get("chart") or self.chart
+        # No chart reads this value. It tells `down` which releases are this environment's.
+        settings["values"] = [*settings.get("values", ()), json.dumps({"environment": self.target.name})]
+        return Release(self, id, name=name, namespace=namespace, **settings)
+
+    def _to_gke(self) -> dict[str, Any]:
+        from cdktf_cdktf_provider_google.data_google_client_config import DataGoogleClientConfig
+        from cdktf_cdktf_provider_google.data_google_container_cluster import DataGoogleContainerCluster
+
+        self.use_google()
+        target, count = self.target, once_it_stands("cluster")
+        cluster = DataGoogleContainerCluster(
+            self, "gke", name=target.prefix, location=target.region, count=count
+        )
+        endpoint = "control_plane_endpoints_config[0].dns_endpoint_config[0].endpoint"
+        return {
+            "host": f"https://{looked_up(cluster, endpoint, 'new-cluster.invalid')}",
+            "token": looked_up(DataGoogleClientConfig(self, "caller", count=count), "access_token", ""),
+        }
+
+    def _to_existing_cluster(self) -> dict[str, Any]:
+        assert self.target.environment.existing_cluster
+        if self.purpose == "offline":
+            return {"host": "https://new-cluster.invalid"}
+        # Unlike kubectl, the providers don't read KUBECONFIG.
+        files = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+        paths = [file if file.startswith("~") else Path(file).absolute() for file in files if file]
+        return {
+            "config_paths": [f"${{{quoted(path)}}}" for path in paths],
+            "config_context": f"${{{quoted(self.target.environment.existing_cluster.context)}}}",
+        }
+
+
+class _QuotingDumper(yaml.SafeDumper):
+    """Helm's YAML would take plain `y` or `2e-4`, which ours leaves unquoted, for a boolean and a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
+
+
+def chart_values(manifests: Iterable[dict[str, Any]]) -> str:
+    """The values with which the chart emits these manifests, with all text in them unchanged."""
+    text = yaml.dump_all(manifests, Dumper=_QuotingDumper, sort_keys=False, width=sys.maxsize)
+    # Written as YAML escapes: what would start a Terraform template or a CDKTF token, and what Helm erases.
+    text = re.sub(r"[$%#&](?=\{)|<(?=no value>)", lambda found: f"\\x{ord(found[0]):02x}", text)
+    return "manifests: |\n" + textwrap.indent(text, "  ")

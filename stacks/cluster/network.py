@@ -1,0 +1,74 @@
+"""The environment's own VPC, and the ways out of and into its private nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cdktf import ITerraformDependable
+from cdktf_cdktf_provider_google.compute_firewall import ComputeFirewall, ComputeFirewallAllow
+from cdktf_cdktf_provider_google.compute_network import ComputeNetwork
+from cdktf_cdktf_provider_google.compute_router import ComputeRouter
+from cdktf_cdktf_provider_google.compute_router_nat import ComputeRouterNat
+from cdktf_cdktf_provider_google.compute_subnetwork import (
+    ComputeSubnetwork,
+    ComputeSubnetworkSecondaryIpRange,
+)
+from constructs import Construct
+
+from stacks.workloads.target import Target
+
+NODES = "10.0.0.0/20"
+SECONDARY_RANGES = {"pods": "10.16.0.0/12", "services": "10.1.0.0/20"}
+CONTROL_PLANE = "172.16.0.0/28"
+# The operators' webhooks, and Kueue's visibility API, without which no namespace can be deleted.
+WEBHOOK_PORTS = ["9443", "8082"]
+
+
+class Network(Construct):
+    def __init__(
+        self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
+    ) -> None:
+        super().__init__(scope, id)
+        self.vpc = ComputeNetwork(
+            self, "vpc", name=target.prefix, auto_create_subnetworks=False, depends_on=list(after)
+        )
+        self.subnet = ComputeSubnetwork(
+            self,
+            "nodes",
+            name=target.prefix,
+            network=self.vpc.id,
+            ip_cidr_range=NODES,
+            private_ip_google_access=True,
+            secondary_ip_range=[
+                ComputeSubnetworkSecondaryIpRange(range_name=name, ip_cidr_range=addresses)
+                for name, addresses in SECONDARY_RANGES.items()
+            ],
+        )
+
+
+class Gateways(Construct):
+    """NAT, to download models, and the control plane's way to the webhooks. They go with the cluster."""
+
+    def __init__(self, scope: Construct, id: str, target: Target, node_account: str) -> None:
+        super().__init__(scope, id)
+        router = ComputeRouter(self, "router", name=target.prefix, network=target.prefix)
+        self.nat = ComputeRouterNat(
+            self,
+            "nat",
+            name=target.prefix,
+            router=router.name,
+            nat_ip_allocate_option="AUTO_ONLY",
+            source_subnetwork_ip_ranges_to_nat="ALL_SUBNETWORKS_ALL_IP_RANGES",
+            # The hub's client opens more connections to one host than the 64 ports that a node gets.
+            enable_dynamic_port_allocation=True,
+            enable_endpoint_independent_mapping=False,
+        )
+        ComputeFirewall(
+            self,
+            "webhooks",
+            name=f"{target.prefix}-webhooks",
+            network=target.prefix,
+            source_ranges=[CONTROL_PLANE],
+            target_service_accounts=[node_account],
+            allow=[ComputeFirewallAllow(protocol="tcp", ports=WEBHOOK_PORTS)],
+        )

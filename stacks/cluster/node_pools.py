@@ -1,0 +1,124 @@
+"""The node pools of GKE Standard."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cdktf_cdktf_provider_google.container_cluster import ContainerCluster
+from cdktf_cdktf_provider_google.container_node_pool import (
+    ContainerNodePool,
+    ContainerNodePoolNodeConfigGuestAccelerator,
+    ContainerNodePoolNodeConfigTaint,
+)
+from constructs import Construct
+
+from stacks.config.environment import SYSTEM_POOL, Pool
+from stacks.config.pool import DEFAULT_DISK_GB
+from stacks.workloads.placement import POOL_LABEL
+from stacks.workloads.target import Target
+
+
+def hardened(node_account: str) -> dict[str, Any]:
+    """What every node's configuration has. IAM, not the scope, limits what the account may do."""
+    return {
+        "service_account": node_account,
+        "oauth_scopes": ["https://www.googleapis.com/auth/cloud-platform"],
+        "image_type": "COS_CONTAINERD",
+        "shielded_instance_config": {"enable_secure_boot": True, "enable_integrity_monitoring": True},
+        "workload_metadata_config": {"mode": "GKE_METADATA"},
+    }
+
+
+class NodePools(Construct):
+    def __init__(
+        self, scope: Construct, id: str, target: Target, cluster: ContainerCluster, node_account: str
+    ) -> None:
+        super().__init__(scope, id)
+
+        def node_pool(name: str, node_config: dict[str, Any], **settings: Any) -> ContainerNodePool:
+            shared = hardened(node_account) | {
+                "labels": {POOL_LABEL: name},
+                "resource_labels": target.labels | {"pool": name},
+                "gcfs_config": {"enabled": True},
+            }
+            return ContainerNodePool(
+                self,
+                name,
+                name=name,
+                cluster=cluster.id,
+                node_config=shared | node_config,
+                # A replaced cluster keeps its id, so Terraform wouldn't see that its pools went with it.
+                lifecycle={
+                    "ignore_changes": ["initial_node_count"],
+                    "replace_triggered_by": [f"google_container_cluster.{cluster.friendly_unique_id}.id"],
+                },
+                **settings,
+            )
+
+        system = node_pool(
+            SYSTEM_POOL,
+            {"machine_type": "e2-standard-2", "disk_type": "pd-balanced", "disk_size_gb": 50},
+            initial_node_count=1,
+            autoscaling={"total_min_node_count": 1, "total_max_node_count": 4},
+            management={"auto_repair": True, "auto_upgrade": True},
+        )
+        for name, pool in target.environment.pools.items():
+            node_pool(
+                name,
+                _machine(target, name) | _capacity(pool),
+                node_locations=list(pool.zones or pool.machine_type().zones(target.region) or [target.zone]),
+                initial_node_count=0,
+                autoscaling={
+                    "total_min_node_count": 0,
+                    "total_max_node_count": pool.max_nodes,
+                    "location_policy": "ANY",
+                },
+                management={"auto_repair": pool.capacity != "flex-start", "auto_upgrade": True},
+                queued_provisioning={"enabled": True} if pool.queued else None,
+                depends_on=[system],  # GKE taints GPU nodes only if the cluster has a pool without GPUs.
+            )
+
+
+def _machine(target: Target, name: str) -> dict[str, Any]:
+    pool, node = target.environment.pools[name], target.environment.node(name)
+    machine = pool.machine_type()
+    config: dict[str, Any] = {
+        "machine_type": machine.name,
+        "disk_type": machine.boot_disk,
+        "disk_size_gb": pool.disk_gb or DEFAULT_DISK_GB,
+        "gvnic": {"enabled": True},
+        # GKE adds the GPU taint itself, and refuses a second.
+        "taint": [ContainerNodePoolNodeConfigTaint(key=POOL_LABEL, value=name, effect="NO_SCHEDULE")],
+    }
+    if machine.local_ssds:
+        config["ephemeral_storage_local_ssd_config"] = {"local_ssd_count": machine.local_ssds}
+    if node.gpu:
+        config["guest_accelerator"] = [
+            ContainerNodePoolNodeConfigGuestAccelerator(
+                type=node.gpu.label,
+                count=node.gpus,
+                # The default driver can be older than the image's CUDA needs.
+                gpu_driver_installation_config={"gpu_driver_version": "LATEST"},
+            )
+        ]
+    return config
+
+
+def _capacity(pool: Pool) -> dict[str, Any]:
+    match pool.capacity:
+        case "on-demand":
+            return {}
+        case "spot":
+            return {"spot": True}
+        case "flex-start":
+            return {
+                "flex_start": True,
+                "reservation_affinity": {"consume_reservation_type": "NO_RESERVATION"},
+            }
+        case "reservation":
+            affinity = {
+                "consume_reservation_type": "SPECIFIC_RESERVATION",
+                "key": "compute.googleapis.com/reservation-name",
+                "values": [pool.reservation],
+            }
+            return {"reservation_affinity": affinity}

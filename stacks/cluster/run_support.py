@@ -1,0 +1,160 @@
+"""What runs need on GKE: a namespace, an identity, their files, the secrets and the share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from cdktf import ITerraformDependable, Token
+from cdktf_cdktf_provider_google.data_google_filestore_instance import DataGoogleFilestoreInstance
+from cdktf_cdktf_provider_google.data_google_secret_manager_secret_version import (
+    DataGoogleSecretManagerSecretVersion,
+)
+from cdktf_cdktf_provider_google.data_google_storage_bucket_object_content import (
+    DataGoogleStorageBucketObjectContent,
+)
+from cdktf_cdktf_provider_google.data_google_storage_bucket_objects import DataGoogleStorageBucketObjects
+from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
+from cdktf_cdktf_provider_google.storage_bucket_object import StorageBucketObject
+from cdktf_cdktf_provider_kubernetes.service_account_v1 import ServiceAccountV1
+
+from stacks.cluster.identity import trainer_principal
+from stacks.cluster.kubernetes import KubernetesStack, chart_values
+from stacks.cluster.stack import address, literal, looked_up, once_it_stands
+from stacks.config.run import Run
+from stacks.workloads.manifests import release_name
+from stacks.workloads.nfs import SERVER, nfs_manifests
+from stacks.workloads.volumes import Upload, buckets
+
+
+class OnGke:
+    def __init__(self, stack: KubernetesStack, runs: Sequence[Run]) -> None:
+        self.stack, self.target = stack, stack.target
+        target, environment = self.target, self.target.environment
+        namespace = stack.namespace("runs", target.namespace, security="restricted")
+        account = ServiceAccountV1(
+            stack,
+            "trainer",
+            metadata={"name": target.service_account, "namespace": target.namespace, "labels": stack.labels},
+            automount_service_account_token=False,
+            depends_on=[namespace],
+        )
+        self.first: list[ITerraformDependable] = [account, *self._read_grants(runs)]
+        """What must be there before any release."""
+        self.manifests = [self._secret_provider()] if environment.secrets else []
+        """For the release that the runs share."""
+        self.values: list[str] = []
+        """For each run's release."""
+        if runs:
+            self._require_secrets()
+        if environment.nfs:
+            self.first.append(self._nfs(namespace))
+
+    def upload(self, file: Upload) -> ITerraformDependable:
+        return StorageBucketObject(
+            self.stack,
+            f"input_{file.id}",
+            bucket=self.target.bucket,
+            name=literal(file.object_name),
+            source=literal(file.source),
+            lifecycle={"ignore_changes": "all"},  # The name says the content, wherever the workspace is.
+        )
+
+    def ended(self, run: Run) -> str:
+        """As an expression: whether the run is finished, or this attempt has ended for good."""
+        result, ended = (f"runs/{run.id}/{name}.json" for name in ("result", "ended"))
+        note = DataGoogleStorageBucketObjectContent(
+            self.stack,
+            f"ended_{release_name(run)}",
+            bucket=self.target.bucket,
+            name=ended,
+            count=Token.as_number(f'${{contains({self._markers}, "{ended}") ? 1 : 0}}'),
+        )
+        attempt = f"try(jsondecode({address(note)}[0].content).attempt, 0)"
+        return f'contains({self._markers}, "{result}") || {attempt} == {run.experiment.compute.attempt}'
+
+    @cached_property
+    def _markers(self) -> str:
+        found = DataGoogleStorageBucketObjects(
+            self.stack,
+            "markers",
+            bucket=self.target.bucket,
+            prefix="runs/",
+            match_glob="runs/*/*/{result,ended}.json",
+            count=once_it_stands("cluster"),
+        )
+        return f"try({address(found)}[0].bucket_objects[*].name, [])"
+
+    def _read_grants(self, runs: Sequence[Run]) -> list[ITerraformDependable]:
+        readable = {self.target.bucket, *self.target.environment.readable_buckets}
+        others = sorted({bucket for run in runs for bucket in buckets(run)} - readable)
+        if not others:
+            return []
+        member = trainer_principal(self.stack, self.target)
+        return [
+            StorageBucketIamMember(
+                self.stack,
+                f"read_{bucket.replace('.', '-DOT-')}",
+                bucket=bucket,
+                role="roles/storage.objectViewer",
+                member=member,
+            )
+            for bucket in others
+        ]
+
+    def _secret_provider(self) -> dict[str, Any]:
+        target = self.target
+        files = [
+            {
+                "resourceName": f"projects/{target.project}/secrets/{target.secret_id(name)}/versions/latest",
+                "path": name,
+            }
+            for name in target.environment.secrets
+        ]
+        return {
+            "apiVersion": "secrets-store.csi.x-k8s.io/v1",
+            "kind": "SecretProviderClass",
+            "metadata": {"name": target.secrets},
+            "spec": {"provider": "gke", "parameters": {"secrets": json.dumps(files)}},
+        }
+
+    def _require_secrets(self) -> None:
+        """Fail the plan if a secret has no value. A pod would find that out only once it holds its GPUs."""
+        for name in self.target.environment.secrets:
+            version = DataGoogleSecretManagerSecretVersion(
+                self.stack,
+                f"value_of_{name}",
+                secret=self.target.secret_id(name),
+                fetch_secret_data=False,
+                count=once_it_stands("base"),
+            )
+            message = f"The secret {name} has no value; run `tunestack secret set {name}`."
+            version.add_override(
+                "lifecycle.postcondition", [{"condition": "${self.enabled}", "error_message": message}]
+            )
+
+    def _nfs(self, runs_namespace: ITerraformDependable) -> ITerraformDependable:
+        target, name = self.target, f"{self.target.prefix}-setup"
+        values = chart_values(nfs_manifests(target))
+        if self.stack.purpose == "deploy":
+            filestore = DataGoogleFilestoreInstance(
+                self.stack,
+                "nfs_share",
+                name=target.prefix,
+                location=target.zone,
+                count=once_it_stands("base"),
+            )
+            values = values.replace(SERVER, looked_up(filestore, "networks[0].ip_addresses[0]", SERVER))
+        return self.stack.release(
+            "nfs",
+            name="nfs",
+            namespace=name,
+            values=[values],
+            wait_for_jobs=True,
+            depends_on=[runs_namespace, self.stack.namespace("setup", name, security="baseline")],
+            lifecycle={
+                "ignore_changes": "all"
+            },  # Volumes and Jobs are immutable, and the address is for life.
+        )

@@ -1,0 +1,94 @@
+"""What every stack has: its name, its state, the variable for look-ups, and its providers."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+from cdktf import (
+    GcsBackend,
+    LocalBackend,
+    TerraformElement,
+    TerraformResource,
+    TerraformStack,
+    TerraformVariable,
+    Token,
+)
+from constructs import Construct
+
+from stacks.purpose import LOOKUPS, Lookup, Purpose
+from stacks.workloads.target import Target
+
+
+class Stack(TerraformStack):
+    def __init__(self, scope: Construct, part: str, target: Target, root: Path, purpose: Purpose) -> None:
+        name = f"{target.name}-{part}"
+        super().__init__(scope, name)
+        self.target, self.purpose = target, purpose
+        if purpose == "offline":
+            LocalBackend(self, path="offline.tfstate")
+        elif bucket := target.environment.state_bucket:
+            GcsBackend(self, bucket=bucket, prefix=f"tunestack/{name}")
+        else:
+            LocalBackend(self, path=str(root / target.local_state(part)))
+        TerraformVariable(
+            self,
+            LOOKUPS,
+            type="set(string)",
+            default=list(get_args(Lookup)),
+            description="The stacks that stand already. Empty, to plan a new environment.",
+        )
+
+    def _allocate_logical_id(self, tf_element: Any) -> str:
+        """A resource's address is its path in the stack, without the hash that CDKTF would add."""
+        path: str = getattr(tf_element, "node", tf_element).path  # An asset passes its node.
+        return path.removeprefix(f"{self.node.path}/").replace("/", "_")
+
+    def use_google(self) -> None:
+        from cdktf_cdktf_provider_google.provider import GoogleProvider
+
+        target = self.target
+        GoogleProvider(
+            self, "google", project=target.project, region=target.region, default_labels=target.labels
+        )
+        # The bindings pin 6.50.0, which conda-forge lacks.
+        self.add_override("terraform.required_providers.google.version", ">= 6.49.2, < 7.0.0")
+
+
+def stands(lookup: Lookup) -> str:
+    """As an expression: whether that stack's resources may be looked up."""
+    return f'contains(var.{LOOKUPS}, "{lookup}")'
+
+
+def once_it_stands(lookup: Lookup) -> float:
+    """The `count` of a data source that reads what that stack creates."""
+    return Token.as_number(f"${{{stands(lookup)} ? 1 : 0}}")
+
+
+def address(source: Any) -> str:
+    """A data source's address, for use in an expression."""
+    return f"data.{source.terraform_resource_type}.{source.friendly_unique_id}"
+
+
+def looked_up(source: TerraformElement, attribute: str, placeholder: str) -> str:
+    """An attribute of a data source whose count is `once_it_stands`."""
+    found = address(source)
+    return f'${{length({found}) > 0 ? {found}[0].{attribute} : "{placeholder}"}}'
+
+
+def literal(text: str | Path) -> str:
+    """A user's text, in which Terraform is to find nothing to evaluate."""
+    return os.fspath(text).replace("${", "$${").replace("%{", "%%{")
+
+
+def quoted(text: str | Path) -> str:
+    """A user's text as a string inside an expression."""
+    return json.dumps(literal(text), ensure_ascii=False)
+
+
+def waive(resource: TerraformResource, **reasons: str) -> None:
+    """Record why a Checkov rule doesn't apply to this resource, where Checkov looks for that."""
+    skips = [{"id": rule, "comment": reason} for rule, reason in reasons.items()]
+    resource.add_override("//", {"checkov": {"skip": skips}})

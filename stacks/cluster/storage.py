@@ -1,0 +1,59 @@
+"""Where results are kept. Google itself refuses to delete either while it is `protected`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cdktf import ITerraformDependable
+from cdktf_cdktf_provider_google.filestore_instance import FilestoreInstance, FilestoreInstanceNetworks
+from cdktf_cdktf_provider_google.storage_bucket import StorageBucket
+from constructs import Construct
+
+from stacks.cluster.network import Network
+from stacks.workloads.nfs import SHARE
+from stacks.workloads.target import Target
+
+
+class Bucket(Construct):
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        target: Target,
+        *,
+        protected: bool = True,
+        after: Sequence[ITerraformDependable] = (),
+    ) -> None:
+        super().__init__(scope, id)
+        self.bucket = StorageBucket(
+            self,
+            "bucket",
+            name=target.bucket,
+            location=target.region.upper(),
+            hierarchical_namespace={"enabled": True},
+            uniform_bucket_level_access=True,
+            public_access_prevention="enforced",
+            # Soft delete would bill every pruned checkpoint for another week.
+            soft_delete_policy={"retention_duration_seconds": 0},
+            force_destroy=not protected,
+            depends_on=list(after),
+        )
+
+
+class Filestore(Construct):
+    def __init__(
+        self, scope: Construct, id: str, target: Target, network: Network, *, protected: bool = True
+    ) -> None:
+        super().__init__(scope, id)
+        assert target.environment.nfs
+        self.instance = FilestoreInstance(
+            self,
+            "filestore",
+            name=target.prefix,
+            location=target.zone,
+            tier="BASIC_HDD",
+            file_shares={"name": SHARE, "capacity_gb": target.environment.nfs.size_gb},
+            networks=[FilestoreInstanceNetworks(network=network.vpc.name, modes=["MODE_IPV4"])],
+            deletion_protection_enabled=protected,
+            depends_on=[network.subnet],  # It picks a free address range, so ours must be taken first.
+        )

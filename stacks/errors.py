@@ -1,0 +1,9 @@
+"""The error for what went wrong outside the user's files."""
+
+
+class CloudError(RuntimeError):
+    """Google Cloud, the cluster or Terraform failed. It is shown without a traceback, and the exit is 1."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

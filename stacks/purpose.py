@@ -1,0 +1,15 @@
+"""How the command line tells the CDKTF app, and then Terraform, what a synthesis is for."""
+
+from typing import Literal
+
+PURPOSE = "TUNESTACK_PURPOSE"
+Purpose = Literal[
+    "deploy",  # the default, and what plain cdktf gets
+    "offline",  # a plan of a new environment: empty state, and nothing to download
+    "teardown",  # no experiment is read, so that a broken one can't stand in the way
+    "purge",  # a teardown in which the bucket and Filestore have lost their protection
+]
+
+LOOKUPS = "lookups"
+"""The one Terraform variable: the stacks that stand already, so that their resources can be looked up."""
+Lookup = Literal["base", "cluster"]

@@ -1,0 +1,58 @@
+"""The Filestore share as a volume claim that the pods can write to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stacks.workloads.target import Target
+
+SHARE = "share"
+SERVER = "NFS_SERVER"  # stands for the share's address, which Terraform looks up
+
+
+def nfs_manifests(target: Target) -> list[dict[str, Any]]:
+    """For a release in a namespace that lets a pod be root."""
+    share = {"server": SERVER, "path": f"/{SHARE}"}
+    # Kubernetes wants a size, but holds an NFS volume to none.
+    size, common = {"storage": "1Ti"}, {"accessModes": ["ReadWriteMany"], "storageClassName": target.prefix}
+    volume = {
+        **common,
+        "capacity": size,
+        "persistentVolumeReclaimPolicy": "Retain",
+        "mountOptions": ["hard", "nconnect=2"],
+        "nfs": share,
+    }
+    claim = {**common, "resources": {"requests": size}, "volumeName": target.prefix}
+    # A new share belongs to root, and fsGroup isn't applied to a ReadWriteMany volume.
+    chown = {
+        "name": "chown",
+        "image": "busybox:1.37.0",
+        "command": ["chown", "1000:1000", "/share"],
+        "volumeMounts": [{"name": SHARE, "mountPath": "/share"}],
+        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"memory": "64Mi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"], "add": ["CHOWN"]},
+        },
+    }
+    pod = {
+        "restartPolicy": "OnFailure",
+        "automountServiceAccountToken": False,
+        "containers": [chown],
+        "volumes": [{"name": SHARE, "nfs": share}],
+    }
+    return [
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": target.prefix}, "spec": volume},
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": target.claim, "namespace": target.namespace},
+            "spec": claim,
+        },
+        {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": "chown"},
+            "spec": {"template": {"spec": pod}},
+        },
+    ]

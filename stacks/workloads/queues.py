@@ -1,0 +1,75 @@
+"""Kueue's objects: for each pool a flavour, a queue with the pool's size as its quota, and its local name."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stacks.workloads.placement import GPU, room
+from stacks.workloads.target import Target
+
+UNLIMITED = "1P"
+
+
+def cluster_queues(target: Target) -> list[dict[str, Any]]:
+    """The flavours carry no node labels: pods bring their own, and a launcher's differ from its workers'."""
+    environment = target.environment
+    if "kueue" not in environment.operators:
+        return []
+    objects = []
+    together = f"{target.prefix}-together"
+    if any(pool.queued for pool in environment.pools.values()):
+        config = {"apiGroup": "kueue.x-k8s.io", "kind": "ProvisioningRequestConfig", "name": together}
+        objects += [
+            _object(
+                "ProvisioningRequestConfig",
+                together,
+                provisioningClassName="queued-provisioning.gke.io",
+                managedResources=[GPU],
+                # GKE takes a single pod set, and a launcher that also trains would be a second.
+                podSetMergePolicy="IdenticalWorkloadSchedulingRequirements",
+            ),
+            _object(
+                "AdmissionCheck",
+                together,
+                controllerName="kueue.x-k8s.io/provisioning-request",
+                parameters=config,
+            ),
+        ]
+    for pool_name, pool in environment.pools.items():
+        name, quotas = target.queue(pool_name), _quotas(target, pool_name)
+        resources = [{"name": resource, "nominalQuota": quota} for resource, quota in quotas.items()]
+        checks = {"admissionChecksStrategy": {"admissionChecks": [{"name": together}]}} if pool.queued else {}
+        objects += [
+            _object("ResourceFlavor", name),
+            _object(
+                "ClusterQueue",
+                name,
+                namespaceSelector={"matchLabels": {"kubernetes.io/metadata.name": target.namespace}},
+                resourceGroups=[
+                    {"coveredResources": list(quotas), "flavors": [{"name": name, "resources": resources}]}
+                ],
+                **checks,
+            ),
+        ]
+    return objects
+
+
+def local_queues(target: Target) -> list[dict[str, Any]]:
+    pools = target.environment.pools if "kueue" in target.environment.operators else ()
+    return [_object("LocalQueue", target.queue(pool), clusterQueue=target.queue(pool)) for pool in pools]
+
+
+def _quotas(target: Target, pool_name: str) -> dict[str, str]:
+    """Kueue admits no pod that asks for a resource without a quota, but only one of them is the limit."""
+    nodes, gpus = target.environment.pools[pool_name].max_nodes, target.environment.node(pool_name).gpus
+    quotas = dict.fromkeys(("cpu", "memory", "ephemeral-storage"), UNLIMITED)
+    if gpus:
+        return quotas | {GPU: str(nodes * gpus)}
+    # The spare CPU of each node is for launchers and sidecars.
+    return quotas | {"cpu": str(math.ceil(nodes * (room(target, pool_name).cpus + 1)) + 1)}
+
+
+def _object(kind: str, name: str, **spec: Any) -> dict[str, Any]:
+    head = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}}
+    return head | ({"spec": spec} if spec else {})

@@ -1,0 +1,122 @@
+"""The workloads stack: a Helm release for each run, and what the runs share."""
+
+from __future__ import annotations
+
+import stacks.bindings  # noqa: F401
+
+# isort: split
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cdktf import DataResource, ITerraformDependable
+from cdktf_cdktf_provider_kubernetes.config_map_v1 import ConfigMapV1
+from cdktf_cdktf_provider_kubernetes.data_kubernetes_config_map_v1 import DataKubernetesConfigMapV1
+from constructs import Construct
+
+from stacks.cluster.kubernetes import KubernetesStack, chart_values
+from stacks.cluster.stack import address, once_it_stands, quoted
+from stacks.config.run import Run
+from stacks.purpose import Purpose
+from stacks.workloads.manifests import manifests, release_name, revision
+from stacks.workloads.queues import local_queues
+from stacks.workloads.runtimes import cluster_runtimes
+from stacks.workloads.target import Target
+from stacks.workloads.volumes import CONFIG_MAP_KEY, Upload, uploads
+
+
+class WorkloadsStack(KubernetesStack):
+    def __init__(
+        self, scope: Construct, target: Target, runs: Sequence[Run], root: Path, purpose: Purpose
+    ) -> None:
+        super().__init__(scope, "workloads", target, root, purpose)
+        if target.on_gke:
+            from stacks.cluster.run_support import OnGke
+
+            support: OnGke | OnExistingCluster = OnGke(self, runs)
+        else:
+            support = OnExistingCluster(self)
+
+        shared = [*support.manifests, *local_queues(target)]
+        if "kubeflow-trainer" in target.environment.operators:
+            shared += cluster_runtimes(target)
+        first = list(support.first)
+        if shared:
+            values = [chart_values(shared)]
+            first = [
+                self.release(
+                    "shared", name=target.prefix, namespace=target.namespace, values=values, depends_on=first
+                )
+            ]
+
+        uploaded: dict[str, ITerraformDependable] = {}
+        for run in runs:
+            files = {file.id: file for found in run.inputs.values() for file in uploads(found)}
+            uploaded |= {id: support.upload(file) for id, file in files.items() if id not in uploaded}
+            ended = f"ended: ${{{support.ended(run)}}}"
+            self._add_run(run, [ended, *support.values], [*first, *(uploaded[id] for id in files)])
+
+    def _add_run(self, run: Run, values: list[str], after: list[ITerraformDependable]) -> None:
+        """Pod templates are immutable, and an upgrade would start a cleaned-up Job again.
+
+        So a release is never upgraded: it is replaced when its revision changes, and else left alone.
+        """
+        target, name, compute = self.target, release_name(run), run.experiment.compute
+        # `up` and `down` read these back from the state, where they outlive the experiment's file.
+        facts = {
+            "release": name,
+            "run": run.id,
+            "attempt": compute.attempt,
+            "pool": compute.pool or next(iter(target.environment.pools)),
+            "revision": revision(target, run),
+        }
+        trigger = DataResource(self, f"revision_{name}", triggers_replace=facts)
+        self.release(
+            f"run_{name}",
+            name=name,
+            namespace=target.namespace,
+            values=[chart_values(manifests(target, run)), *values],
+            depends_on=after,
+            lifecycle={
+                "ignore_changes": "all",
+                "replace_triggered_by": [f"terraform_data.{trigger.friendly_unique_id}"],
+            },
+        )
+
+
+class OnExistingCluster:
+    """What runs need on a cluster that isn't ours. `stacks.cluster.run_support.OnGke` is its counterpart."""
+
+    def __init__(self, stack: KubernetesStack) -> None:
+        self.stack, target = stack, stack.target
+        anchor = ConfigMapV1(
+            stack, "anchor", metadata=self._metadata(target.prefix), data={"environment": target.name}
+        )
+        self.first: list[ITerraformDependable] = [anchor]
+        self.manifests: list[dict[str, Any]] = []
+        # The chart checks the Secret, because a data source would copy its values into the state.
+        secret = {"name": target.secrets, "keys": target.environment.secrets}
+        self.values = [json.dumps({"secret": secret})] if target.environment.secrets else []
+        self._ended = DataKubernetesConfigMapV1(
+            stack,
+            "ended",
+            metadata={"name": target.ended_runs, "namespace": target.namespace},
+            count=once_it_stands("cluster"),
+        )
+
+    def upload(self, file: Upload) -> ITerraformDependable:
+        return ConfigMapV1(
+            self.stack,
+            f"input_{file.id}",
+            metadata=self._metadata(file.config_map(self.stack.target)),
+            binary_data={CONFIG_MAP_KEY: f"${{sensitive(filebase64({quoted(file.source)}))}}"},
+        )
+
+    def ended(self, run: Run) -> str:
+        """Terraform can't see the claim, so it goes by what `down` noted."""
+        noted = f'{address(self._ended)}[0].data["{release_name(run)}"]'
+        return f'try({noted}, "") == "{run.experiment.compute.attempt}"'
+
+    def _metadata(self, name: str) -> dict[str, Any]:
+        return {"name": name, "namespace": self.stack.target.namespace, "labels": self.stack.labels}

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunestack.commands.options import EnvironmentName
+
+
+def down(
+    env: EnvironmentName,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask first, except to purge.")] = False,
+    purge: Annotated[bool, typer.Option("--purge", help="Delete the results too, and all the rest.")] = False,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="An existing cluster is gone for good: only empty the state.")
+    ] = False,
+) -> None:
+    """Remove an environment's runs, operators and cluster, and keep its results."""
+    from stacks.config.workspace import Workspace
+    from stacks.workloads.target import Target
+
+    root = Path.cwd()
+    target = Target(env, Workspace(root).environment(env))
+
+    from tunestack.deploy.down import down
+
+    print(down(root, target, yes=yes, purge=purge, forget=forget))

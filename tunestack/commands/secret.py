@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainer.errors import BadInput, suggest
+from tunestack.commands.options import EnvironmentName
+
+secret = typer.Typer(help="Give the environment's secrets their values.", no_args_is_help=True)
+
+
+@secret.command("set")
+def set_value(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="One of the environment's `secrets`.")],
+    env: EnvironmentName,
+) -> None:
+    """Set a secret, from a hidden prompt or standard input. Pods that start from now on get the new value."""
+    from stacks.config.workspace import Workspace
+    from stacks.workloads.target import Target
+
+    target = Target(env, Workspace(Path.cwd()).environment(env))
+    if "=" in name:
+        raise BadInput("give only the secret's name; its value is read from a prompt or standard input")
+    if name not in target.environment.secrets:
+        raise BadInput(
+            f"'{name}' isn't among the secrets of {env}; {suggest(name, target.environment.secrets)}"
+        )
+
+    from tunestack.deploy import secrets
+
+    secrets.store(target, name, secrets.read_value(name))
+    print(f"{name} is set in {env}.")

@@ -1,0 +1,1 @@
+"""Planning, deploying and removing an environment: Terraform, and what must be done around it."""

@@ -1,0 +1,85 @@
+"""The runs that are deployed: which a change would interrupt, and which must not start again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from stacks import google_api
+from tunestack.deploy.cluster import Cluster
+from tunestack.deploy.terraform import Plan
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """What the workloads stack keeps in its state about a run."""
+
+    release: str
+    run: str
+    attempt: int
+    pool: str
+
+    @classmethod
+    def among(cls, resources: Iterable[Mapping[str, Any]]) -> list[Deployed]:
+        """From the attributes of resources in a plan. The state wraps each value with its type."""
+        triggers = [attributes.get("triggers_replace") or {} for attributes in resources]
+        facts = [trigger.get("value", trigger) for trigger in triggers]
+        return [cls(f["release"], f["run"], f["attempt"], f["pool"]) for f in facts if "release" in f]
+
+
+def interrupted(plans: Mapping[str, Plan], states: Mapping[str, str]) -> dict[str, str]:
+    """Each active run that applying these plans would stop, with the cause."""
+    causes = {}
+    deployed = Deployed.among(change.before for change in plans["workloads"].resources)
+    active = [run for run in deployed if states.get(run.release) == "active"]
+    for part, plan in plans.items():
+        for change in plan.changes:
+            name, affected = change.before.get("name"), []
+            if change.type == "google_container_node_pool" and change.before:
+                # GKE makes new nodes for what Terraform calls an update of their configuration.
+                moved = any(
+                    change.before[key] != change.after.get(key) for key in ("node_config", "node_locations")
+                )
+                if change.destroys or moved:
+                    affected, what = [run for run in active if run.pool == name], f"the nodes of {name} go"
+            elif change.type == "google_container_cluster" and change.destroys:
+                affected, what = active, "the cluster is replaced"
+            elif change.type == "helm_release" and change.destroys and part == "operators":
+                affected, what = active, f"{name} is removed"
+            elif change.type == "helm_release" and change.destroys:
+                affected = [run for run in active if run.release == name]
+                what = "it is replaced" if change.action == "replace" else "it is no longer in the workspace"
+            causes |= {run.run: what for run in affected}
+    return causes
+
+
+def note_ended(cluster: Cluster, runs: Iterable[Deployed]) -> None:
+    """Note, where the next deploy looks, each run that is over, since its workload is about to go.
+
+    The launcher's own files aren't enough: it may have been killed, and Terraform can't read NFS.
+    """
+    target, states = cluster.target, cluster.workloads()
+    records = cluster.config_maps(target.namespace, "owner=helm,status=deployed")
+    installed = {record.metadata.labels["name"] for record in records}
+    # A release that is installed but has no workload was cleaned up after it ended.
+    ended = [run for run in runs if run.release in installed and states.get(run.release) != "active"]
+    if not target.on_gke:
+        if ended:
+            cluster.merge(
+                "config_map", target.ended_runs, {"data": {run.release: str(run.attempt) for run in ended}}
+            )
+        return
+    for run in ended:
+        result, note = (f"runs/{run.run}/{name}.json" for name in ("result", "ended"))
+        objects = f"b/{target.bucket}/o"
+        if google_api.find("storage", f"{objects}/{quote(result, safe='')}") is not None:
+            continue
+        known = google_api.find("storage", f"{objects}/{quote(note, safe='')}", params={"alt": "media"})
+        if (known or {}).get("attempt") != run.attempt:
+            reason = states.get(run.release, "gone")
+            message = f"its workload was {reason} when the environment was taken down"
+            record = {"attempt": run.attempt, "reason": reason, "message": message}
+            google_api.upload(target.bucket, note, json.dumps(record).encode())

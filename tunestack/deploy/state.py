@@ -1,0 +1,63 @@
+"""The bucket for Terraform's state, which Terraform can't make for itself."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from stacks import google_api
+from stacks.workloads.target import Target
+from trainer.errors import BadInput
+from tunestack.deploy.terraform import Stack
+
+KEPT_VERSIONS = 50
+
+
+def bucket_is_missing(target: Target) -> bool:
+    bucket = target.environment.state_bucket
+    return bool(bucket) and google_api.find("storage", f"b/{bucket}") is None
+
+
+def create_bucket(target: Target) -> None:
+    name = target.environment.state_bucket
+    if not target.on_gke:
+        raise BadInput(
+            f"the state bucket {name} doesn't exist, and there is no project to make it in; create it"
+        )
+    print(f"Creating the state bucket {name}", file=sys.stderr)
+    bucket = {
+        "name": name,
+        "location": target.region,
+        "labels": {"app": "tunestack"},
+        "iamConfiguration": {
+            "uniformBucketLevelAccess": {"enabled": True},
+            "publicAccessPrevention": "enforced",
+        },
+        "versioning": {"enabled": True},
+        "lifecycle": {
+            "rule": [{"action": {"type": "Delete"}, "condition": {"numNewerVersions": KEPT_VERSIONS}}]
+        },
+    }
+    google_api.call("POST", "storage", "b", params={"project": target.project}, json=bucket)
+
+
+def stranded(root: Path, target: Target) -> dict[str, Path]:
+    """The local state of stacks that were deployed before `state_bucket` was set."""
+    files = {
+        part: root / target.local_state(part) for part in target.stacks if target.environment.state_bucket
+    }
+    return {
+        part: file
+        for part, file in files.items()
+        if file.exists() and json.loads(file.read_text() or "{}").get("resources")
+    }
+
+
+def move_to_bucket(root: Path, target: Target, stacks: Mapping[str, Stack]) -> None:
+    """Terraform refuses to overwrite another state that the bucket holds."""
+    for part, file in stranded(root, target).items():
+        print(f"Moving {file.name} into the state bucket", file=sys.stderr)
+        stacks[part].run("state", "push", str(file))
+        file.rename(f"{file}.moved")

@@ -1,0 +1,68 @@
+"""Brings an environment to what the workspace says."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from stacks.workloads.target import Target
+from trainer.errors import BadInput
+from tunestack.deploy import leftovers, review, runs, secrets, state
+from tunestack.deploy.cluster import Cluster, connect
+from tunestack.deploy.prompts import confirm
+from tunestack.deploy.terraform import Plan, Stack, synthesized
+
+
+def up(root: Path, target: Target, *, yes: bool, interrupt: bool) -> bool:
+    """False if there was nothing to do."""
+    if state.bucket_is_missing(target):
+        confirm(f"Create the state bucket {target.environment.state_bucket}?", yes=yes)
+        state.create_bucket(target)
+    with synthesized(root, target, "deploy") as stacks:
+        state.move_to_bucket(root, target, stacks)
+        plans, interrupted = look_ahead(target, stacks)
+        changed = any(plan.changes for plan in plans.values())
+        if changed:
+            print(review.summary(target, plans, interrupted, folded=False), file=sys.stderr)
+            if interrupted and not interrupt:
+                fix = "wait for it, or pass --interrupt"
+                raise BadInput(
+                    *(f"{run} is active, and {cause}; {fix}" for run, cause in interrupted.items())
+                )
+            confirm(f"Apply this to {target.name}?", yes=yes)
+        stale = False
+        for part, stack in stacks.items():
+            if part == next(part for part in stacks if part != "base"):
+                secrets.ask_for_missing(target)  # now, rather than after the wait for a cluster
+            if stale or plans[part].changes:
+                print(f"Applying {stack.name}", file=sys.stderr)
+                # On GKE the review looked nothing up in `base`, and an earlier stack may have changed more.
+                _apply(target, part, stack, stack.plan() if target.on_gke else plans[part])
+                stale = target.on_gke
+        return changed
+
+
+def look_ahead(target: Target, stacks: Mapping[str, Stack]) -> tuple[dict[str, Plan], dict[str, str]]:
+    """Every stack's plan, and the runs that they would interrupt."""
+    cluster = standing_cluster(target, stacks)
+    states = cluster.workloads() if cluster else {}
+    plans = review.plan_all(stacks, new=cluster is None)
+    return plans, runs.interrupted(plans, states)
+
+
+def standing_cluster(target: Target, stacks: Mapping[str, Stack]) -> Cluster | None:
+    """A new project can't be asked for its cluster, because the API is still off."""
+    if target.on_gke and not any(
+        name.startswith("google_container_cluster.") for name in stacks["cluster"].resources()
+    ):
+        return None
+    return connect(target)
+
+
+def _apply(target: Target, part: str, stack: Stack, plan: Plan) -> None:
+    cluster = connect(target) if part in ("operators", "workloads") else None
+    if cluster and leftovers.adopt(cluster, stack, plan):
+        plan = stack.plan()
+    if plan.changes:
+        stack.apply(plan)
