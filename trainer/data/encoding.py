@@ -63,7 +63,8 @@ class Encoder:
 
     def _sft(self, example: Example, _: Row) -> tuple[Row, bool]:
         answer = _trimmed(example.answer)
-        if example.prompt and not any(_says_something(m) for m in example.prompt + answer[:-1]):
+        asked = [message for message in example.prompt + answer[:-1] if message["role"] != "system"]
+        if asked and not any(_says_something(message) for message in asked):
             raise DroppedRow(NO_PROMPT)
         if template := self._template_for(example):
             context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.prompt]

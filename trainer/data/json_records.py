@@ -46,9 +46,7 @@ def parse(text: str) -> Any:
         if _skip(text, end) < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
     except json.JSONDecodeError as error:
-        raise BrokenRow(
-            f"isn't valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        ) from None
+        raise BrokenRow(f"{_invalid(error)} (column {error.pos + 1})") from None
     return value
 
 
@@ -94,8 +92,7 @@ def _stream(file: TextFile, text: str) -> Iterator[Record]:
             if unfinished and (more := file.read(max(CHUNK, len(text) - at))):
                 text, at = text[at:] + more, 0
                 continue
-            message = f"isn't valid JSON: {error.msg.removesuffix(' at')}"
-            raise Unreadable(line + text.count("\n", at, error.pos), message) from None
+            raise Unreadable(line + text.count("\n", at, error.pos), _invalid(error)) from None
         except BrokenRow as error:
             raise Unreadable(line, str(error)) from None
         if end - at > MAX_ROW_CHARACTERS:
@@ -123,6 +120,11 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
         if level:
             raise BrokenRow(TOO_DEEP)
     return value, end
+
+
+def _invalid(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return f"isn't valid JSON: {error.msg.removesuffix(' at')} at {repr(found) if found else 'the end'}"
 
 
 def _skip(text: str, at: int) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import IO
 
 from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row
 
 Record = tuple[int, Row | BrokenRow]  # with its line
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 class Unreadable(BrokenRow):
@@ -42,13 +44,7 @@ class TextFile:
     def _checked(self, piece: str) -> str:
         self.line = self._newlines + 1
         self._newlines += piece.count("\n")
-        try:
-            piece.encode()
-            bad = piece.find("\0")
-        except UnicodeEncodeError as error:
-            bad = error.start
-        if bad >= 0:
-            raise Unreadable(
-                self.line + piece.count("\n", 0, bad), "isn't UTF-8 text; save the file as UTF-8"
-            )
+        if bad := NOT_TEXT.search(piece):
+            cause = "holds a NUL character; remove it, or" if bad[0] == "\0" else "isn't UTF-8 text;"
+            raise Unreadable(self.line + piece.count("\n", 0, bad.start()), f"{cause} save the file as UTF-8")
         return piece

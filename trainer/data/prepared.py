@@ -146,7 +146,8 @@ def _held_out(positions: NDArray[np.uint64], fraction: float) -> NDArray[np.bool
         raise BadInput(
             Problem("there is only one row, so none can be held out; remove it", "data.eval_fraction")
         )
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's mixing steps
+    positions = positions * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
         positions = (positions ^ (positions >> np.uint64(shift))) * np.uint64(factor)
     count = min(max(1, round(fraction * len(positions))), len(positions) - 1)
     held_out = np.zeros(len(positions), np.bool_)

@@ -5,6 +5,7 @@ from typing import Any
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 100
+MAX_TURNS = 10_000
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels; flatten it"

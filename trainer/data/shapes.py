@@ -55,6 +55,7 @@ class Example:
     """Further variables for the chat template."""
     template: Literal["needed", "optional", "never"] = "needed"
     """A `prompt` and its `completion` may be joined as they are; plain text always is."""
+    prompt_column: str | None = None
 
 
 class Shapes:
@@ -178,6 +179,7 @@ class Shapes:
         if "options" in layout:
             example.options = next(iter(as_list(record[layout["options"]], "chat_template_kwargs")), {})
         names = {part: column_name(key) for part, key in layout.items()}
+        example.prompt_column = names.get("prompt")
         whole = names.get("prompt") == "prompt" and names.get("completion", "completion") == "completion"
         if (
             whole

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.chat import Message, to_json
 from trainer.data.json_records import Number, parse
-from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row, column_name, keys_found
+from trainer.data.rows import MAX_ROW_CHARACTERS, MAX_TURNS, TOO_LONG, BrokenRow, Row, column_name, keys_found
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -60,6 +60,8 @@ def as_turns(value: Any, what: str) -> list[Message]:
     turns: list[Message] = []
     for number, written in enumerate(as_list(value, what), 1):
         where = f"turn {number} of {what}"
+        if number > MAX_TURNS:
+            raise BrokenRow(f"{what} has more than the limit of {MAX_TURNS:,} turns; split it")
         if isinstance(written, list) and len(written) == 2:  # Alpaca's history
             turns += [turn("user", as_text(written[0], where)), turn("assistant", as_text(written[1], where))]
         elif isinstance(written, dict):

@@ -102,15 +102,25 @@ class RowWriter:
                     return
 
     def _examples(self, file: DataFile) -> Iterator[tuple[int, Row, Example]]:
+        first_lines: dict[str | None, int] = {}  # by the column that held the prompt
         for line, record in file.records(self._shapes.is_header):
             if len(self.problems) > MAX_PROBLEMS:
                 return
             try:
                 if isinstance(record, BrokenRow):
                     raise record
-                yield from ((line, record, example) for example in self._shapes.examples(record))
+                for example in self._shapes.examples(record):
+                    first_lines.setdefault(example.prompt_column, line)
+                    yield line, record, example
             except BrokenRow as error:
                 self._note(error, file, line)
+            if (
+                "input" in first_lines and "instruction" in first_lines
+            ):  # an input is a prompt only on its own
+                lost = BrokenRow(
+                    f"has input but no instruction, unlike line {first_lines['instruction']}; add it"
+                )
+                self._note(lost, file, first_lines.pop("input"))
 
     def _note(self, error: BrokenRow, file: DataFile, line: int) -> None:
         self.problems.append(Problem(str(error), file=file.name, line=line or None))

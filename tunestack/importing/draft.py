@@ -20,13 +20,19 @@ ORDER = "model trust_remote_code task rewards method lora data train eval checkp
 ESSENTIAL = ("model", "data.train", "rewards", "train", "lora")  # not to be dropped for a default
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """A chat template stays readable, as a block of lines."""
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
 @dataclass(frozen=True)
 class Imported:
     experiment: dict[str, Any]
     notes: list[Problem]
 
     def yaml(self) -> str:
-        return yaml.safe_dump(self.experiment, sort_keys=False, allow_unicode=True, width=110)
+        return yaml.dump(self.experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 
 
 class Draft:
@@ -74,7 +80,7 @@ class Draft:
             raise BadInput(*self._errors)
         experiment = {key: self._values[key] for key in ORDER.split() if self._values.get(key)}
         notes = sorted(
-            dict.fromkeys(self._notes), key=lambda n: (n.file != str(self.path), n.file, n.line or 0)
+            dict.fromkeys(self._notes), key=lambda n: (n.file != str(self.path), n.file, n.line or 0, n.key)
         )
         return Imported(experiment, notes)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from stacks.config.document import MAX_BYTES, Document, _Parser
+from stacks.config.document import MAX_BYTES, Document
 from trainer.errors import BadInput, Problem
 
 T = TypeVar("T")
@@ -129,19 +129,15 @@ def read_text(path: Path, limit: int) -> str:
 
 def parse_document(text: str, file: str) -> Document:
     """Scalars stay text, as in an experiment's file."""
-    document = Document(file)
-    values = _Parser(document).parse(text, ()) or {}
-    if not isinstance(values, dict):
-        raise BadInput(Problem("must hold lines of the form `key: value`", file=file))
+    document = Document.parse(text, file)
     if document.problems:
         raise BadInput(*document.problems)
-    document.values = values
     return document
 
 
 def _documents(text: str, file: str) -> Iterator[Document]:
     above = 0
     for part in re.split(r"(?m)^---(?=\s|$)", re.sub(r"(?m)^%YAML.*", "", text)):
-        if part.strip() and (document := parse_document("\n" * above + part, file)).values:
-            yield document
+        if any(line.partition("#")[0].strip() for line in part.splitlines()):
+            yield parse_document("\n" * above + part, file)
         above += part.count("\n")

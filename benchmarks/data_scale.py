@@ -1,0 +1,65 @@
+"""How the time and memory of preparing data grow with its size.
+
+    python benchmarks/data_scale.py [ROWS ...]
+
+Each size is prepared in a process of its own, then opened again from the cache, as a node's other ranks do.
+Fails unless the time per row stays within 25% and the peak memory grows by less than half.
+"""
+
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = (100_000, 1_000_000)
+
+
+def measure(rows: int) -> tuple[float, float, float, float]:
+    """CPU seconds to prepare and to open again; peak MiB before and after."""
+    from trainer.data import prepare
+    from trainer.recipe import Recipe
+    from trainer.sources import resolve_model
+    from trainer.tokenizer import load_tokenizer
+
+    def peak() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+            2**20 if sys.platform == "darwin" else 2**10
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.jsonl")
+        with path.open("w") as file:
+            for n in range(rows):
+                print(json.dumps({"question": f"What is {n} + 7?", "answer": f"It is {n + 7}."}), file=file)
+        recipe = Recipe.model_validate({"model": MODEL, "data": {"train": str(path), "eval_fraction": 0.01}})
+        tokenizer = load_tokenizer(recipe, resolve_model(MODEL))
+        before, seconds = peak(), []
+        for _ in range(2):
+            start = time.process_time()
+            kept = len(prepare(recipe, tokenizer, Path(folder)).train)
+            seconds.append(time.process_time() - start)
+            assert kept == rows - round(rows / 100)
+        return seconds[0], seconds[1], before, peak()
+
+
+def main() -> None:
+    sizes = sorted(int(size) for size in sys.argv[1:]) or SIZES
+    print("| Rows | CPU seconds | From the cache | Peak MiB | Before reading |\n|---|---|---|---|---|")
+    per_row, peaks = [], []
+    for rows in sizes:
+        with multiprocessing.get_context("spawn").Pool(1) as process:
+            seconds, again, before, peak = process.apply(measure, (rows,))
+        print(f"| {rows:,} | {seconds:.1f} | {again:.2f} | {peak:.0f} | {before:.0f} |", flush=True)
+        per_row.append(seconds / rows)
+        peaks.append(peak)
+    time_ratio, memory_ratio = per_row[-1] / per_row[0], peaks[-1] / peaks[0]
+    print(f"\nTime per row: x{time_ratio:.2f}. Peak memory: x{memory_ratio:.2f}.")
+    sys.exit(time_ratio > 1.25 or memory_ratio >= 1.5)
+
+
+if __name__ == "__main__":
+    main()
