@@ -106,8 +106,10 @@ _QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
 
 
 def chart_values(manifests: Iterable[dict[str, Any]]) -> str:
-    """The values with which the chart emits these manifests, with all text in them unchanged."""
-    text = yaml.dump_all(manifests, Dumper=_QuotingDumper, sort_keys=False, width=sys.maxsize)
+    """The values with which the chart emits these manifests: in this order, and with their text unchanged."""
+    # Helm would sort separate documents by kind, and so create a TrainJob before its TrainingRuntime.
+    in_order = {"apiVersion": "v1", "kind": "List", "items": list(manifests)}
+    text = yaml.dump(in_order, Dumper=_QuotingDumper, sort_keys=False, width=sys.maxsize)
     # Written as YAML escapes: what would start a Terraform template or a CDKTF token, and what Helm erases.
     text = re.sub(r"[$%#&](?=\{)|<(?=no value>)", lambda found: f"\\x{ord(found[0]):02x}", text)
     return "manifests: |\n" + textwrap.indent(text, "  ")

@@ -1,0 +1,270 @@
+"""A matrix of new environments, planned by the real providers with no credentials and no network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from stacks.config.catalog import catalog
+from stacks.toolchain import OPENTOFU, TERRAFORM, Tool
+from tests.fixtures.cluster import LOOPBACK_ONLY, ROOT
+from tunestack.deploy.review import plan_all
+from tunestack.deploy.terraform import Stack
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("deploy_tools")]
+
+CAPACITIES = {
+    "on-demand": {"gpu": "l4"},
+    "spot": {"gpu": "h100", "capacity": "spot"},
+    "flex": {"gpu": "h100", "capacity": "flex-start"},
+    "queued": {"gpu": "h200", "gpus_per_node": 8, "capacity": "flex-start", "max_nodes": 2},
+    "reserved": {"gpu": "b200", "gpus_per_node": 8, "capacity": "reservation", "reservation": "ours"},
+    "cpu": {"machine": "c3-standard-44", "max_nodes": 2},
+}
+FAMILIES = {name.rpartition("-")[0]: machine for name, machine in catalog().machines.items()}
+MACHINES = {machine.name: {"machine": machine.name, "capacity": "spot"} for machine in FAMILIES.values()}
+GKE = {
+    "project": "acme-ml",
+    "region": "europe-west4",
+    "state_bucket": "acme-state",
+    "operators": ["jobset", "kubeflow-trainer", "mpi", "kueue"],
+    "secrets": ["HF_TOKEN"],
+    "nfs": {"size_gb": 2048},
+}
+LONGEST = "a-name-of-twenty-chr"
+ENVIRONMENTS = {
+    "standard": GKE | {"pools": CAPACITIES | MACHINES, "readable_buckets": ["public"]},
+    LONGEST: GKE | {"pools": CAPACITIES, "mode": "autopilot", "protect": True, "project": "p" * 30},
+    "existing": {
+        "existing_cluster": {"context": "${nowhere}", "namespace": "ml", "volume_claim": "results"},
+        "image": "example.com/trainer:1",
+        "pools": {"cpu": {"cpus": 2, "memory_gb": 4, "max_nodes": 2}},
+    },
+}
+EXPERIMENTS = {
+    **{
+        kind: {
+            "environments": list(ENVIRONMENTS),
+            "model": "org/model",
+            "data": {"train": "rows %{x}.jsonl"},
+            "compute": {"pool": "cpu", "nodes": 2, "kind": kind},
+        }
+        for kind in ("job", "jobset", "mpijob", "trainjob")
+    },
+    "remote": {
+        "environments": ["standard", LONGEST],
+        "model": "gs://team.models/llama",
+        "data": {"train": ["gs://public/rows.jsonl", "nfs://rows.jsonl"]},
+        "compute": {"pool": "queued", "nodes": 2, "storage": "nfs"},
+    },
+}
+
+
+def synthesize(workspace, name, **variables):
+    variables = os.environ | LOOPBACK_ONLY | {"CDKTF_OUTDIR": name, "TUNESTACK_MIRROR": ""} | variables
+    subprocess.run([sys.executable, ROOT / "main.py"], cwd=workspace, env=variables, check=True)
+    return workspace / name / "stacks"
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    root = tmp_path_factory.mktemp("matrix")
+    for folder, files in {"environments": ENVIRONMENTS, "experiments": EXPERIMENTS}.items():
+        (root / folder).mkdir()
+        for name, keys in files.items():
+            (root / folder / f"{name}.yaml").write_text(yaml.safe_dump(keys))
+    (root / "rows %{x}.jsonl").write_text('{"text": "a"}\n')
+    return root
+
+
+@pytest.fixture(scope="module")
+def deployable(workspace):
+    """The stacks as cdktf gets them."""
+    return synthesize(workspace, "deploy")
+
+
+@pytest.fixture(scope="module")
+def plans(workspace):
+    folders = sorted(synthesize(workspace, "offline", TUNESTACK_PURPOSE="offline").iterdir())
+    return plan_all({folder.name: Stack(folder, offline=True) for folder in folders}, new=True)
+
+
+def planned(plans, stack, kind):
+    return {c.address.split(".")[1]: c.after for c in plans[stack].changes if c.type == kind}
+
+
+def config(deployable, stack):
+    return json.loads((deployable / stack / "cdk.tf.json").read_text())
+
+
+def test_every_stack_of_a_new_environment_plans(plans):
+    assert len(plans) == 4 + 4 + 2
+    assert all({change.action for change in plan.resources} == {"create"} for plan in plans.values())
+    runs = [name for name in planned(plans, "standard-workloads", "helm_release") if name.startswith("run_")]
+    assert len(runs) == len(EXPERIMENTS)
+
+
+def test_synthesis_is_deterministic_and_can_be_limited_to_one_environment(workspace, deployable):
+    again = synthesize(workspace, "again", TUNESTACK_ENV=LONGEST, PYTHONHASHSEED="1")
+    assert len(list(again.iterdir())) == 4
+    assert all(config(again, stack.name) == config(deployable, stack.name) for stack in again.iterdir())
+
+
+def test_the_stacks_are_deployed_in_order_and_so_destroyed_backwards(deployable):
+    stacks = json.loads((deployable.parent / "manifest.json").read_text())["stacks"]
+    parts = [f"standard-{part}" for part in ("base", "cluster", "operators", "workloads")]
+    assert [stacks[name]["dependencies"] for name in parts] == [[], *([name] for name in parts[:-1])]
+    releases = config(deployable, "standard-operators")["resource"]["helm_release"]
+    order = ["jobset", "kubeflow-trainer", "mpi", "kueue", "queues"]
+    assert [releases[name]["depends_on"] for name in order[1:]] == [[f"helm_release.{n}"] for n in order[:-1]]
+    assert all(releases[name]["atomic"] and releases[name]["version"] for name in ("jobset", "kueue"))
+
+
+def test_each_machine_family_gets_its_zones_disks_and_the_latest_driver(plans):
+    pools = planned(plans, "standard-cluster", "google_container_node_pool")
+    for machine in FAMILIES.values():
+        pool = pools[f"pool_{machine.name}"]
+        [node] = pool["node_config"]
+        assert node["machine_type"] == machine.name
+        assert pool["autoscaling"][0]["total_min_node_count"] == pool["initial_node_count"] == 0
+        assert [taint["key"] for taint in node["taint"]] == ["tunestack.dev/pool"]  # GKE adds the GPU's.
+        if machine.gpus:
+            [gpu] = node["guest_accelerator"]
+            assert gpu["count"] == machine.gpus
+            assert gpu["gpu_driver_installation_config"] == [{"gpu_driver_version": "LATEST"}]
+    b200 = pools["pool_a4-highgpu-8g"]
+    assert b200["node_locations"] == ["europe-west4-b"]
+    assert b200["node_config"][0]["disk_type"] == "hyperdisk-balanced"
+    assert b200["node_config"][0]["ephemeral_storage_local_ssd_config"][0]["local_ssd_count"] == 32
+
+
+def test_each_capacity_type_has_the_settings_that_gke_demands(plans):
+    pools = planned(plans, "standard-cluster", "google_container_node_pool")
+
+    def facts(name):
+        pool = pools[f"pool_{name}"]
+        [node], [management] = pool["node_config"], pool["management"]
+        reservations = [(r["consume_reservation_type"], r["values"]) for r in node["reservation_affinity"]]
+        return (
+            node["spot"],
+            bool(node["flex_start"]),
+            bool(pool["queued_provisioning"]),
+            management["auto_repair"],
+            reservations,
+        )
+
+    assert facts("on-demand") == (False, False, False, True, [])
+    assert facts("spot") == (True, False, False, True, [])
+    assert facts("flex") == (False, True, False, False, [("NO_RESERVATION", None)])
+    assert facts("queued") == (False, True, True, False, [("NO_RESERVATION", None)])
+    assert facts("reserved") == (False, False, False, True, [("SPECIFIC_RESERVATION", ["ours"])])
+
+
+def test_only_a_multi_node_flex_start_pool_waits_for_queued_provisioning(plans):
+    values = planned(plans, "standard-operators", "helm_release")["queues"]["values"][0]
+    objects = yaml.safe_load(yaml.safe_load(values)["manifests"])["items"]
+    queues = {o["metadata"]["name"]: o["spec"] for o in objects if o["kind"] == "ClusterQueue"}
+    assert len(queues) == len(CAPACITIES | MACHINES)
+    assert [name for name, spec in queues.items() if "admissionChecksStrategy" in spec] == [
+        "tunestack-standard-queued"
+    ]
+    [flavour] = queues["tunestack-standard-queued"]["resourceGroups"][0]["flavors"]
+    assert {"name": "nvidia.com/gpu", "nominalQuota": "16"} in flavour["resources"]
+
+
+@pytest.mark.parametrize("name", ["standard", LONGEST])
+def test_the_cluster_is_private_yet_open_to_its_clients_and_its_webhooks(plans, deployable, name):
+    [cluster] = planned(plans, f"{name}-cluster", "google_container_cluster").values()
+    [private], [firewall] = (
+        cluster["private_cluster_config"],
+        planned(plans, f"{name}-cluster", "google_compute_firewall").values(),
+    )
+    assert private["enable_private_nodes"]
+    assert firewall["source_ranges"] == [private["master_ipv4_cidr_block"]]
+    assert "9443" in firewall["allow"][0]["ports"]
+    assert cluster["control_plane_endpoints_config"][0]["dns_endpoint_config"][0]["allow_external_traffic"]
+    assert (
+        "dns_endpoint_config" in config(deployable, f"{name}-workloads")["provider"]["kubernetes"][0]["host"]
+    )
+    assert cluster["deletion_protection"] == (name == LONGEST)
+
+
+def test_workload_identity_bindings_wait_for_the_cluster(deployable):
+    resources = config(deployable, "standard-cluster")["resource"]
+    bindings = [
+        r for kind in resources.values() for r in kind.values() if "svc.id.goog/" in r.get("member", "")
+    ]
+    assert [binding["depends_on"] for binding in bindings] == [["google_container_cluster.gke_cluster"]] * 2
+
+
+def test_grants_are_few_and_on_the_resources_alone(plans):
+    changes = [c for name, plan in plans.items() if name.startswith("standard") for c in plan.changes]
+    assert not any("key" in change.type for change in changes)
+    grants = [
+        (
+            c.after.get("bucket") or c.after.get("secret_id") or c.type.split("_")[1],
+            c.after["role"].removeprefix("roles/"),
+        )
+        for c in changes
+        if "_iam_" in c.type
+    ]
+    assert sorted(grants) == [
+        ("acme-ml-ts-standard-build", "storage.objectViewer"),
+        ("acme-ml-tunestack-standard", "storage.objectUser"),
+        ("artifact", "artifactregistry.reader"),
+        ("artifact", "artifactregistry.writer"),
+        ("project", "container.defaultNodeServiceAccount"),
+        ("project", "logging.logWriter"),
+        ("project", "serviceusage.serviceUsageConsumer"),
+        ("team.models", "storage.objectViewer"),
+        ("tunestack-standard-HF_TOKEN", "secretmanager.secretAccessor"),
+    ]
+
+
+def test_google_itself_protects_the_results(plans):
+    bucket = planned(plans, "standard-base", "google_storage_bucket")["results_bucket"]
+    [filestore] = planned(plans, "standard-base", "google_filestore_instance").values()
+    assert (bucket["force_destroy"], bucket["public_access_prevention"]) == (False, "enforced")
+    assert bucket["hierarchical_namespace"] == [{"enabled": True}]
+    assert filestore["deletion_protection_enabled"]
+    assert filestore["networks"][0]["network"] == "tunestack-standard"
+
+
+def test_the_share_is_made_writable_outside_the_restricted_namespace(plans):
+    namespaces = planned(plans, "standard-workloads", "kubernetes_namespace_v1").values()
+    levels = {
+        n["metadata"][0]["name"]: n["metadata"][0]["labels"]["pod-security.kubernetes.io/enforce"]
+        for n in namespaces
+    }
+    release = planned(plans, "standard-workloads", "helm_release")["nfs"]
+    assert (levels["tunestack-standard"], levels[release["namespace"]]) == ("restricted", "baseline")
+    assert release["wait_for_jobs"] and '"chown"' in release["values"][0]
+
+
+def test_every_stack_is_valid_under_opentofu(deployable, tmp_path):
+    providers = TERRAFORM.prefix() / "plugins/registry.terraform.io"
+    shutil.copytree(providers, tmp_path / "mirror/registry.opentofu.org", copy_function=os.symlink)
+    tofu = OPENTOFU.program("tofu")
+    for stack in deployable.iterdir():
+        variables = os.environ | LOOPBACK_ONLY | {"TF_DATA_DIR": str(tmp_path / stack.name)}
+        for arguments in (["init", "-backend=false", f"-plugin-dir={tmp_path / 'mirror'}"], ["validate"]):
+            done = subprocess.run(
+                [tofu, *arguments], cwd=stack, env=variables, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.conformance
+def test_checkov_finds_nothing_but_exceptions_with_reasons(deployable):
+    checkov = Tool("checkov", ("checkov=3.2.489",)).program("checkov")
+    files = [f"--file={file}" for file in deployable.glob("*/cdk.tf.json")]
+    command = [checkov, *files, "--framework=terraform_json", "--output=json", "--skip-download"]
+    done = subprocess.run(command, env=os.environ | LOOPBACK_ONLY, capture_output=True, text=True)
+    results = json.loads(done.stdout)["results"]
+    assert sorted({(check["check_id"], check["resource"]) for check in results["failed_checks"]}) == []
+    assert len(results["passed_checks"]) > 100
+    assert all(len(check["check_result"]["suppress_comment"]) > 20 for check in results["skipped_checks"])

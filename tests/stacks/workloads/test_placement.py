@@ -1,0 +1,90 @@
+import pytest
+from kubernetes.utils import parse_quantity
+
+from stacks.config.catalog import catalog
+from stacks.config.environment import Environment
+from stacks.workloads.placement import GPU, light_placement, placement
+from stacks.workloads.target import Target
+
+GIB = 2**30
+
+
+def target(mode="standard", operators=(), **pool):
+    keys = {"project": "acme-ml", "region": "us-central1", "mode": mode, "operators": operators}
+    return Target("dev", Environment.model_validate(keys | {"pools": {"p": pool}}))
+
+
+def requests(place):
+    return {name: parse_quantity(quantity) for name, quantity in place.resources["requests"].items()}
+
+
+def test_a_pod_asks_for_its_share_of_the_disk_and_has_no_disk_limit():
+    pool = target(gpu="l4", gpus_per_node=2, disk_gb=100)  # GKE leaves 49 GiB of this disk.
+    whole, half = placement(pool, "p", gpus=2), placement(pool, "p", gpus=1)
+    assert 30 * GIB < requests(whole)["ephemeral-storage"] <= (49 - 5) * GIB  # less the sidecar's
+    assert requests(half)["ephemeral-storage"] == requests(whole)["ephemeral-storage"] / 2
+    assert set(whole.resources["limits"]) == {"memory", GPU}
+
+
+def test_local_ssds_are_the_disk():
+    assert (
+        requests(placement(target(gpu="a100-80gb", gpus_per_node=2), "p", gpus=2))["ephemeral-storage"]
+        > 500 * GIB
+    )
+
+
+def test_a_whole_node_leaves_room_for_what_gke_runs_on_it():
+    for machine in catalog().machines.values():
+        asked = requests(placement(target(machine=machine.name), "p", gpus=machine.gpus))
+        assert 0.7 * machine.cpus <= asked["cpu"] <= machine.cpus - 1
+        assert 0.6 * machine.memory_gb < asked["memory"] / GIB < 0.97 * machine.memory_gb - 4
+
+
+@pytest.mark.parametrize(
+    ("gpu", "gpus", "most_cpus", "most_gib"),
+    [
+        ("l4", 2, 23, 83),
+        ("l4", 8, 95, 363),
+        ("a100-40gb", 1, 11, 74),
+        ("a100-40gb", 4, 46, 310),
+        ("h100", 8, 206, 1795),
+    ],
+)
+def test_with_its_sidecar_a_pod_stays_under_the_caps_of_autopilot(gpu, gpus, most_cpus, most_gib):
+    asked = requests(placement(target("autopilot", gpu=gpu, gpus_per_node=gpus), "p", gpus=gpus))
+    assert asked["cpu"] + 1 <= most_cpus
+    assert asked["memory"] / GIB + 4 <= most_gib
+
+
+@pytest.mark.parametrize(
+    ("pool", "labels"),
+    [
+        ({"gpu": "l4"}, {"gke-accelerator": "nvidia-l4", "gke-gpu-driver-version": "latest"}),
+        ({"gpu": "l4", "capacity": "spot"}, {"gke-spot": "true"}),
+        ({"gpu": "l4", "capacity": "flex-start"}, {"gke-flex-start": "true"}),
+        ({"gpu": "l4", "capacity": "reservation", "reservation": "r"}, {"reservation-name": "r"}),
+        ({"machine": "c4-standard-8"}, {"machine-family": "c4"}),
+    ],
+)
+def test_on_autopilot_the_selector_says_what_a_node_pool_would(pool, labels):
+    selector = placement(target("autopilot", **pool), "p", gpus=int("gpu" in pool)).node_selector
+    assert selector.items() >= {(f"cloud.google.com/{key}", value) for key, value in labels.items()}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "memory_gb", "spelled"),
+    [(1, 1, ("1", "1Gi")), (1.5, 1.5, ("1500m", "1536Mi")), (64, 1024, ("64", "1Ti"))],
+)
+def test_quantities_are_spelled_as_the_server_spells_them(cpus, memory_gb, spelled):
+    cluster = {"context": "c", "namespace": "n", "volume_claim": "v"}
+    keys = {"existing_cluster": cluster, "pools": {"p": {"cpus": cpus, "memory_gb": memory_gb}}}
+    asked = placement(Target("dev", Environment.model_validate(keys)), "p", gpus=0).resources["requests"]
+    assert (asked["cpu"], asked["memory"]) == spelled
+
+
+def test_a_launcher_stays_off_the_gpu_nodes_but_waits_in_their_queue():
+    pool = target(operators=["kueue"], gpu="l4")
+    light, heavy = light_placement(pool, "p"), placement(pool, "p", gpus=1)
+    assert light.node_selector == {"tunestack.dev/pool": "system"}
+    assert GPU not in light.resources["requests"]
+    assert light.labels == heavy.labels == {"kueue.x-k8s.io/queue-name": "tunestack-dev-p"}
