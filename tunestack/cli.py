@@ -4,21 +4,30 @@ import sys
 
 import typer
 
+from stacks.errors import CloudError
 from stacks.toolchain import InstallFailed
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput
+from tunestack.commands.cdktf import PASS_THROUGH, cdktf
 from tunestack.commands.check import check
 from tunestack.commands.data import data
+from tunestack.commands.down import down
 from tunestack.commands.import_ import import_
+from tunestack.commands.merge import merge
+from tunestack.commands.plan import plan
 from tunestack.commands.render import render
 from tunestack.commands.run import run
+from tunestack.commands.secret import secret
+from tunestack.commands.up import up
 
 app = typer.Typer(
     help="Fine-tune language models on GKE. Commands read the workspace in the current folder.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (check, data, render, run, import_):
+for command in (check, data, render, run, plan, up, down, merge, import_):
     app.command(command.__name__.rstrip("_"))(command)
+app.add_typer(secret, name="secret")
+app.command(context_settings=PASS_THROUGH)(cdktf)
 
 
 def main() -> None:
@@ -27,6 +36,6 @@ def main() -> None:
     except BadInput as error:
         print(error, file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
-    except InstallFailed as error:
+    except (CloudError, InstallFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_FAILED)

@@ -1,0 +1,50 @@
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test quick lint conformance frameworks gpu-test install lock
+
+# A real Terraform plan of the example environment, then a real fine-tune on this machine.
+demo: install
+	$(BIN)/tunestack plan --env dev --offline
+	rm -rf runs/demo
+	$(BIN)/tunestack run demo
+
+test: lint
+	$(BIN)/pytest
+
+# The tests that start no Terraform, API server or training.
+quick: $(INSTALLED)
+	$(BIN)/pytest -m 'not slow and not conformance and not frameworks and not gpu'
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Against the operators' upstream CRDs: from the folder TUNESTACK_MIRROR, or else downloaded.
+conformance: $(INSTALLED)
+	$(BIN)/pytest -m conformance
+
+# JAX, MLX and torchtune, each in a Python environment of its own.
+frameworks: $(INSTALLED)
+	$(BIN)/pytest -m frameworks
+
+gpu-test: $(INSTALLED)
+	$(BIN)/pytest -m gpu
+
+install: $(INSTALLED)
+	@$(BIN)/python -m stacks.toolchain
+
+$(INSTALLED): Pipfile.lock pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python scripts/lock.py install
+	touch $@
+
+# After a change to the Pipfile, or to the dependencies in pyproject.toml.
+lock:
+	$(BIN)/pip install --quiet pipenv
+	VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/pipenv lock
+	$(BIN)/python scripts/lock.py tidy
+	$(BIN)/python scripts/image_requirements.py

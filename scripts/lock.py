@@ -1,0 +1,52 @@
+"""Keeps Pipfile.lock portable, and installs from it with pip alone.
+
+torch stays out of the lock: its builds differ by machine, and pip chooses the one that fits.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LOCK = ROOT / "Pipfile.lock"
+COMES_WITH_TORCH = ("torch", "triton", "nvidia-", "cuda-")
+
+
+def tidy() -> None:
+    """After `pipenv lock`: drop what describes the machine that it ran on."""
+    lock = json.loads(LOCK.read_text())
+    lock["_meta"]["sources"] = []
+    for group in ("default", "develop"):
+        lock[group] = {
+            name: {key: value for key, value in entry.items() if key != "index"}
+            for name, entry in lock[group].items()
+            if not name.startswith(COMES_WITH_TORCH)
+        }
+    LOCK.write_text(json.dumps(lock, indent=4, sort_keys=True) + "\n")
+
+
+def install() -> None:
+    def pip(*arguments: str) -> None:
+        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *arguments], check=True)
+
+    lock = json.loads(LOCK.read_text())
+    lines = [
+        f"{name}{entry['version']}"
+        + (f" ; {entry['markers']}" if "markers" in entry else "")
+        + "".join(f" --hash={digest}" for digest in entry["hashes"])
+        for name, entry in (lock["develop"] | lock["default"]).items()
+        if "version" in entry
+    ]
+    with tempfile.NamedTemporaryFile("w") as requirements:
+        requirements.write("\n".join(lines))
+        requirements.flush()
+        pip("--no-deps", "--requirement", requirements.name)
+    pip("torch" + tomllib.loads((ROOT / "Pipfile").read_text())["packages"]["torch"])
+    pip("--no-deps", "--editable", str(ROOT))
+
+
+if __name__ == "__main__":
+    {"tidy": tidy, "install": install}[sys.argv[1]]()
