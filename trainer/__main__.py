@@ -1,5 +1,6 @@
 """One rank of a run: `python -m trainer`, told what to do by the variables in `trainer.variables`."""
 
+import errno
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from trainer.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, BadInput
 from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder
 
+STORAGE_FAULTS = {errno.EDQUOT, errno.EIO, errno.ENOSPC, errno.ENOTCONN, errno.ESTALE}
 QUIET = {
     "DATASETS_VERBOSITY": "error",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
@@ -32,6 +34,8 @@ def main() -> int:
         warnings.simplefilter("ignore")
 
     from trainer import ranks  # after the variables above, which the libraries read when imported
+
+    os.environ["DS_ACCELERATOR"] = ranks.device().type  # DeepSpeed would guess, aloud
     from trainer.run import run
 
     try:
@@ -46,6 +50,14 @@ def main() -> int:
         return EXIT_BAD_INPUT
     except interruption.Interrupted as reason:
         ranks.say(str(reason))
+        return EXIT_INTERRUPTED
+    except OSError as error:
+        if error.errno not in STORAGE_FAULTS:
+            raise
+        print(
+            f"the storage failed, so the run stops; it resumes from its last checkpoint: {error}",
+            file=sys.stderr,
+        )
         return EXIT_INTERRUPTED
     except RuntimeError as error:
         if not ranks.lost_a_peer(error):

@@ -41,4 +41,5 @@ def trl_arguments(
         "disable_tqdm": True,
         "report_to": [],
         **recipe.trl_arguments,
+        **({"tf32": None} if ranks.device().type == "cpu" else {}),  # so that a GPU's run can be rehearsed
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -35,20 +36,13 @@ class Setup:
 def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: str | None) -> Setup:
     """The same on every rank: the weakest device decides."""
     on_gpu = ranks.device().type == "cuda"
-    precision = earlier_precision or recipe.train.precision
-    fast_bf16 = all(ranks.gather(_has_fast_bf16()))
-    if precision == "auto":
-        precision = "bf16" if fast_bf16 else "fp16" if on_gpu else "fp32"
-    if (precision == "fp16" and not on_gpu) or (precision == "bf16" and on_gpu and not fast_bf16):
-        fix = "resume on the kind of device that it began on" if earlier_precision else "use auto"
-        raise BadInput(Problem(f"this device can't train in {precision}; {fix}", "train.precision"))
-
+    precision = _precision(earlier_precision or recipe.train.precision, pinned=bool(earlier_precision))
     shape, available = _shape(recipe, config), min(ranks.gather(_memory()))
     layout = memory.choose_layout(recipe, shape, available, ranks.world_size(), precision)
     needed = memory.bytes_needed(recipe, shape, layout, ranks.world_size(), precision)
     if needed > available:
         ranks.say(f"warning: may need {needed / 2**30:.1f} GiB, and a device has {available / 2**30:.1f} GiB")
-    tokens = layout.micro_batch_size * recipe.train.max_length * (2 if recipe.task == "dpo" else 1)
+    tokens = layout.micro_batch_size * memory.row_tokens(recipe)
     tokens = tokens if on_gpu else min(tokens, CPU_MICRO_BATCH_TOKENS)
     return Setup(
         precision=precision,
@@ -59,9 +53,24 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
     )
 
 
+def _precision(wanted: str, pinned: bool) -> str:
+    on_gpu, fast_bf16 = ranks.device().type == "cuda", all(ranks.gather(_has_fast_bf16()))
+    if wanted == "auto":
+        return "bf16" if fast_bf16 else "fp16" if on_gpu else "fp32"
+    if wanted == "fp16" and not on_gpu:
+        ranks.say("fp16 needs a GPU; training in fp32")
+        return "fp32"
+    if wanted == "bf16" and not fast_bf16:
+        if on_gpu:
+            fix = "resume on a GPU like the one that the run began on" if pinned else "use auto"
+            raise BadInput(Problem(f"this GPU has no bf16; {fix}", "train.precision"))
+        ranks.say("this processor has no bf16 instructions; precision: auto would be faster")
+    return wanted
+
+
 def _has_fast_bf16() -> bool:
     if ranks.device().type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
@@ -91,10 +100,10 @@ def _shape(recipe: Recipe, config: PreTrainedConfig) -> memory.ModelShape:
 
 def _attention(recipe: Recipe, config: PreTrainedConfig) -> str | None:
     attention = recipe.compute.attention
-    if attention == "flash" and ranks.device().type == "cuda":
-        return "flash_attention_2"
     if attention == "flash":
-        ranks.say("flash attention needs a GPU; computing the same with PyTorch's attention")
+        if ranks.device().type == "cuda" and find_spec("flash_attn"):
+            return "flash_attention_2"
+        ranks.say("flash-attn needs a GPU and its package; using PyTorch's own attention kernels")
     if attention in ("eager", "sdpa"):
         return attention
     # SDPA leaves out the cap that Gemma 2 puts on its attention scores.

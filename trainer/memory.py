@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from trainer.recipe import Settings
+from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
 
 USABLE_SHARE = 0.85  # the rest goes to the CUDA context, communication buffers and fragmentation
 LOSS_BYTES = 2**30  # TRL computes the logits in tiles, so their size doesn't grow with the batch
@@ -30,6 +31,13 @@ class Layout:
     micro_batch_size: int
 
 
+def row_tokens(settings: Settings) -> int:
+    """The most that the model is given of one row: a pair has two sides, and a prompt gets a completion."""
+    length = settings.train.max_length
+    sampled: int = settings.trl_arguments.get("max_completion_length", COMPLETION_TOKENS)
+    return {"sft": length, "dpo": 2 * length, "grpo": length + sampled}[settings.task]
+
+
 def bytes_needed(settings: Settings, shape: ModelShape, layout: Layout, ranks: int, precision: str) -> int:
     """An estimate of one device's peak, with rows of the greatest length."""
     width = 4 if precision == "fp32" else 2
@@ -46,7 +54,10 @@ def choose_layout(settings: Settings, shape: ModelShape, memory: int, ranks: int
     layouts = list(_fastest_first(settings, ranks))
     layout = next(filter(fits, layouts), layouts[-1])
     if not settings.compute.micro_batch_size:
-        most = -(-settings.train.global_batch_size // ranks)
+        completions = (
+            settings.trl_arguments.get("num_generations", GROUP_SIZE) if settings.task == "grpo" else 1
+        )
+        most = -(-settings.train.global_batch_size // ranks) * completions
         while layout.micro_batch_size < most and fits(
             larger := replace(layout, micro_batch_size=layout.micro_batch_size + 1)
         ):
@@ -77,7 +88,7 @@ def _state_bytes(settings: Settings, shape: ModelShape, layout: Layout, ranks: i
     if settings.method == "qlora":  # four bits and their scales; the embeddings aren't quantised
         frozen = (shape.parameters - shape.embedding_parameters) * 0.53 + shape.embedding_parameters * width
     if full and (settings.task == "dpo" or settings.trl.get("beta")):  # the reference model
-        frozen += shape.parameters * width
+        frozen += shape.parameters * (4 if layout.sharding == "ddp" else width)
     moments = 2 if settings.train.optimizer == "adamw-8bit" else 8
     if layout.sharding == "ddp":  # fp32 weights and gradients, autocast's copy, and DDP's buckets
         return frozen + trained * (4 + 4 + moments + (2 if width == 2 else 0) + (4 if ranks > 1 else 0))
@@ -90,7 +101,7 @@ def _state_bytes(settings: Settings, shape: ModelShape, layout: Layout, ranks: i
 
 def _activation_bytes(settings: Settings, shape: ModelShape, layout: Layout, width: int) -> float:
     """What the backward pass keeps, with an attention kernel that stores no matrix of scores."""
-    tokens = layout.micro_batch_size * settings.train.max_length * (2 if settings.task == "dpo" else 1)
+    tokens = layout.micro_batch_size * row_tokens(settings)
     layer = (16 * shape.hidden + 4 * shape.intermediate) * width
     if layout.gradient_checkpointing:
         return tokens * (shape.layers * shape.hidden * 4 + 2 * layer)

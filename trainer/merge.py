@@ -11,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer.hardware import DTYPES
-from trainer.model import Origin, add_stop_tokens, find_origin, load_adapter, load_base, quantisation
+from trainer.model import load_adapter, load_base, quantisation, set_up_generation
+from trainer.origin import Origin, find_origin
 from trainer.recipe import Recipe
 
 PROBE = "The merged model must give the same answers as the adapter did: 12 + 30 = 42, and so on."
@@ -40,7 +41,7 @@ def merge(adapter: Path, recipe: Recipe, precision: str, target: Path, base: str
 
     model = model.merge_and_unload()
     checked(model, TOLERANCES["fp32"])
-    add_stop_tokens(model, tokenizer)
+    set_up_generation(model, tokenizer)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".merging-", dir=target.parent) as scratch:
         staging = Path(scratch) / "model"

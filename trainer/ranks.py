@@ -68,7 +68,8 @@ def require_group() -> None:
     """DeepSpeed wants a process group, even of one."""
     if not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(_backend(), store=store, rank=0, world_size=1)
 
 
 def leave() -> None:

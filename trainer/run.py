@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,13 @@ from trainer.checkpoints.store import Store
 from trainer.data import prepare
 from trainer.errors import BadInput, Problem
 from trainer.export import export, model_card
-from trainer.hardware import Setup, choose_setup
-from trainer.model import Origin, add_stop_tokens, find_origin, load_for_training, load_reference
-from trainer.progress import History, Progress
+from trainer.hardware import choose_setup
+from trainer.origin import find_origin, require_positions
+from trainer.progress import Progress
 from trainer.recipe import Recipe
+from trainer.result import report_result
 from trainer.run_folder import RunFolder
+from trainer.tasks.assembly import make_task
 from trainer.tasks.base import Task
 from trainer.tokenizer import load_tokenizer
 
@@ -34,11 +35,12 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     if problems := list(recipe.problems()):
         raise BadInput(*problems)
     store = Store(folder.checkpoints)
-    earlier = ranks.on_first(lambda: _earlier_attempt(recipe, folder))
-    steps_done = ranks.on_first(store.newest) if earlier else 0
-    resumed = earlier if steps_done else {}
+    ranks.on_first(lambda: _require_same_run(recipe, folder))
+    steps_done = ranks.on_first(store.newest)
+    resumed = RunFolder(store.folder(steps_done)).description() if steps_done else {}
 
     origin = find_origin(recipe.model, recipe.trust_remote_code, resumed.get("model_revision"))
+    require_positions(recipe, origin)
     tokenizer = load_tokenizer(recipe, origin.source)
     data = prepare(recipe, tokenizer)
     ranks.say("\n".join(data.summary()))
@@ -48,7 +50,11 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     setup = choose_setup(recipe, origin.config, resumed.get("precision"))
     _stop_if_asked()
 
-    task = _make_task(recipe, setup, origin, tokenizer, data, steps_done, folder, scratch)
+    steps = RowOrder(len(data.train), recipe.train).steps
+    arguments = trl_arguments(recipe, setup, origin.config, steps, scratch) | tracking.prepare(
+        recipe, folder, scratch
+    )
+    task = make_task(recipe, setup, origin, tokenizer, data, arguments, steps_done)
     description = {
         "run": os.environ.get(variables.RUN),
         "recipe": recipe.model_dump(mode="json"),
@@ -62,66 +68,41 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
         **asdict(setup.layout),
     }
     progress = Progress(task, folder, saved_history(store, steps_done))
-    for callback in _Begin(task, folder, description), progress, Saver(task, store, progress, scratch):
+    saver, events = Saver(task, store, description, progress, scratch), tracking.EventCopier(folder, scratch)
+    for callback in _Begin(task, folder, description), progress, saver, events:
         task.add_callback(callback)
     _stop_if_asked()
     try:
         task.train()
     finally:
-        tracking.copy_events(folder, scratch)
+        events.copy()
 
     samples = answers.samples(
         tokenizer, progress.questions, progress.history.answers_before, progress.answer()
     )
-    card = model_card(recipe, origin.hub_id, task.order.steps)
+    card = model_card(recipe, origin.hub_id, steps)
     export(task.model, tokenizer, card, setup.dtype, folder.model, scratch)
     ranks.on_first(progress.write)
-    ranks.on_first(lambda: _finish(folder, progress.history, samples))
+    ranks.on_first(lambda: report_result(folder, progress.history, samples))
+    tracking.finish()
 
 
-def _earlier_attempt(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+def _require_same_run(recipe: Recipe, folder: RunFolder) -> None:
+    """A run's id counts files by their content, so under one id the recipe's paths may differ."""
     earlier = folder.description()
-    if earlier and Recipe.model_validate(earlier["recipe"]).result_keys() != recipe.result_keys():
-        raise BadInput(
-            Problem("holds a run with other settings; choose another folder", file=str(folder.path))
-        )
-    return earlier
+    same_id = earlier.get("run") and earlier["run"] == os.environ.get(variables.RUN)
+    if (
+        earlier
+        and not same_id
+        and Recipe.model_validate(earlier["recipe"]).result_keys() != recipe.result_keys()
+    ):
+        message = "holds a run with other settings; choose another folder"
+        raise BadInput(Problem(message, file=str(folder.path)))
 
 
 def _stop_if_asked() -> None:
     if ranks.total(interruption.requested.is_set()):
         raise interruption.Interrupted("stopped before training began")
-
-
-def _make_task(
-    recipe: Recipe,
-    setup: Setup,
-    origin: Origin,
-    tokenizer: Any,
-    data: Any,
-    steps_done: int,
-    folder: RunFolder,
-    scratch: Path,
-) -> Task:
-    zero = setup.layout.sharding != "ddp"
-    if zero:
-        sharding.prepare()
-    # Only this task's trainer is imported: each takes seconds.
-    kind: type[Task] = getattr(import_module(f"trainer.tasks.{recipe.task}"), recipe.task.title())
-    arguments = trl_arguments(
-        recipe, setup, origin.config, RowOrder(len(data.train), recipe.train).steps, scratch
-    )
-    config = kind.config(recipe, arguments | tracking.prepare(recipe, folder, scratch))
-    if zero:
-        sharding.attach(config, setup.layout)  # before the model is loaded, which ZeRO-3 does in shards
-    model, new_adapter = load_for_training(recipe, setup, origin)
-    add_stop_tokens(model, tokenizer)
-    trl = {"model": model, "peft_config": new_adapter, "args": config, "processing_class": tokenizer}
-    if kind.needs_reference(recipe):
-        trl["ref_model"] = load_reference(recipe, setup, origin)
-    task = kind(recipe, setup, steps_done, train_dataset=data.train, eval_dataset=data.eval or None, **trl)
-    origin.name_base_of(task.model)
-    return task
 
 
 class _Begin(TrainerCallback):
@@ -142,22 +123,3 @@ class _Begin(TrainerCallback):
         )
         if task.steps_done:
             ranks.say(f"resuming after step {task.steps_done}")
-
-
-def _finish(folder: RunFolder, history: History, samples: list[dict[str, str]]) -> None:
-    result: dict[str, Any] = {
-        "steps": len(history.steps),
-        "tokens": sum(line["tokens"] for line in history.steps),
-        "seconds": round(sum(line["seconds"] for line in history.steps), 2),
-        "loss": history.latest["loss"],
-    }
-    lines = [answers.show(sample) + "\n" for sample in samples]
-    for name in "eval_loss", "eval_reward":
-        if name in history.before and name in history.latest:
-            before, after = history.before[name], history.latest[name]
-            result |= {f"{name}_before": before, f"{name}_after": after}
-            lines.append(f"held-out {name.removeprefix('eval_')}: {before:.4f} before, {after:.4f} after")
-    folder.finish({**result, "samples": samples})
-    print(
-        *lines, f"trained for {result['steps']} steps; the result is in {folder.model}", sep="\n", flush=True
-    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +18,8 @@ from trainer.memory import Layout
 
 
 def prepare() -> None:
-    """Before DeepSpeed is first imported, and before TRL's config is made."""
+    """Before TRL's config is made."""
     ranks.require_group()
-    os.environ["DS_ACCELERATOR"] = ranks.device().type
     import deepspeed.ops
 
     # We use none of its C++ operators, and one of them would take a minute to compile on the CPU.

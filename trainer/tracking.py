@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from transformers import TrainerCallback
 
 from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder, copy_files
+
+COPY_SECONDS = 60
 
 
 def prepare(recipe: Recipe, folder: RunFolder, scratch: Path) -> dict[str, Any]:
@@ -23,11 +29,13 @@ def prepare(recipe: Recipe, folder: RunFolder, scratch: Path) -> dict[str, Any]:
     ]
     if "mlflow" in trackers and not os.environ.get("MLFLOW_TRACKING_URI"):
         problems.append("mlflow needs a server; set MLFLOW_TRACKING_URI in env_vars")
+    if "wandb" in trackers and not _wandb_can_report():
+        problems.append("wandb needs a key; list WANDB_API_KEY under `secrets`, or here run `wandb login`")
     if problems:
         raise BadInput(*(Problem(message, "trl.report_to") for message in problems))
     run = os.environ.get(variables.RUN) or folder.path.name
     defaults = {
-        "TENSORBOARD_LOGGING_DIR": str(scratch / "tensorboard"),  # it appends, so not on a bucket
+        "TENSORBOARD_LOGGING_DIR": str(scratch / "tensorboard"),
         "WANDB_DIR": str(scratch),
         "WANDB_RESUME": "allow",  # all attempts are one run there
         "WANDB_RUN_ID": hashlib.sha256(run.encode()).hexdigest()[:16],
@@ -37,5 +45,29 @@ def prepare(recipe: Recipe, folder: RunFolder, scratch: Path) -> dict[str, Any]:
     return {"report_to": trackers, "run_name": arguments.get("run_name", run)}
 
 
-def copy_events(folder: RunFolder, scratch: Path) -> None:
-    copy_files(scratch / "tensorboard", folder.path / "tensorboard")
+def _wandb_can_report() -> bool:
+    if os.environ.get("WANDB_MODE") in ("offline", "disabled"):
+        return True
+    has_login = Path(os.environ.get("NETRC") or Path.home() / ".netrc").exists()
+    return has_login or any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")))
+
+
+class EventCopier(TrainerCallback):
+    """TensorBoard appends to its files, which a bucket can't do: they grow on local disk, and are copied."""
+
+    def __init__(self, folder: RunFolder, scratch: Path) -> None:
+        self.source, self.target, self.copy_at = scratch / "tensorboard", folder.path / "tensorboard", 0.0
+
+    def on_log(self, *_: Any, **__: Any) -> None:
+        if time.monotonic() >= self.copy_at:
+            self.copy()
+
+    def copy(self) -> None:
+        copy_files(self.source, self.target)
+        self.copy_at = time.monotonic() + COPY_SECONDS
+
+
+def finish() -> None:
+    """Transformers ends the other trackers' runs itself."""
+    if wandb := sys.modules.get("wandb"):
+        wandb.finish()

@@ -12,7 +12,7 @@ def closed(completions):
     return [0] * len(completions)
 """
 
-# The trainer imports this with the rewards. Completions then follow from the prompt and the place in the group.
+# The trainer imports this with the rewards. A completion then follows from its prompt and its place.
 FIXED_DRAWS = """
 import random
 from trl import GRPOTrainer
@@ -63,7 +63,11 @@ def test_two_ranks_equal_one_given_the_same_draws(recipe, rewards, tmp_path, met
     trl = {"beta": 0.1, "loss_type": loss}
     alone = start(tmp_path / "alone", recipe, trl=trl).succeeded()
     compute = {"sharding": sharding, "micro_batch_size": 3}
-    assert_same_run(start(tmp_path / "two", recipe, 2, trl=trl, compute=compute).succeeded(), alone)
+    two = start(tmp_path / "two", recipe, 2, trl=trl, compute=compute).succeeded()
+    assert_same_run(two, alone)
+    assert two.column("reward") + two.column("eval_reward") == pytest.approx(
+        alone.column("reward") + alone.column("eval_reward")
+    )
     assert min(alone.column("grad_norm")) > 0.01
 
 

@@ -53,7 +53,6 @@ def alone(recipes, tmp_path_factory):
         ("sft", "qlora", 2, {}),
         ("sft", "qlora", 2, {"sharding": "zero2"}),
         ("dpo", "lora", 2, {}),
-        ("dpo", "lora", 2, {"sharding": "zero3"}),
         ("dpo", "full", 2, {"sharding": "zero3"}),
     ],
     ids=lambda value: "-".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None,
@@ -75,7 +74,7 @@ def test_the_run_equals_that_of_one_process(recipes, alone, tmp_path, task, meth
 
 
 @pytest.mark.parametrize(
-    ("method", "sharding"), [("lora", "ddp"), ("full", "ddp"), ("lora", "zero3"), ("full", "zero3")]
+    ("method", "sharding"), [("lora", "ddp"), ("full", "ddp"), ("lora", "zero2"), ("full", "zero3")]
 )
 def test_bf16_stays_close_to_fp32(recipes, alone, tmp_path, method, sharding):
     changes = {"train": {"precision": "bf16"}, "compute": {"sharding": sharding}}

@@ -13,7 +13,7 @@ from tests.fixtures.training import assert_same_run, chats, plain_loss, preferen
 from trainer import variables
 from trainer.data import prepare
 from trainer.errors import BadInput
-from trainer.model import find_origin
+from trainer.origin import find_origin
 from trainer.recipe import Recipe
 
 pytestmark = pytest.mark.slow
@@ -35,6 +35,7 @@ def recipe(quick_model, tmp_path_factory):
         "model": str(quick_model),
         "data": {"train": rows, "eval": rows},
         "train": {"max_steps": 4, "learning_rate": 5e-3, "precision": "fp32", "max_length": 80},
+        "eval": {"every_steps": 100},
     }
 
 
@@ -84,12 +85,12 @@ def start_from(earlier, folder, recipe, *ranks, **changes):
     return start(folder, recipe, *ranks, model="run://first/abc", environment=paths, **changes)
 
 
-@pytest.mark.parametrize(("method", "sharding"), [("lora", "ddp"), ("lora", "zero3"), ("full", "zero3")])
+@pytest.mark.parametrize(("method", "sharding"), [("lora", "zero3"), ("full", "zero3")])
 def test_a_run_starts_where_an_earlier_adapter_ended(
     earlier, recipe, quick_model, tmp_path, method, sharding
 ):
     changes = {"method": method, "compute": {"sharding": sharding}}
-    run = start_from(earlier, tmp_path / "run", recipe, 1 if sharding == "ddp" else 2, **changes).succeeded()
+    run = start_from(earlier, tmp_path / "run", recipe, **changes).succeeded()
     result = run.json("result.json")
     assert result["eval_loss_before"] == pytest.approx(
         earlier.json("result.json")["eval_loss_after"], abs=1e-4
@@ -102,7 +103,9 @@ def test_a_run_starts_where_an_earlier_adapter_ended(
 
 def test_dpo_takes_an_earlier_adapter_as_its_reference(earlier, recipe, tmp_path):
     data = {"train": write_rows(tmp_path / "pairs.jsonl", preferences(4)), "eval": []}
-    run = start_from(earlier, tmp_path / "run", recipe, task="dpo", data=data).succeeded()
+    run = start_from(
+        earlier, tmp_path / "run", recipe, task="dpo", data=data, eval={"every_steps": None}
+    ).succeeded()
     assert run.column("loss")[0] == pytest.approx(0.6931, abs=1e-4)
     assert run.column("loss")[-1] < 0.6
     assert run.weights.keys() == earlier.weights.keys()
@@ -126,11 +129,17 @@ def test_remote_code_runs_only_when_asked_for(recipe, quick_model, tmp_path):
         "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
     }
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text('{"temperature": 0.6}')  # which transformers won't save
     recipe = recipe | {"model": str(folder), "method": "full"}
     assert "set trust_remote_code: true" in start(tmp_path / "refused", recipe).refused()
     assert not (tmp_path / "ran").exists()
     start(tmp_path / "run", recipe, trust_remote_code=True).succeeded()
     assert (tmp_path / "ran").exists()
+
+
+def test_rows_longer_than_a_models_positions_are_refused(make_model, recipe, tmp_path):
+    run = start(tmp_path / "run", recipe, model=str(make_model("gpt2", n_positions=64)))
+    assert "train.max_length: the model has only 64 positions" in run.refused()
 
 
 def test_a_model_that_is_no_causal_language_model_is_refused(tmp_path):

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.fixtures.training import assert_same_run, chats, preferences, start, write_rows
+from trainer.checkpoints.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -59,12 +60,22 @@ def test_a_run_moves_from_one_sharding_and_number_of_ranks_to_another(recipe, wh
 def test_damaged_checkpoints_are_passed_over(recipe, whole, tmp_path):
     folder = as_if_killed(whole, tmp_path / "run", 8)
     (folder / "checkpoints/step-8/complete.json").unlink()
+    (folder / "run.json").write_text('{"format": 1, "ru')
     weights = folder / "checkpoints/step-6/weights-0.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"junk")
     run = start(folder, recipe).succeeded()
     assert "step-6: weights-0.safetensors is missing or damaged" in run.output
     assert "resuming after step 4" in run.output
     assert_same_run(run, whole, 1e-6)
+
+
+def test_a_full_disk_leaves_the_run_resumable(recipe, whole, tmp_path):
+    folder = as_if_killed(whole, tmp_path / "run", 4)
+    (folder / "metrics.jsonl").unlink()
+    (folder / "metrics.jsonl").symlink_to("/dev/full")
+    run = start(folder, recipe, 2).wait()
+    assert run.codes == [75, 75], run.output
+    assert Store(folder / "checkpoints").newest() == 4
 
 
 def test_a_run_killed_after_its_last_step_only_saves_its_model(recipe, whole, tmp_path):

@@ -130,6 +130,10 @@ def test_a_missing_gpu_is_an_error(recipe, tmp_path):
     assert not run.folder.exists()
 
 
+def test_an_argument_that_trl_refuses_is_bad_input(recipe, tmp_path):
+    assert "error: trl: " in start(tmp_path / "run", recipe, trl={"router_aux_loss_coef": 0.1}).refused()
+
+
 def test_a_misspelt_layer_is_refused_with_the_nearest(recipe, tmp_path):
     run = start(tmp_path / "run", recipe, lora={"targets": "q_proj, vproj"})
     assert "no layer 'vproj' to adapt; did you mean 'v_proj'?" in run.refused()

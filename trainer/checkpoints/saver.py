@@ -15,7 +15,7 @@ from trainer import interruption, ranks
 from trainer.checkpoints.store import Store
 from trainer.checkpoints.tensors import TrainedTensors
 from trainer.progress import History, Progress
-from trainer.run_folder import write_json
+from trainer.run_folder import RunFolder, write_json
 from trainer.tasks.base import Task
 
 DEFAULT_MINUTES = 10
@@ -33,8 +33,11 @@ def _state(store: Store, step: int) -> Any:
 class Saver(TrainerCallback):
     """Saves between steps, when a step's metrics and evaluation are in the history."""
 
-    def __init__(self, task: Task, store: Store, progress: Progress, scratch: Path) -> None:
+    def __init__(
+        self, task: Task, store: Store, description: dict[str, Any], progress: Progress, scratch: Path
+    ) -> None:
         self.task, self.store, self.progress, self.staging = task, store, progress, scratch / "checkpoint"
+        self.description = description
         self.saved_step, self.saved_at = task.steps_done, time.monotonic()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -46,7 +49,7 @@ class Saver(TrainerCallback):
             self.tensors.load(self.store.folder(task.steps_done), state["updates"])
             task.lr_scheduler.last_epoch = state["updates"] - 1
             task.lr_scheduler.step()
-            if state["loss_scale"]:
+            if state["loss_scale"] and task.setup.precision == "fp16":
                 self._set_loss_scale(state["loss_scale"])
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -77,13 +80,10 @@ class Saver(TrainerCallback):
         step = self.task.state.global_step
         if step == self.saved_step:
             return
-        try:
-            ranks.on_first(lambda: self.store.remove(step))
-            files = {name: entry for own in ranks.on_each(self._write_files) for name, entry in own.items()}
-            ranks.on_first(lambda: self.store.complete(step, files, self.task.recipe.checkpoint.keep))
-            ranks.on_first(self.progress.write)
-        except OSError as error:
-            raise interruption.Interrupted(f"couldn't save step {step}: {error}") from error
+        ranks.on_first(lambda: self.store.remove(step))
+        files = {name: entry for own in ranks.on_each(self._write_files) for name, entry in own.items()}
+        ranks.on_first(lambda: self.store.complete(step, files, self.task.recipe.checkpoint.keep))
+        ranks.on_first(self.progress.write)
         self.saved_step, self.saved_at = step, time.monotonic()
         ranks.say(f"saved checkpoint step-{step}")
 
@@ -97,6 +97,7 @@ class Saver(TrainerCallback):
                 "history": asdict(self.progress.history),
             }
             write_json(self.staging / STATE, state)
+            RunFolder(self.staging).describe(self.description)  # the run's own may be torn by a later attempt
         files = self.store.add_files(self.task.state.global_step, self.staging)
         shutil.rmtree(self.staging)
         return files

@@ -64,7 +64,7 @@ class _Reader:
     def __init__(self, folder: Path, kind: str) -> None:
         self.stored: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         for path in folder.glob(f"{kind}-*.safetensors"):
-            file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call]
+            file: Any = safe_open(path, framework="pt")
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 name, _, start = key.rpartition("@")
                 self.stored[name].append((int(start), file.get_slice(key)))

@@ -18,6 +18,9 @@ OneOrMore = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstan
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
+COMPLETION_TOKENS = 256  # GRPO's, unless max_completion_length is set
+GROUP_SIZE = 8  # likewise, num_generations
+
 TRACKING: dict[str, Any] = {
     "report_to": OneOrMore[Literal["none", "tensorboard", "wandb", "mlflow"]],
     "run_name": str,
@@ -30,7 +33,6 @@ _EVERY_TASK: dict[str, Any] = {
     "ddp_bucket_cap_mb": Count,
     "ddp_find_unused_parameters": bool,
     "full_determinism": bool,
-    "lr_scheduler_kwargs": dict[str, float],
     "max_grad_norm": Amount,
     "neftune_noise_alpha": Positive,
     "pad_to_multiple_of": Count,
@@ -109,7 +111,7 @@ _OURS = {
     "train.max_steps": "max_steps",
     "train.optimizer": "optim",
     "train.precision": "bf16 fp16",
-    "train.schedule": "lr_scheduler_type",
+    "train.schedule": "lr_scheduler_kwargs lr_scheduler_type",
     "train.seed": "data_seed seed",
     "train.shuffle": "shuffle_dataset",
     "train.warmup_ratio": "warmup_steps",

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from transformers import PrinterCallback, set_seed
+from transformers import PrinterCallback, TrainerControl, set_seed
 from trl.models import unwrap_model_for_generation
 
 from trainer import ranks
 from trainer.batches import Hand, RowOrder, deal
 from trainer.hardware import Setup
+from trainer.origin import Origin
 from trainer.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class Steps:
 class Task(TrlTrainer):  # type: ignore[misc]
     """Goes before one of TRL's trainers in a class's bases."""
 
+    control: TrainerControl
+
     def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
         super().__init__(**trl)
         self.remove_callback(PrinterCallback)
@@ -67,14 +70,14 @@ class Task(TrlTrainer):  # type: ignore[misc]
                     parameter.data = parameter.data.float()
 
     @classmethod
-    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         """TRL's config for the task."""
         raise NotImplementedError
 
     @classmethod
-    def needs_reference(cls, recipe: Recipe) -> bool:
-        """Whether the trainer takes a frozen copy of the model, as `ref_model`."""
-        return False
+    def further_arguments(cls, recipe: Recipe, setup: Setup, origin: Origin) -> dict[str, Any]:
+        """What the task's TRL trainer takes besides the model, its config and the data."""
+        return {}
 
     def length(self, row: Row) -> int:
         """The row's tokens."""

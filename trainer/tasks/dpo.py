@@ -6,18 +6,23 @@ from typing import Any
 
 from trl import DPOConfig, DPOTrainer
 
+from trainer.hardware import Setup
+from trainer.model import load_whole
+from trainer.origin import Origin
 from trainer.recipe import Recipe
 from trainer.tasks.base import Row, Task
 
 
 class Dpo(Task, DPOTrainer):  # type: ignore[misc]
     @classmethod
-    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         return DPOConfig(**arguments, max_length=recipe.train.max_length)
 
     @classmethod
-    def needs_reference(cls, recipe: Recipe) -> bool:
-        return recipe.method == "full"
+    def further_arguments(cls, recipe: Recipe, setup: Setup, origin: Origin) -> dict[str, Any]:
+        if recipe.method != "full":
+            return {}  # the reference is the same model, with the adapter as it was
+        return {"ref_model": load_whole(recipe, setup, origin).requires_grad_(False)}
 
     def length(self, row: Row) -> int:
         return 2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"])

@@ -9,9 +9,12 @@ from transformers import Trainer
 from trl import GRPOConfig, GRPOTrainer
 
 from trainer import ranks
-from trainer.batches import deal
+from trainer.batches import Hand, deal
+from trainer.errors import BadInput, Problem
 from trainer.hardware import Setup
+from trainer.origin import Origin
 from trainer.recipe import Recipe
+from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
 from trainer.rewards import load_rewards
 from trainer.tasks.base import MicroBatch, Row, Task
 
@@ -23,14 +26,26 @@ class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
     def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
         if "ds3_gather_for_generation" not in recipe.trl:
             trl["args"].ds3_gather_for_generation = setup.gather_to_generate
-        super().__init__(recipe, setup, steps_done, reward_funcs=load_rewards(recipe.rewards), **trl)
+        super().__init__(recipe, setup, steps_done, **trl)
 
     @classmethod
-    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
-        group = arguments.get("num_generations", GRPOConfig.num_generations)
+    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
+        if origin.adapter and recipe.method == "full" and arguments.get("beta"):
+            message = (
+                "TRL loads the reference by name, which can't be an adapter's; `tunestack merge` it first"
+            )
+            raise BadInput(Problem(message, "trl.beta"))
+        arguments = {"num_generations": GROUP_SIZE, "max_completion_length": COMPLETION_TOKENS, **arguments}
         return GRPOConfig(
-            **arguments, per_device_train_batch_size=group, trust_remote_code=recipe.trust_remote_code
+            **arguments,
+            per_device_train_batch_size=arguments["num_generations"],
+            model_init_kwargs={"revision": origin.base.revision},  # the reference model's
+            trust_remote_code=recipe.trust_remote_code,
         )
+
+    @classmethod
+    def further_arguments(cls, recipe: Recipe, setup: Setup, origin: Origin) -> dict[str, Any]:
+        return {"reward_funcs": load_rewards(recipe.rewards)}
 
     def length(self, row: Row) -> int:
         (prompt,), *_ = self._tokenize_prompts([row["prompt"]])
@@ -46,12 +61,25 @@ class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
                 [dict(row) for row in hand.rows for _ in range(group)]
             )
             del scored["num_items_in_batch"]
+            self._count_rewards(hand)
             width = scored["prompt_ids"].shape[1] + scored["completion_ids"].shape[1]
             size = self.capacity(max(ranks.gather(width)))
             for start in range(0, len(hand.rows) * group, size):
                 inputs = {name: values[start : start + size] for name, values in scored.items()}
                 batches.append(self._weigh(inputs, hand.filler))
         return batches
+
+    def _calculate_rewards(self, *arguments: Any) -> Any:
+        self._rewards = super()._calculate_rewards(*arguments)  # of all ranks' completions, by function
+        return self._rewards
+
+    def _count_rewards(self, hand: Hand[Row]) -> None:
+        """TRL logs the mean of this list. Give it each real completion's reward, not a round's mean."""
+        rewards = self._rewards[
+            : int(ranks.total(not hand.filler)) * len(hand.rows) * self.num_generations
+        ].cpu()
+        totals = (rewards * self.reward_weights).nansum(dim=1)[~rewards.isnan().all(dim=1)]
+        self._metrics["train" if self.model.training else "eval"]["reward"][-1:] = totals.tolist()
 
     def _weigh(self, inputs: dict[str, torch.Tensor], filler: bool) -> MicroBatch:
         sampled = inputs["completion_mask"].sum()

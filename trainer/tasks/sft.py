@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from peft import PeftModel
 from trl import SFTConfig, SFTTrainer
 
+from trainer.origin import Origin
 from trainer.recipe import Recipe
 from trainer.tasks.base import Row, Task
 
@@ -14,7 +17,7 @@ UNTRAINED = -100
 
 class Sft(Task, SFTTrainer):  # type: ignore[misc]
     @classmethod
-    def config(cls, recipe: Recipe, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         return SFTConfig(**arguments, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
 
     def length(self, row: Row) -> int:
@@ -22,3 +25,17 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
 
     def units(self, row: Row) -> int:
         return sum(label != UNTRAINED for label in row["labels"][1:])
+
+    def compute_loss(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
+        """Without a GPU, TRL scores every position. The vocabulary is large, so hand it the labelled ones."""
+        if self.args.device.type != "cpu":
+            return super().compute_loss(model, inputs)
+        targets = inputs.pop("labels")[:, 1:]
+        labelled = targets != UNTRAINED
+
+        def keep_labelled(_module: object, _inputs: object, output: Any) -> None:
+            output.last_hidden_state = output.last_hidden_state[:, :-1][labelled][None]
+
+        language_model = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        with language_model.base_model.register_forward_hook(keep_labelled):
+            return super().compute_loss(model, {**inputs, "shift_labels": targets[labelled][None]})

@@ -1,0 +1,52 @@
+"""A task's trainer, put together from the recipe, the model and the data."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from trainer import sharding
+from trainer.data import Prepared
+from trainer.errors import BadInput, Problem
+from trainer.hardware import Setup
+from trainer.model import load_for_training, set_up_generation
+from trainer.origin import Origin
+from trainer.recipe import Recipe
+from trainer.recipe.trl import TRACKING
+from trainer.tasks.base import Task
+
+
+def make_task(
+    recipe: Recipe,
+    setup: Setup,
+    origin: Origin,
+    tokenizer: Any,
+    data: Prepared,
+    arguments: dict[str, Any],
+    steps_done: int,
+) -> Task:
+    # Only this task's trainer is imported: each takes seconds.
+    kind: type[Task] = getattr(import_module(f"trainer.tasks.{recipe.task}"), recipe.task.title())
+    zero = setup.layout.sharding != "ddp"
+    if zero:
+        sharding.prepare()
+    config = kind.config(recipe, origin, arguments)
+    if zero:
+        sharding.attach(config, setup.layout)  # before the model is loaded, which ZeRO-3 does in shards
+    trl = {
+        "args": config,
+        "processing_class": tokenizer,
+        "train_dataset": data.train,
+        "eval_dataset": data.eval,
+    }
+    trl |= kind.further_arguments(recipe, setup, origin)
+    model, new_adapter = load_for_training(recipe, setup, origin)
+    set_up_generation(model, tokenizer)
+    try:
+        task = kind(recipe, setup, steps_done, model=model, peft_config=new_adapter, **trl)
+    except ValueError as error:  # TRL's word on arguments that don't go together, or not with this model
+        if not recipe.trl.keys() - TRACKING.keys():
+            raise
+        raise BadInput(Problem(str(error), "trl")) from None
+    origin.name_base_of(task.model)
+    return task
