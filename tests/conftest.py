@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest_plugins = ["tests.fixtures.models"]
+pytest_plugins = ["tests.fixtures.cluster", "tests.fixtures.models", "tests.fixtures.workspace"]
 
 # Google's clients look for a metadata server, and Terraform and cdktf phone home.
 os.environ.update(

@@ -125,6 +125,8 @@ class _Parser:
             mark = error.problem_mark
             cause = ", ".join(part for part in (error.context, error.problem) if part)
             fix = "indent with spaces, and quote text that holds `: ` or starts with a symbol"
+            if mark and mark.buffer and "\N{NO-BREAK SPACE}" in mark.buffer:
+                fix = "it holds no-break spaces (U+00A0), as text from a web page does; use plain ones"
             raise self.fatal(f"is not valid YAML ({cause}); {fix}", mark.line + 1 if mark else None) from None
         except yaml.YAMLError:
             raise self.fatal("holds bytes that are not text; save it as UTF-8") from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Final, Literal
 
 from stacks.workloads import volumes
 from stacks.workloads.placement import POOL_LABEL
@@ -46,7 +46,7 @@ class Runtime:
         ]
 
 
-_TUNE = ("torchtune", "torch", _kubeflow_image("torchtune-trainer"))
+_TUNE: Final = ("torchtune", "torch", _kubeflow_image("torchtune-trainer"))
 _LLAMA = (("path", "original/tokenizer.model"),)
 _QWEN = (("path", "vocab.json"), ("merges_file", "merges.txt"))
 

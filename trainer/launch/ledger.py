@@ -64,7 +64,7 @@ class Ledger:
 
     def unfinished(self) -> Start | None:
         """The last start, if it may still be running."""
-        last = (self.starts() or [None])[-1]
+        last = next(reversed(self.starts()), None)
         if last is None or last.exit_code is not None:
             return None
         return None if last.machine and last.machine == _machine() and not _running(last.pid) else last

@@ -51,8 +51,10 @@ def rehearse(
         "GLOO_SOCKET_IFNAME": LOOPBACK,
         "NCCL_SOCKET_IFNAME": LOOPBACK,
     }
-    # Python would otherwise import the workspace's own `trainer` folder or `trainer.py`, if it has one.
-    inherited = dict(os.environ) | ({} if run.experiment.script else {"PYTHONSAFEPATH": "1"})
+    # Threads that spin while they wait make training ten times slower on a machine that does anything else.
+    inherited = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    if not run.experiment.script:  # Python would import the workspace's own trainer.py, if it has one.
+        inherited["PYTHONSAFEPATH"] = "1"
     with tempfile.TemporaryDirectory(prefix="tunestack-", ignore_cleanup_errors=True) as temporary:
         folder = Path(temporary)
         local |= mpi.variables(pods, folder, real_ssh=real_ssh, port=ssh_port)

@@ -1,0 +1,58 @@
+import pytest
+
+from stacks.workloads import checks
+from tests.fixtures.workspace import DEV
+
+TUNE = ("model=Qwen/Qwen2.5-1.5B-Instruct", "compute.runtime=torchtune")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["compute.pool=null"], "dev has several pools; choose from"),
+        (["compute.pool=l44"], "dev has no pool 'l44'; did you mean 'l4'?"),
+        (["compute.nodes=5"], "the pool has at most 4; lower it, or raise pools.l4.max_nodes in dev"),
+        (["compute.processes_per_node=3"], "a l4 node has 2"),
+        (["compute.cpus_per_node=24"], "has 22 CPUs free"),
+        (["compute.pool=t4", "train.precision=bf16"], "a t4 has no bf16; use fp16"),
+        (["compute.pool=t4", "compute.attention=flash"], "a t4 has no flash attention"),
+        (["compute.runtime=deepspeed", "compute.kind=job"], "needs kind: trainjob, not job"),
+        (["compute.runtime=jax"], "add a `script` for jax"),
+        (["compute.pool=cpu", "compute.mpi=intel"], "Intel MPI needs kind: mpijob"),
+        (["compute.kind=mpijob", "compute.mpi=intel"], "only in the CPU image"),
+        (["compute.storage=nfs"], "dev has no NFS"),
+        (["env_vars.PET_NNODES=2"], "is set for you"),
+        (["env_vars.OMPI_MCA_plm_rsh_args=x"], "is set for you"),
+        (["env_vars.HF_TOKEN=x"], "is a secret of dev"),
+        (["compute.runtime=torchtune"], "has no torchtune runtime; choose from meta-llama/Llama-3.2-1B"),
+        ([*TUNE, "compute.nodes=2"], "on one node"),
+        ([*TUNE, "args=[output_dir=/x]"], "a path that the operator manages"),
+        ([*TUNE, "method=qlora"], "QLoRA only for Llama, on one GPU"),
+        ([*TUNE, "train.schedule=linear"], "train.schedule: isn't passed to torchtune"),
+        ([*TUNE, "train.global_batch_size=3"], "a multiple of 2"),
+        ([*TUNE, "compute.pool=cpu"], "need a GPU"),
+        ([*TUNE, "data.columns={prompt: '${a}', completion: b}"], "torchtune would misread '${a}'"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_fix(workspace, overrides, expected):
+    workspace.experiment(compute={"pool": "l4"})
+    (problem,) = workspace.problems(*overrides, env="dev")
+    assert expected in problem
+
+
+@pytest.mark.parametrize(
+    ("kind", "operator"), [("jobset", "jobset"), ("mpijob", "mpi"), ("trainjob", "kubeflow-trainer")]
+)
+def test_a_kind_needs_its_operator(workspace, kind, operator):
+    workspace.write("environments/dev.yaml", DEV | {"operators": []})
+    workspace.experiment(compute={"pool": "l4", "kind": kind})
+    (problem,) = workspace.problems(env="dev")
+    assert f"add {operator} to its operators, or use kind: job" in problem
+
+
+@pytest.mark.parametrize(
+    ("pool", "kind", "warned"), [("l4", "mpijob", True), ("l4", "jobset", False), ("cpu", "mpijob", False)]
+)
+def test_an_mpijob_on_spot_gets_a_warning(workspace, pool, kind, warned):
+    workspace.experiment(compute={"pool": pool, "kind": kind})
+    assert any(checks.warnings(workspace.target(), workspace.load())) == warned

@@ -1,0 +1,160 @@
+"""The launcher as a pod runs it, with small scripts for programs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.fixtures.cluster import eventually
+from trainer.launch.folder import RunFolder
+from trainer.launch.ledger import Ledger
+from trainer.launch.ranks import verdict
+
+WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"
+
+
+class Pod:
+    def __init__(self, root):
+        self.root, self.output = root, root / "output"
+
+    def start(self, source, *flags, **variables):
+        (self.root / "program.py").write_text(f"open('starts', 'a').write('x')\n{source}")
+        own = {"TUNESTACK_RUN": "x/1", "TUNESTACK_OUTPUT": str(self.output)}
+        own["TUNESTACK_SCRATCH"] = str(self.root / f"scratch-{time.monotonic_ns()}")
+        command = [sys.executable, "-m", "trainer.launch", "--script=program.py", *flags]
+        environ = os.environ | own | variables
+        return subprocess.Popen(command, cwd=self.root, env=environ, stderr=subprocess.PIPE, text=True)
+
+    def run(self, *arguments, **variables):
+        process = self.start(*arguments, **variables)
+        self.stderr = process.communicate(timeout=300)[1]
+        return process.returncode
+
+    def program(self):
+        file = self.root / "pid"
+        return int(eventually(lambda: file.exists() and file.read_text()))
+
+    @property
+    def starts(self):
+        return len((self.root / "starts").read_text())
+
+    @property
+    def ended(self):
+        return json.loads((self.output / "ended.json").read_text())
+
+
+@pytest.fixture
+def pod(tmp_path):
+    return Pod(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [([0, 0], 0), ([0, 3], 1), ([1, 2], 2), ([75, 1], 75), ([1, 75], 1), ([-15], 75), ([-9, 75], 1)],
+)
+def test_the_first_failure_decides_unless_the_input_is_bad(codes, expected):
+    assert verdict(codes) == expected
+
+
+def test_a_finished_run_is_not_started_again_and_keeps_its_log(pod):
+    assert [pod.run("print('hello', end='')") for _ in range(2)] == [0, 0]
+    assert pod.starts == 1
+    assert [log.read_text() for log in pod.output.glob("logs/*.log")] == ["hello\n"]
+
+
+def test_bad_input_ends_the_attempt_and_a_higher_attempt_starts_again(pod):
+    assert [pod.run("print('error: row 3 is broken'); exit(2)") for _ in range(2)] == [2, 2]
+    assert pod.starts == 1
+    assert pod.ended == {"attempt": 1, "reason": "bad input", "message": "row 3 is broken"}
+    assert "raise compute.attempt" in pod.stderr
+    assert pod.run("pass", "--attempt=2") == 0
+    assert not (pod.output / "ended.json").exists()
+
+
+def test_failures_use_up_the_restarts_and_interruptions_do_not(pod):
+    codes = [pod.run(f"exit({code})", "--max-restarts=1") for code in (75, 75, 75, 3, 75, 3, 0)]
+    assert codes == [75, 75, 75, 1, 75, 1, 2]
+    assert pod.ended["reason"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("steps", "failures"), [([0, 5, 10, 15], 0), ([0, 0, 5, 5, 10], 0), ([0, 0, 0], 1), ([0, 5, 5, 5, 5], 2)]
+)
+def test_repeated_interruptions_that_gain_no_step_are_counted(tmp_path, steps, failures):
+    for step in steps:
+        (tmp_path / f"checkpoints/step-{step}").mkdir(parents=True, exist_ok=True)
+        ledger = Ledger(RunFolder(tmp_path, "x/1", 1))
+        ledger.begin()
+        ledger.beat(75)
+    assert ledger.failures(expect_progress=True) == failures
+
+
+def test_max_hours_counts_over_all_starts(pod):
+    assert pod.run("exit(75)", "--max-hours=1") == 75
+    record = pod.output / "logs/start-00001.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"seconds": 3599}))
+    assert pod.run(WAIT, "--max-hours=1") == 2
+    assert pod.ended["reason"] == "time"
+
+
+def test_a_script_that_exits_zero_when_told_to_stop_is_not_finished(pod):
+    process = pod.start(f"import signal; signal.signal(15, lambda *_: exit(0)); {WAIT}")
+    pod.program()
+    process.terminate()
+    assert process.wait(60) == 75
+    assert not (pod.output / "result.json").exists()
+
+
+def test_a_killed_launcher_takes_its_program_along_and_blocks_nothing(pod):
+    process = pod.start(WAIT)
+    stat = Path(f"/proc/{pod.program()}/stat")
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    eventually(lambda: not stat.exists() or ") Z" in stat.read_text())
+    assert pod.run("pass") == 0
+    assert "Waiting" not in pod.stderr
+
+
+@pytest.mark.slow
+def test_a_second_start_is_refused_while_the_first_is_alive(pod):
+    first = pod.start(WAIT)
+    try:
+        pod.program()
+        assert pod.run("pass", TUNESTACK_BY_HAND="1") == 1
+    finally:
+        first.terminate()
+    assert "another process is running x/1" in pod.stderr
+    assert pod.starts == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("thesis.tex", "", "holds something other than a run"),
+        ("run.json", '{"name": "of another tool"}', "holds something other than a run"),
+        ("run.json", '{"format": 1, "run": "x/2"}', "holds the run x/2"),
+        ("run.json", '{"format": 99, "run": "x/1"}', "written by a newer tunestack"),
+    ],
+)
+def test_a_folder_that_is_not_this_runs_is_left_untouched(pod, name, content, expected):
+    pod.output.mkdir()
+    (pod.output / name).write_text(content)
+    assert pod.run("pass") == 2
+    assert expected in pod.stderr
+    assert [(path.name, path.read_text()) for path in pod.output.iterdir()] == [(name, content)]
+
+
+def test_the_program_gets_secrets_the_driver_and_its_share_of_the_cores(pod, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (pod.root / "secrets/..data").mkdir(parents=True)
+    (pod.root / "secrets/HF_TOKEN").write_text("hf_secret\n")
+    given = {"TUNESTACK_SECRETS": str(pod.root / "secrets"), "TUNESTACK_GPUS": "1", "TUNESTACK_CPUS": "6.5"}
+    assert pod.run("import json, os; json.dump(dict(os.environ), open('seen', 'w'))", **given) == 0
+    seen = json.loads((pod.root / "seen").read_text())
+    assert (seen["HF_TOKEN"], seen["OMP_NUM_THREADS"]) == ("hf_secret", "6")
+    assert seen["LD_LIBRARY_PATH"].endswith("/usr/local/nvidia/lib64")

@@ -1,0 +1,41 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.fixtures.workspace import ROOT, Folder
+
+
+def test_check_lists_the_runs_and_its_warnings(workspace):
+    workspace.experiment(environments=["dev"], compute={"pool": "l4", "kind": "mpijob"})
+    report = json.loads(workspace.tunestack("check", "--json").stdout)
+    (run,) = report["runs"]
+    assert (run["run"], run["kind"], run["processes_per_node"]) == (workspace.load().id, "mpijob", 2)
+    assert any("on Spot" in warning["message"] for warning in report["warnings"])
+
+
+def test_the_examples_pass_check():
+    assert "demo/" in Folder(ROOT).tunestack("check").stdout
+
+
+@pytest.mark.parametrize("command", [["check"], ["render", "x", "--env", "dev"], ["run", "x"], ["data", "x"]])
+def test_bad_input_exits_two_without_a_traceback_and_writes_nothing(workspace, command):
+    workspace.experiment(modle="x", train={"epochs": "x"}, compute={"pool": "l4"})
+    before = sorted(workspace.root.rglob("*"))
+    done = workspace.tunestack(*command, code=2)
+    assert [line.split(": ")[2] for line in done.stderr.splitlines()] == ["train.epochs", "modle"]
+    assert (done.stdout, sorted(workspace.root.rglob("*"))) == ("", before)
+
+
+def test_render_prints_the_manifests_and_quotes_what_kubernetes_would_take_for_a_number(workspace):
+    workspace.experiment(compute={"pool": "l4"}, env_vars={"A": "1e-4", "B": "y", "C": "two\nlines "})
+    printed = workspace.tunestack("render", "x", "--env", "dev", "--set", "compute.nodes=2").stdout
+    assert list(yaml.safe_load_all(printed)) == workspace.render("compute.nodes=2")
+    assert "value: '1e-4'" in printed and "value: 'y'" in printed
+
+
+def test_the_command_line_starts_without_torch_or_cdktf():
+    code = "import sys, tunestack.cli; print({'torch', 'transformers', 'cdktf', 'jsii'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
