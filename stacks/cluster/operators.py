@@ -64,9 +64,7 @@ ORDER: tuple[Operator, ...] = ("jobset", "kubeflow-trainer", "mpi", "kueue")
 class OperatorsStack(KubernetesStack):
     def __init__(self, scope: Construct, target: Target, root: Path, purpose: Purpose) -> None:
         super().__init__(scope, "operators", target, root, purpose)
-        environment = target.environment
-        ours = not environment.existing_cluster or environment.existing_cluster.install_operators
-        operators = [name for name in ORDER if ours and name in environment.operators]
+        operators = [name for name in ORDER if name in target.environment.operators_to_install]
         queues = cluster_queues(target)
         if not operators and not queues:
             return

@@ -96,6 +96,11 @@ class Environment(Section):
     def autopilot(self) -> bool:
         return self.mode == "autopilot"
 
+    @property
+    def operators_to_install(self) -> tuple[Operator, ...]:
+        theirs = self.existing_cluster and not self.existing_cluster.install_operators
+        return () if theirs else self.operators
+
     def node(self, pool_name: str) -> Node:
         return self.pools[pool_name].node(self.region)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,16 @@ from kubernetes import client, config
 from stacks import google_api
 from stacks.errors import CloudError
 from stacks.workloads.target import Target
+from stacks.workloads.workload import RUN_LABEL
 from trainer.errors import BadInput, Problem
 
-RUN_LABEL = "tunestack.dev/run"
 TIMEOUT = (5, 60)
-WORKLOADS = (
-    ("batch", "v1", "jobs"),
-    ("jobset.x-k8s.io", "v1alpha2", "jobsets"),
-    ("kubeflow.org", "v2beta1", "mpijobs"),
-    ("trainer.kubeflow.org", "v1alpha1", "trainjobs"),
-)
+WORKLOADS = {  # by operator
+    None: ("batch", "v1", "jobs"),
+    "jobset": ("jobset.x-k8s.io", "v1alpha2", "jobsets"),
+    "mpi": ("kubeflow.org", "v2beta1", "mpijobs"),
+    "kubeflow-trainer": ("trainer.kubeflow.org", "v1alpha1", "trainjobs"),
+}
 SUCCEEDED = {"Complete", "Completed", "Succeeded"}  # Each operator has its own word.
 
 
@@ -39,8 +39,10 @@ class Cluster:
     def workloads(self) -> dict[str, str]:
         """Each release that has a workload, with its state: active, finished or failed."""
         states = {}
-        for group, version, plural in WORKLOADS:
-            with self.asking(unless=404):  # Its operator isn't installed.
+        for operator, (group, version, plural) in WORKLOADS.items():
+            # An operator may be missing, and one that we don't use may be none of our business.
+            used = operator in (None, *self.target.environment.operators)
+            with self.asking(unless=[404] if used else [403, 404]):
                 found = client.CustomObjectsApi(self.api).list_namespaced_custom_object(
                     group,
                     version,
@@ -64,20 +66,20 @@ class Cluster:
     def merge(self, kind: str, name: str, body: dict[str, Any]) -> None:
         """Set some keys of a `config_map` or a `secret` in the runs' namespace, which is made if need be."""
         namespace, body = self.target.namespace, body | {"metadata": {"name": name}}
-        with self.asking(unless=409):
+        with self.asking(unless=[409]):
             getattr(self.core, f"create_namespaced_{kind}")(namespace, body, _request_timeout=TIMEOUT)
             return
         with self.asking():
             getattr(self.core, f"patch_namespaced_{kind}")(name, namespace, body, _request_timeout=TIMEOUT)
 
     @contextlib.contextmanager
-    def asking(self, unless: int | None = None) -> Iterator[None]:
-        """Turns a failed request into one line. An answer with the status `unless` just ends the block."""
+    def asking(self, unless: Sequence[int] = ()) -> Iterator[None]:
+        """Turns a failed request into one line. An answer with a status in `unless` just ends the block."""
         host = self.api.configuration.host
         try:
             yield
         except client.ApiException as error:
-            if error.status != unless:
+            if error.status not in unless:
                 fix = "; check your credentials and roles" if error.status in (401, 403) else ""
                 raise CloudError(
                     f"the cluster at {host} answered {error.status} {error.reason}{fix}"

@@ -40,7 +40,9 @@ def down(root: Path, target: Target, *, yes: bool, purge: bool, forget: bool) ->
             if held[part] and (purge or part != "base"):
                 print(f"Destroying {stacks[part].name}", file=sys.stderr)
                 _destroy(stacks[part], held[part], gone=part in IN_CLUSTER and not cluster)
-            if cluster and not target.on_gke:
+            # Without operators of ours, we may have no rights outside the runs' namespace.
+            ours = part == "workloads" or held[part] or target.environment.operators_to_install
+            if cluster and ours and not target.on_gke:
                 leftovers.remove(cluster, part)
     return kept.describe(target, {} if purge else held.get("base", {}))
 

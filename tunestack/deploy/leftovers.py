@@ -33,12 +33,12 @@ def adopt(cluster: Cluster, stack: Stack, plan: Plan) -> bool:
             name, namespace = change.after["name"], change.after["namespace"]
             stuck = f"owner=helm,name={name},status in (pending-install,pending-upgrade,pending-rollback)"
             for record in cluster.config_maps(namespace, stuck):
-                with cluster.asking(unless=404):
+                with cluster.asking(unless=[404]):
                     cluster.core.delete_namespaced_config_map(record.metadata.name, namespace)
         elif change.type in _READERS and change.action == "create":
             metadata = change.after["metadata"][0]
             names = [metadata[key] for key in ("name", "namespace") if metadata.get(key)]
-            with cluster.asking(unless=404):
+            with cluster.asking(unless=[404]):
                 found = getattr(cluster.core, _READERS[change.type])(*names, _request_timeout=TIMEOUT)
                 if (found.metadata.labels or {}).get(ENVIRONMENT_LABEL) == cluster.target.name:
                     print(f"Taking over {names[0]} from an earlier deploy", file=sys.stderr)
@@ -64,7 +64,7 @@ def remove(cluster: Cluster, part: str) -> None:
         variables = os.environ | {"HELM_DRIVER": "configmap"}
         if subprocess.run([HELM.program("helm"), *command], env=variables, stdout=sys.__stderr__).returncode:
             raise CloudError(f"couldn't remove the release {name}")
-    with cluster.asking(unless=404):
+    with cluster.asking(unless=[404]):
         if part == "workloads":
             cluster.core.delete_collection_namespaced_config_map(namespace, label_selector=ours)
         elif cluster.core.read_namespace(namespace).metadata.labels.get(ENVIRONMENT_LABEL) == target.name:

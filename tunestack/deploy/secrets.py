@@ -58,7 +58,7 @@ def missing(target: Target) -> list[str]:
         return [name for name, version in latest.items() if not version or version["state"] != "ENABLED"]
     cluster, values = connect(target), {}
     if cluster and names:
-        with cluster.asking(unless=404):
+        with cluster.asking(unless=[404]):
             values = cluster.core.read_namespaced_secret(
                 target.secrets, target.namespace, _request_timeout=TIMEOUT
             ).data

@@ -1,0 +1,127 @@
+"""A GKE environment's whole life, with the real providers, a real API server and a stand-in for Google."""
+
+import base64
+import contextlib
+import io
+import json
+import tarfile
+import threading
+
+import pytest
+
+from tests.fixtures.cluster import Site, control_plane, schemaless_crd
+from tests.fixtures.google import PROJECT, google_cloud
+
+pytestmark = [pytest.mark.slow, pytest.mark.conformance, pytest.mark.usefixtures("deploy_tools")]
+
+UP, DOWN = (("up", "--env", "dev", "--yes"), ("down", "--env", "dev", "--yes"))
+NAMESPACE, BUCKET, STATE = "tunestack-dev", f"{PROJECT}-tunestack-dev", "acme-state"
+PLANTED = "hf_planted_7f3a9c1e5b"
+ENVIRONMENT = {
+    "project": PROJECT,
+    "region": "us-central1",
+    "state_bucket": STATE,
+    "pools": {"l4": {"gpu": "l4", "capacity": "spot"}},
+    "operators": ["jobset"],
+    "secrets": ["HF_TOKEN"],
+    "nfs": {"size_gb": 1024},
+}
+
+
+@contextlib.contextmanager
+def setup_pods_succeed(cluster):
+    """There is no kubelet to run the Job that makes the share writable."""
+    stop, namespace = threading.Event(), f"{NAMESPACE}-setup"
+    patch = ("--subresource=status", "--type=merge", "-p", '{"status": {"phase": "Succeeded"}}')
+
+    def watch():
+        while not stop.wait(3):
+            for name, pod in cluster.get("pods", namespace).items():
+                if pod["status"]["phase"] == "Pending":
+                    cluster.kubectl("patch", "pod", name, "-n", namespace, *patch)
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.fixture
+def gke(tmp_path, stand_in_mirror):
+    with control_plane(tmp_path / "cluster") as cluster, google_cloud(cluster) as (google, variables):
+        crd = schemaless_crd("secrets-store.csi.x-k8s.io", "v1", "SecretProviderClass", "Namespaced")
+        cluster.kubectl("create", "-f", "-", input=[crd])
+        site = Site(
+            cluster, tmp_path / "workspace", NAMESPACE, variables | {"TUNESTACK_MIRROR": str(stand_in_mirror)}
+        )
+        site.write("environments/dev.yaml", ENVIRONMENT)
+        with setup_pods_succeed(cluster):
+            yield site, google
+
+
+def runs(site):
+    """The id of each run that has a workload, by experiment."""
+    ids = [name.rpartition("-")[::2] for name in site.get("jobsets")]
+    return {name: f"{name}/{digest}" for name, digest in ids}
+
+
+def test_from_an_empty_project_to_runs_and_back(gke):
+    site, google = gke
+    for name in ("active", "crashed", "finished", "refused"):
+        site.experiment(name)
+
+    # `base` stands, and nothing that costs by the hour follows until the secret has its value.
+    assert "tunestack secret set HF_TOKEN" in site.tunestack(*UP, code=2).stderr
+    assert google.named("b")[STATE]["versioning"] == {"enabled": True}
+    assert not google.named("clusters")
+    [build] = google.builds
+    assert build["serviceAccount"].endswith(f"/ts-dev-build@{PROJECT}.iam.gserviceaccount.com")
+    source = google.objects[tuple(build["source"]["storageSource"].values())]
+    with tarfile.open(fileobj=io.BytesIO(source)) as archive:
+        assert {"Dockerfile", "requirements.txt"} < set(archive.getnames())
+
+    site.tunestack("secret", "set", "HF_TOKEN", "--env", "dev", input=PLANTED)
+    site.tunestack(*UP)
+    ids = runs(site)
+    assert list(ids) == ["active", "crashed", "finished", "refused"]
+    assert build["images"][0] in json.dumps(site.get("jobsets"))
+    assert site.cluster.get("persistentvolumes")[NAMESPACE]["spec"]["nfs"]["server"] == "10.9.8.2"
+    assert site.get("persistentvolumeclaims")["nfs"]["status"]["phase"] == "Bound"
+    assert (site.root / "data/rows.jsonl").read_bytes() in google.objects.values()
+    encoded = base64.b64encode(PLANTED.encode())
+    assert not any(PLANTED.encode() in content or encoded in content for content in google.objects.values())
+    assert not any(request.endswith(":access") for request in google.requests)
+
+    google.objects[BUCKET, f"runs/{ids['finished']}/result.json"] = b"{}"
+    google.objects[BUCKET, f"runs/{ids['refused']}/ended.json"] = b'{"attempt": 1}'
+    site.cluster.kubectl("delete", "jobset", ids["crashed"].replace("/", "-"), "-n", NAMESPACE)
+    assert "No changes." in site.tunestack(*UP).stdout
+
+    site.write("environments/dev.yaml", ENVIRONMENT | {"pools": {"l4": {"gpu": "l4"}}})
+    assert f"{ids['active']} is active, and the nodes of l4 go" in site.tunestack(*UP, code=2).stderr
+    site.write("environments/dev.yaml", ENVIRONMENT | {"protect": True})
+    site.tunestack(*UP)
+    assert "protect" in site.tunestack(*DOWN, code=2).stderr
+    site.write("environments/dev.yaml", ENVIRONMENT)
+
+    kept = site.tunestack(*DOWN).stdout
+    assert "$163.9" in kept and f"gs://{BUCKET}" in kept
+    assert not google.named("clusters") and not google.named("routers")
+    assert NAMESPACE not in site.cluster.get("namespaces")
+
+    site.tunestack(*UP)
+    assert list(runs(site)) == ["active"]
+    assert len(google.builds) == 1
+
+    google.delete_cluster()
+    site.tunestack(*UP)
+    assert set(google.named("nodePools")) == {"system", "l4"}
+
+    google.delete_cluster()
+    assert "Nothing was changed" in site.tunestack(*DOWN, "--purge", input="yes\n", code=1).stderr
+    assert (BUCKET, f"runs/{ids['finished']}/result.json") in google.objects
+    site.tunestack(*DOWN, "--purge", input="dev\n")
+    assert list(google.resources) == [f"storage/b/{STATE}"]
