@@ -43,7 +43,7 @@ def view(prepared: Prepared, tokenizer: PreTrainedTokenizerBase, rows: int) -> T
                 ]
     lines += [Text("Tokens in a row", "bold"), *map(Text, _histogram(lengths)), Text()]
     for counts in filter(None, (prepared.counts, prepared.eval_counts)):
-        lines += [Text(f"{name}: {count:,} rows") for name, count in counts.files.items()]
+        lines += [Text(f"{name}: {count:,} row{'s' * (count != 1)}") for name, count in counts.files.items()]
     lines += map(Text, prepared.summary())
     if not prepared.counts.cut and not prepared.counts.dropped:
         lines.append(Text("data.train: no row cut or dropped"))

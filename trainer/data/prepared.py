@@ -40,7 +40,7 @@ class Prepared:
 
     def summary(self) -> list[str]:
         lines = [
-            f"{len(self.train):,} rows to train on"
+            f"{len(self.train):,} row{'s' * (len(self.train) > 1)} to train on"
             + (f", {len(self.eval):,} to evaluate on" if self.eval else "")
         ]
         for key, counts in (("data.train", self.counts), ("data.eval", self.eval_counts or Counts())):

@@ -172,6 +172,10 @@ class Shapes:
             _take_prompt_from_answers(example)
         elif not example.prompt and "chosen" in layout:
             return _split_at_difference(record[layout["chosen"]], record[layout["rejected"]])
+        elif self._task == "sft" and len(asked) < len(
+            example.prompt
+        ):  # the history's answers are trained too
+            example.prompt, example.answer = [], example.prompt + example.answer
         if text("system").strip() and not any(t["role"] == "system" for t in example.prompt + example.answer):
             example.prompt.insert(0, turn("system", text("system")))
         if "tools" in layout:

@@ -36,7 +36,7 @@ SHAPES = {
     ),
     "Alpaca with history and system": (
         {"instruction": "Q", "input": "", "output": "A", "system": "S", "history": [["q", "a"]]},
-        f"System: S\n\nUser: q\n\nAssistant: a<|endoftext|>\n{ONE_TURN}",
+        f"System: S\n\nUser: q\n\nAssistant:[[ a<|endoftext|>]]\n{ONE_TURN}",
     ),
     "Dolly": ({"instruction": "Q", "context": "I", "response": "A", "category": "qa"}, WITH_INPUT),
     "question and answer": ({" Question": "Q", "ANSWER": "A", "solution": "unused"}, ONE_TURN),
