@@ -1,6 +1,8 @@
 """The `tunestack` program."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -11,12 +13,18 @@ from tunestack.commands.cdktf import PASS_THROUGH, cdktf
 from tunestack.commands.check import check
 from tunestack.commands.data import data
 from tunestack.commands.down import down
+from tunestack.commands.fetch import fetch
 from tunestack.commands.import_ import import_
+from tunestack.commands.init import init
+from tunestack.commands.logs import logs
 from tunestack.commands.merge import merge
 from tunestack.commands.plan import plan
 from tunestack.commands.render import render
+from tunestack.commands.report import report
 from tunestack.commands.run import run
 from tunestack.commands.secret import secret
+from tunestack.commands.status import status
+from tunestack.commands.stop import stop
 from tunestack.commands.up import up
 
 app = typer.Typer(
@@ -24,10 +32,28 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (check, data, render, run, plan, up, down, merge, import_):
+for command in (
+    *(init, check, data, render, run, plan, up, down),
+    *(status, logs, stop, fetch, report, merge, import_),
+):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(secret, name="secret")
 app.command(context_settings=PASS_THROUGH)(cdktf)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("tunestack"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,0 +1,37 @@
+"""`tunestack fetch`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunestack.commands.options import EnvironmentName
+from tunestack.commands.run_options import RunName
+
+
+def fetch(
+    run: RunName,
+    env: EnvironmentName,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="In place of runs/NAME/HASH; for a sweep, the folder that holds them."
+        ),
+    ] = None,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Fetch these too.")] = False,
+) -> None:
+    """Copy a run's folder from the bucket to this machine, and print its path."""
+    from tunestack.watch.fetch import Fetch
+    from tunestack.watch.find import Place
+
+    place = Place(Path.cwd(), env, ask_cluster=False)
+    runs, fetches = place.find([run]), []
+    for found in runs:
+        if found.id not in place.stored and any(other.id in place.stored for other in runs):
+            typer.echo(f"{found.id} has written nothing yet.", err=True)
+            continue
+        folder = output / Path(found.id).name if output and len(runs) > 1 else output
+        fetches.append(Fetch(found, folder or Path("runs", found.id), checkpoints=checkpoints))
+    for each in fetches:
+        each.run()
+        print(each.target)

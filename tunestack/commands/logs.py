@@ -1,0 +1,23 @@
+"""`tunestack logs`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunestack.commands.run_options import RunName, Where
+
+
+def logs(
+    run: RunName,
+    env: Where = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run is over.")] = False,
+) -> None:
+    """Print the output of all ranks: from the pods, or from the run folder once they are gone."""
+    from tunestack.watch.find import Place
+    from tunestack.watch.logs import logs
+
+    for line in logs(Place(Path.cwd(), env).one(run), follow=follow):
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()

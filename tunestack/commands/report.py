@@ -1,0 +1,29 @@
+"""`tunestack report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainer.errors import BadInput, Problem
+from tunestack.commands.run_options import RunNames, Where
+
+
+def report(
+    runs: RunNames,
+    env: Where = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("report.html"),
+) -> None:
+    """Write one self-contained HTML page that compares runs, and print its path."""
+    from tunestack.report.page import page
+    from tunestack.watch.find import Place
+
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"--output: '{output}' isn't a page's name; end it in .html")
+    html = page(Place(Path.cwd(), env, ask_cluster=False).find(runs))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(html, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise BadInput(Problem(f"{error.strerror}; choose another --output", file=str(output))) from None
+    print(output)

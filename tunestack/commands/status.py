@@ -1,0 +1,40 @@
+"""`tunestack status`"""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunestack.commands.options import Json
+from tunestack.commands.run_options import RUN_HELP, Where
+
+
+def status(
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help=f"{RUN_HELP} Omitted: all.")
+    ] = None,
+    env: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Show each run's state, step, loss, time left, cost so far and restarts, and why it waits."""
+    from tunestack.watch.find import Place
+    from tunestack.watch.status import status
+    from tunestack.watch.table import table
+
+    place = Place(Path.cwd(), env)
+    found = place.find(runs) if runs else place.all()
+    with ThreadPoolExecutor(8) as pool:
+        statuses = list(pool.map(status, found))
+    if env and not place.cluster:
+        typer.echo(f"{env} is down; this is what its bucket says.", err=True)
+    if as_json:
+        print(json.dumps([asdict(each) for each in statuses], indent=2))
+    elif statuses:
+        print(table(statuses))
+    else:
+        print(
+            f"{env} has no runs." if env else "There are no runs under runs/; --env looks in an environment."
+        )

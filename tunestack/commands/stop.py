@@ -1,0 +1,18 @@
+"""`tunestack stop`"""
+
+from pathlib import Path
+
+from tunestack.commands.options import EnvironmentName
+from tunestack.commands.run_options import RunNames
+
+
+def stop(runs: RunNames, env: EnvironmentName) -> None:
+    """Let a run's ranks save, and end it. It stays stopped until compute.attempt is raised."""
+    from tunestack.watch.find import Place
+
+    found = Place(Path.cwd(), env).find(runs)
+
+    from tunestack.watch.stop import stop
+
+    for outcome in stop(found):
+        print(outcome)

@@ -1,0 +1,146 @@
+"""What the report says about some runs. `page.html` lays it out, and escapes every value."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
+from tunestack.report.plots import Plot, Point, plot
+from tunestack.watch.find import Found
+from tunestack.watch.record import Record, numbers
+from tunestack.watch.status import status
+from tunestack.watch.table import UNKNOWN, cells, duration
+
+MEASURES = {
+    "loss": "Training loss",
+    "eval_loss": "Held-out loss",
+    "reward": "Reward",
+    "eval_reward": "Held-out reward",
+}
+# Of run.json, what is no setting, or follows from the others.
+NOT_SETTINGS = "format", "run", "recipe", "parameters", "steps"
+ENDS = {
+    EXIT_INTERRUPTED: "interrupted",
+    EXIT_FAILED: "failed",
+    EXIT_BAD_INPUT: "ended for good",
+    None: "lost without notice",
+}
+
+
+def page(runs: Sequence[Found]) -> str:
+    if unreachable := [found.out_of_reach for found in runs if found.out_of_reach]:
+        raise BadInput(*unreachable)
+    records = [found.record for found in runs]
+    ids = [found.id for found in runs]
+    # One run may have been made twice, as on a laptop and on a cluster.
+    names = [str(found.files) if ids.count(found.id) > 1 else found.id for found in runs]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("page.html").render(
+        names=names,
+        summaries=list(enumerate(map(_summary, runs))),
+        plots=list(filter(None, _plots(records))),
+        resumed=[[start.step for start in record.starts[1:]] for record in records],
+        settings=_differences(records),
+        interruptions=[(run, row) for run, record in enumerate(records) for row in _interruptions(record)],
+        samples=_samples(records),
+    )
+
+
+def _summary(found: Found) -> dict[str, str]:
+    record = found.record
+    _, state, step, loss, _, cost, restarts = cells(status(found))
+    held_out = [f"{value:.4f}" for _, value in _series(record, "eval_loss")]
+    tokens, seconds = (sum(line.get(key, 0) for line in record.metrics) for key in ("tokens", "seconds"))
+    return {
+        "State": state,
+        "Steps": step,
+        "Last loss": loss,
+        "Held-out loss": " → ".join(held_out[:1] + held_out[1:][-1:]) or UNKNOWN,
+        "Tokens/s": f"{tokens / seconds:,.0f}" if tokens and seconds else UNKNOWN,
+        "Wall time": duration(sum(start.seconds for start in record.starts)) if record.starts else UNKNOWN,
+        "Restarts": restarts,
+    } | ({"Cost": cost} if found.place.target else {})
+
+
+def _series(record: Record, measure: str) -> list[Point]:
+    before = numbers(record.result).get(f"{measure}_before")
+    points = [(line["step"], line[measure]) for line in record.metrics if measure in line]
+    return points if before is None else [(0, before), *points]
+
+
+def _plots(records: Sequence[Record]) -> Iterator[Plot | None]:
+    def of(measure: str) -> dict[int, list[Point]]:
+        return {run: _series(record, measure) for run, record in enumerate(records)}
+
+    yield from (plot(title, of(measure)) for measure, title in MEASURES.items())
+    speeds = [
+        [
+            (m["step"], m["tokens"] / m["seconds"])
+            for m in record.metrics
+            if "tokens" in m and m.get("seconds")
+        ]
+        for record in records
+    ]
+    yield plot("Tokens a second", dict(enumerate(speeds)), from_zero=True)
+    yield plot("Learning rate", of("learning_rate"), from_zero=True)
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _differences(records: Sequence[Record]) -> dict[str, list[str]]:
+    """Each key's value in each run: the recipe's keys, then what the trainer found or chose."""
+    settings = [
+        dict(_flat(record.description.get("recipe", {})))
+        | dict(_flat({key: value for key, value in record.description.items() if key not in NOT_SETTINGS}))
+        for record in records
+    ]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    rows = {key: [each.get(key, UNKNOWN) for each in settings] for key in keys}
+    # A run that ended before it had described itself differs in nothing that we know of.
+    return {key: row for key, row in rows.items() if len({each.get(key) for each in settings if each}) > 1}
+
+
+def _interruptions(record: Record) -> Iterator[dict[str, str]]:
+    for start, following in zip(record.starts, [*record.starts[1:], None], strict=False):
+        if start.exit_code == 0 or (not following and record.beating):
+            continue
+        ended, what = start.began + start.seconds, ENDS.get(start.exit_code, "failed")
+        if not following and record.ended and record.ended.get("attempt") == start.attempt:
+            what = str(record.ended.get("message", what))
+        yield {
+            "When (UTC)": datetime.fromtimestamp(ended, UTC).strftime("%Y-%m-%d %H:%M:%S"),
+            "What": what,
+            "Had run for": duration(start.seconds),
+            "Paused for": duration(max(0, following.began - ended)) if following else UNKNOWN,
+            "Resumed after step": str(following.step) if following else UNKNOWN,
+        }
+
+
+def _samples(records: Sequence[Record]) -> dict[tuple[str, str], dict[int, dict[str, Any]]]:
+    """By prompt and reference, each run's answers."""
+    grouped: dict[tuple[str, str], dict[int, dict[str, Any]]] = {}
+    for run, record in enumerate(records):
+        samples = (record.result or {}).get("samples")
+        for sample in samples if isinstance(samples, list) else ():
+            if isinstance(sample, dict) and {"prompt", "before", "after"} <= sample.keys():
+                grouped.setdefault((str(sample["prompt"]), str(sample.get("reference", ""))), {})[run] = (
+                    sample
+                )
+    return grouped

@@ -1,0 +1,1 @@
+"""Runs once they have been started: finding them, following them, stopping them, and bringing them home."""

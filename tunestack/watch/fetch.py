@@ -1,0 +1,76 @@
+"""Copies a run's folder from the bucket to this machine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+from trainer.errors import BadInput, Problem
+from tunestack.watch.bucket import BucketFiles, checksum
+from tunestack.watch.files import LocalFiles
+from tunestack.watch.find import Found
+from tunestack.watch.record import Record
+
+RESULT = "result.json"
+
+
+class Fetch:
+    def __init__(self, found: Found, target: Path, *, checkpoints: bool) -> None:
+        """Changes nothing yet."""
+        self.found, self.target = found, target
+        if found.out_of_reach or not isinstance(found.files, BucketFiles):
+            raise BadInput(str(found.out_of_reach))
+        self.files = found.files
+        listed = self.files.checksums()
+        if not listed:
+            raise BadInput(f"{found.id} has written nothing yet; `tunestack status` says why")
+        self.wanted = {n: crc for n, crc in listed.items() if checkpoints or not n.startswith("checkpoints/")}
+        for name in self.wanted:
+            if name.startswith("/") or ".." in PurePosixPath(name).parts:
+                raise BadInput(f"{self.files}{name} has no safe name as a file; rename it in the bucket")
+        if target.exists() and not self._is_an_earlier_copy(listed):
+            message = f"holds something other than a copy of this run of {found.id}; choose another --output"
+            raise BadInput(Problem(message, file=str(target)))
+
+    def _is_an_earlier_copy(self, listed: Mapping[str, bytes]) -> bool:
+        """A run on this machine has the same id and the same path, but starts of its own."""
+        local = Record(LocalFiles(self.target)) if self.target.is_dir() else None
+        if local and local.starts:
+            return {start.began for start in local.starts} <= {s.began for s in self.found.record.starts}
+        names = [name for name in LocalFiles(self.target).sizes() if not name.endswith(".part")]
+        return bool(local) and all(listed.get(name) == checksum(self.target / name) for name in names)
+
+    def run(self) -> None:
+        """The starts come first, to show whose the folder is, and markers after what they vouch for."""
+        names = [name for name, crc in self.wanted.items() if not self._has(name, crc)]
+        print(f"Fetching {len(names)} of the {len(self.wanted)} files of {self.files}", file=sys.stderr)
+        turns = {
+            name: 0
+            if name.startswith("logs/start-")
+            else 3
+            if name == RESULT
+            else 1 + name.endswith("/complete.json")
+            for name in names
+        }
+        with ThreadPoolExecutor(8) as pool:
+            for turn in range(4):
+                list(pool.map(self._download, [name for name in names if turns[name] == turn]))
+        if "ended.json" not in self.wanted:
+            (self.target / "ended.json").unlink(missing_ok=True)
+        if RESULT not in self.wanted:
+            print(f"{self.found.id} isn't finished; this is what it has so far.", file=sys.stderr)
+
+    def _has(self, name: str, crc: bytes) -> bool:
+        return (self.target / name).is_file() and checksum(self.target / name) == crc
+
+    def _download(self, name: str) -> None:
+        path = self.target / name
+        part = path.with_name(f".{path.name}.part")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if self.files.download(name, part):
+                part.replace(path)
+        except OSError as error:
+            raise BadInput(Problem(f"{error.strerror}; choose another --output", file=str(path))) from None

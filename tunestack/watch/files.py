@@ -1,0 +1,43 @@
+"""A run folder's files, wherever they are."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+
+class Files(Protocol):
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """The bytes of each file under `folder`, by its path in the run folder."""
+
+    def read(self, name: str, last: int | None = None) -> bytes:
+        """All of a file, or its `last` bytes. Empty if there is no such file."""
+
+
+@dataclass(frozen=True)
+class LocalFiles:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        files = filter(Path.is_file, (self.path / folder).rglob("*"))
+        return {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files}
+
+    def read(self, name: str, last: int | None = None) -> bytes:
+        try:
+            with (self.path / name).open("rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - last) if last else 0)
+                return file.read()
+        except FileNotFoundError:
+            return b""
+
+
+def is_run_folder(path: Path) -> bool:
+    """A run that fails while it loads its model has logs, but no `run.json`."""
+    return os.path.isfile(path / "run.json") or (  # noqa: PTH113 (Path's raises if the name is too long)
+        os.path.isdir(path) and any(path.glob("logs/start-*.json"))  # noqa: PTH112
+    )

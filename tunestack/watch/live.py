@@ -1,0 +1,204 @@
+"""A run as the cluster has it: its workload, of any kind, and its pods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kubernetes import client
+
+from stacks.workloads.workload import RUN_LABEL, Manifest
+from trainer.launch.options import Options
+from tunestack.deploy.cluster import SUCCEEDED, TIMEOUT, WORKLOADS, Cluster
+
+RUN_ID = "tunestack.dev/run-id"
+RUNTIMES = ("trainer.kubeflow.org", "v1alpha1", "trainingruntimes")
+Resource = tuple[str, str, str]  # group, version, plural
+
+
+@dataclass(frozen=True)
+class Pod:
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
+    def created(self) -> str:
+        return str(self.manifest["metadata"]["creationTimestamp"])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.manifest["metadata"]["labels"])
+
+    @property
+    def status(self) -> Manifest:
+        return dict(self.manifest["status"])
+
+    @property
+    def over(self) -> bool:
+        return self.status["phase"] in ("Succeeded", "Failed")
+
+    @property
+    def containers(self) -> list[Manifest]:
+        """The statuses of ours, without the sidecars that GKE adds."""
+        statuses = self.status.get("initContainerStatuses", []) + self.status.get("containerStatuses", [])
+        return [status for status in statuses if not status["name"].startswith("gke-")]
+
+    @property
+    def leads(self) -> bool:
+        """Whether rank 0's output goes to this pod's log."""
+        arguments = self.manifest["spec"]["containers"][0].get("args", [])
+        index = (
+            self.manifest["metadata"].get("annotations", {}).get("batch.kubernetes.io/job-completion-index")
+        )
+        return "--worker" not in arguments and index in (None, "0")
+
+
+@dataclass
+class Live:
+    cluster: Cluster
+    resource: Resource
+    workload: Manifest
+
+    @property
+    def name(self) -> str:
+        return str(self.workload["metadata"]["name"])
+
+    @property
+    def conditions(self) -> dict[str, Manifest]:
+        """Those that hold, by type."""
+        conditions = self.workload.get("status", {}).get("conditions", [])
+        return {condition["type"]: condition for condition in conditions if condition["status"] == "True"}
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(SUCCEEDED & self.conditions.keys())
+
+    @property
+    def active(self) -> bool:
+        return not self.succeeded and "Failed" not in self.conditions
+
+    @cached_property
+    def pods(self) -> list[Pod]:
+        return pods(self.cluster, self.name)
+
+    @cached_property
+    def options(self) -> Options | None:
+        """What its launcher was told. A run on torchtune has none."""
+        holders = [self.workload]
+        if self.workload["kind"] == "TrainJob":
+            holders = listed(self.cluster, RUNTIMES, f"{RUN_LABEL}={self.name}")
+        for container in _containers(holders):
+            if container.get("args", [""])[0].startswith("--via="):
+                return Options.parse(container["args"])
+        return None
+
+    @property
+    def restarts(self) -> int:
+        """As far as the pods that remain can tell."""
+        leaders = [pod for pod in self.pods if pod.leads]
+        counts = [int(pod.labels.get("jobset.sigs.k8s.io/restart-attempt", 0)) for pod in self.pods]
+        if self.workload["kind"] in ("Job", "MPIJob"):
+            counts.append(len(leaders) - 1 + sum(c["restartCount"] for p in leaders for c in p.containers))
+        return int(max(self.workload.get("status", {}).get("restarts", 0), *counts, 0))
+
+    def delete(self, **options: Any) -> None:
+        """A Job would leave its pods running unless it is told otherwise."""
+        group, version, plural = self.resource
+        with self.cluster.asking(unless=[404]):
+            client.CustomObjectsApi(self.cluster.api).delete_namespaced_custom_object(
+                group,
+                version,
+                self.cluster.target.namespace,
+                plural,
+                self.name,
+                propagation_policy="Background",
+                _request_timeout=TIMEOUT,
+                **options,
+            )
+
+
+def deployed(cluster: Cluster, selector: str = RUN_LABEL) -> dict[str, Live]:
+    """By run id. What an operator made from a workload has the run's label too, and an owner."""
+    found = {}
+    for operator, resource in WORKLOADS.items():
+        used = operator in (None, *cluster.target.environment.operators)
+        for workload in listed(cluster, resource, selector, needed=used):
+            metadata = workload["metadata"]
+            if not metadata.get("ownerReferences") and RUN_ID in metadata.get("annotations", {}):
+                found[metadata["annotations"][RUN_ID]] = Live(cluster, resource, workload)
+    return found
+
+
+def listed(cluster: Cluster, resource: Resource, selector: str, *, needed: bool = True) -> list[Manifest]:
+    """Nothing if the type's operator is missing, or if we may not look and the type isn't `needed`."""
+    group, version, plural = resource
+    with cluster.asking(unless=[404] if needed else [403, 404]):
+        found = client.CustomObjectsApi(cluster.api).list_namespaced_custom_object(
+            group,
+            version,
+            cluster.target.namespace,
+            plural,
+            label_selector=selector,
+            _request_timeout=TIMEOUT,
+        )
+        return list(found["items"])
+    return []
+
+
+def pods(cluster: Cluster, release: str) -> list[Pod]:
+    """Oldest first."""
+    with cluster.asking():
+        found = cluster.core.list_namespaced_pod(
+            cluster.target.namespace,
+            label_selector=f"{RUN_LABEL}={release}",
+            _preload_content=False,
+            _request_timeout=TIMEOUT,
+        ).json()
+    return sorted(map(Pod, found["items"]), key=lambda pod: (pod.created, pod.name))
+
+
+def events(cluster: Cluster) -> list[Manifest]:
+    """The namespace's, oldest first. Nothing if we may not list them."""
+    with cluster.asking(unless=[403]):
+        found = cluster.core.list_namespaced_event(
+            cluster.target.namespace, _preload_content=False, _request_timeout=TIMEOUT
+        ).json()
+        return sorted(found["items"], key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or "")
+    return []
+
+
+def ended_runs(cluster: Cluster) -> dict[str, str]:
+    target = cluster.target
+    with cluster.asking(unless=[404]):
+        found = cluster.core.read_namespaced_config_map(
+            target.ended_runs, target.namespace, _request_timeout=TIMEOUT
+        )
+        return dict(found.data or {})
+    return {}
+
+
+def output(cluster: Cluster, pod: Pod, container: str, **options: Any) -> Iterator[bytes]:
+    """A container's log, line by line. Nothing if its node can't be asked, or it hasn't started."""
+    timeout = (TIMEOUT[0], 24 * 3600 if options.get("follow") else TIMEOUT[1])
+    with cluster.asking(unless=[400, 404, 500, 503]):
+        yield from cluster.core.read_namespaced_pod_log(
+            pod.name,
+            cluster.target.namespace,
+            container=container,
+            _preload_content=False,
+            _request_timeout=timeout,
+            **options,
+        )
+
+
+def _containers(value: Any) -> Iterator[Manifest]:
+    if isinstance(value, dict):
+        yield from value.get("containers", ())
+        value = [item for key, item in value.items() if key != "metadata"]
+    for item in value if isinstance(value, list) else ():
+        yield from _containers(item)

@@ -1,0 +1,150 @@
+"""A run's output: from its pods while it is active, and else from its folder."""
+
+from __future__ import annotations
+
+import queue
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from stacks.errors import CloudError
+from stacks.workloads.workload import RUN_LABEL
+from trainer.errors import BadInput
+from tunestack.watch.files import Files
+from tunestack.watch.find import Found
+from tunestack.watch.record import Record
+from tunestack.watch.status import state
+
+if TYPE_CHECKING:
+    from tunestack.watch.live import Live, Pod
+
+POLL_SECONDS = 1
+_NAME = re.compile(r"logs/attempt-\d+-(?P<began>\d{8}T\d{6}Z)-node-(?P<node>\d+)-")
+
+
+def logs(found: Found, *, follow: bool) -> Iterator[bytes]:
+    """Lines, each led by where it comes from."""
+    record, live, seen = found.record, found.live, False
+    if live and (live.active or not record.logs):
+        # The pods of earlier starts may be gone.
+        since = re.sub("[-:]", "", live.pods[0].created) if live.pods else "9"
+        sources = [_saved(found.files, before=since), _PodLogs(live).lines(follow=follow)]
+    else:
+        sources = [_saved(found.files, follow=follow and not found.place.target)]
+    for source in sources:
+        for line in source:
+            seen = True
+            yield line
+    if seen:
+        return
+    if found.out_of_reach and not (live and live.active):
+        raise BadInput(f"no pod has its output, and {found.out_of_reach}")
+    name, note = state(found)
+    print(f"{found.id} has no output: it is {name}.", note, sep="\n" * bool(note), file=sys.stderr)
+
+
+def _saved(files: Files | None, *, before: str = "9", follow: bool = False) -> Iterator[bytes]:
+    """The files that were begun `before` a time. Each is written again, whole, as it grows."""
+    shown: dict[str, int] = {}
+    while files:
+        record = Record(files)
+        more = follow and record.beating
+        sizes = Record(files).logs  # as they are after that answer, so that the last lines aren't missed
+        for name in sorted(sizes, key=_origin):
+            began, node, _ = _origin(name)
+            if began < before and sizes[name] > shown.get(name, 0):
+                text = files.read(name)[shown.get(name, 0) :]
+                text = text[: text.rfind(b"\n") + 1] if more else text
+                shown[name] = shown.get(name, 0) + len(text)
+                lines = text.removesuffix(b"\n").split(b"\n") if text else []
+                yield from (b"[node-%d] %b\n" % (node, line) for line in lines)
+        if not more:
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _origin(name: str) -> tuple[str, int, str]:
+    parts = _NAME.match(name)
+    return (parts["began"], int(parts["node"]), name) if parts else ("", 0, name)
+
+
+class _PodLogs:
+    """Follows each container in a thread, looks out for new pods, and takes up a stream that broke."""
+
+    def __init__(self, live: Live) -> None:
+        self.live = live
+        self.arrived: queue.Queue[bytes] = queue.Queue(1000)
+        self.latest: dict[tuple[str, str], bytes] = {}  # by pod and container: the last line's time
+        self.readers: dict[tuple[str, str], threading.Thread] = {}
+        self.read_to_the_end: set[tuple[str, str, int]] = set()
+
+    def lines(self, *, follow: bool) -> Iterator[bytes]:
+        if follow:
+            yield from self._follow()
+        for pod in self.live.pods:  # when following, what was written since the streams closed
+            for container in pod.containers:
+                yield from self._read(pod, container["name"], follow=False)
+
+    def _follow(self) -> Iterator[bytes]:
+        from tunestack.watch.waiting import why_waiting
+
+        told = None
+        while self._look_again() or any(reader.is_alive() for reader in self.readers.values()):
+            if self.live.active and not self.readers and (why := why_waiting(self.live)) not in (None, told):
+                print(f"Waiting: {why}", file=sys.stderr)
+                told = why
+            next_look = time.monotonic() + POLL_SECONDS
+            with suppress(queue.Empty):
+                while (left := next_look - time.monotonic()) > 0:
+                    yield self.arrived.get(timeout=left)
+        while not self.arrived.empty():
+            yield self.arrived.get()
+
+    def _look_again(self) -> bool:
+        """Starts readers for the containers that need one. False once the run is over."""
+        from tunestack.deploy.cluster import connect
+        from tunestack.watch.live import Live, deployed
+
+        old, selector = self.live, f"{RUN_LABEL}={self.live.name}"
+        try:
+            cluster, found = old.cluster, deployed(old.cluster, selector)
+        except CloudError:  # A token lasts an hour.
+            cluster = connect(old.cluster.target) or old.cluster
+            found = deployed(cluster, selector)
+        self.live = next(iter(found.values()), Live(cluster, old.resource, old.workload))
+        if not (found and self.live.active):
+            return False
+        for pod in self.live.pods:
+            for container in pod.containers:
+                key = pod.manifest["metadata"]["uid"], container["name"]
+                life, reader = (*key, container["restartCount"]), self.readers.get(key)
+                started = "waiting" not in container["state"] or container.get("lastState")
+                if started and life not in self.read_to_the_end and not (reader and reader.is_alive()):
+                    if "terminated" in container["state"]:
+                        self.read_to_the_end.add(life)
+                    self.readers[key] = threading.Thread(
+                        target=self._pass_on, args=(pod, key[1]), daemon=True
+                    )
+                    self.readers[key].start()
+        return True
+
+    def _pass_on(self, pod: Pod, container: str) -> None:
+        with suppress(CloudError):
+            for line in self._read(pod, container, follow=True):
+                self.arrived.put(line)
+
+    def _read(self, pod: Pod, container: str, *, follow: bool) -> Iterator[bytes]:
+        from tunestack.watch.live import output
+
+        key = pod.manifest["metadata"]["uid"], container
+        source = pod.name.removeprefix(f"{self.live.name}-") + f"/{container}" * (container != "node")
+        shown = self.latest.get(key, b"")
+        for line in output(self.live.cluster, pod, container, follow=follow, timestamps=True):
+            stamp, _, text = line.removesuffix(b"\n").partition(b" ")
+            if stamp > shown:
+                self.latest[key] = stamp
+                yield b"[%b] %b\n" % (source.encode(), text)

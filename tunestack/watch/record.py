@@ -1,0 +1,106 @@
+"""What a run folder says about its run. Any file may be missing, cut off, or written by a script."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from trainer.errors import BadInput, Problem
+from trainer.launch.ledger import SILENCE_SECONDS, Start
+from trainer.variables import FORMAT
+from tunestack.watch.files import Files
+
+RECENT_BYTES = 2**15
+_START = TypeAdapter(Start)
+
+
+@dataclass
+class Record:
+    """Each file is read once. With no `files`, the folder is out of reach, and says nothing."""
+
+    files: Files | None
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        found = self._object("run.json")
+        if found and found.get("format") != FORMAT:
+            message = f"has no run.json in format {FORMAT}; use the tunestack that wrote it"
+            raise BadInput(Problem(message, file=str(self.files)))
+        return found or {}
+
+    @cached_property
+    def result(self) -> dict[str, Any] | None:
+        return self._object("result.json")
+
+    @cached_property
+    def ended(self) -> dict[str, Any] | None:
+        return self._object("ended.json")
+
+    @cached_property
+    def starts(self) -> list[Start]:
+        starts = []
+        for name in sorted(self._logs):
+            if name.startswith("logs/start-"):
+                with suppress(ValidationError):
+                    starts.append(_START.validate_json(self._read(name)))
+        return starts
+
+    @cached_property
+    def logs(self) -> dict[str, int]:
+        """Each file of output, with its size."""
+        return {name: size for name, size in self._logs.items() if name.endswith(".log")}
+
+    @property
+    def run(self) -> str | None:
+        """The id of the run that the folder belongs to."""
+        return self.description.get("run") or next((start.run for start in self.starts), None)
+
+    @property
+    def beating(self) -> bool:
+        """Whether a launcher is still keeping the last start's record."""
+        last = self.starts[-1] if self.starts else None
+        return bool(
+            last and last.exit_code is None and time.time() - last.began - last.seconds < SILENCE_SECONDS
+        )
+
+    @cached_property
+    def metrics(self) -> list[dict[str, float]]:
+        return _steps(self._read("metrics.jsonl"))
+
+    @cached_property
+    def recent_metrics(self) -> list[dict[str, float]]:
+        return _steps(self._read("metrics.jsonl", RECENT_BYTES))
+
+    @cached_property
+    def _logs(self) -> dict[str, int]:
+        return self.files.sizes("logs/") if self.files else {}
+
+    def _read(self, name: str, last: int | None = None) -> bytes:
+        return self.files.read(name, last) if self.files else b""
+
+    def _object(self, name: str) -> dict[str, Any] | None:
+        return _parse(self._read(name))
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    try:
+        content = json.loads(text)
+    except ValueError:
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def numbers(values: dict[str, Any] | None) -> dict[str, float]:
+    return {k: v for k, v in (values or {}).items() if type(v) in (int, float) and math.isfinite(v)}
+
+
+def _steps(text: bytes) -> list[dict[str, float]]:
+    lines = (numbers(_parse(line)) for line in text.splitlines())
+    return [line for line in lines if "step" in line]

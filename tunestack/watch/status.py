@@ -1,0 +1,154 @@
+"""Where a run stands, from its workload, its pods and its folder together."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from stacks.workloads.workload import Workload, release_name
+from trainer.errors import EXIT_FAILED
+from tunestack.watch.find import Found
+from tunestack.watch.record import numbers
+
+if TYPE_CHECKING:
+    from tunestack.watch.live import Live
+
+RECENT_STEPS = 20
+# By the reason in ended.json. `down` writes "finished" for a run whose folder isn't in the bucket.
+ENDINGS = {"stopped": "stopped", "time": "out of time", "finished": "finished", "gone": "ended"}
+AGAIN = "raise compute.attempt to start it again"
+_PROGRESS = re.compile(
+    rb"step (\d+)/(\d+)  loss (-?[\d.]+) .* (?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left$", re.MULTILINE
+)
+
+
+@dataclass
+class Status:
+    """None stands for unknown."""
+
+    run: str
+    state: str
+    note: str = ""
+    """Why it waits or why it ended: our words, and on further lines the cluster's own."""
+    step: int | None = None
+    steps: int | None = None
+    loss: float | None = None
+    seconds_left: float | None = None
+    usd: float | None = None
+    restarts: int | None = None
+
+
+def status(found: Found) -> Status:
+    record, live = found.record, found.live
+    now = Status(found.id, *state(found), usd=_usd(found))
+    if record.starts:
+        now.restarts = len(record.starts) - 1
+    elif live:
+        now.restarts = live.restarts
+    if recent := record.recent_metrics[-RECENT_STEPS:]:
+        now.step, now.loss = int(recent[-1]["step"]), recent[-1].get("loss")
+        now.steps = int((numbers(record.description) | numbers(record.result)).get("steps", 0)) or None
+        if now.steps and (seconds := [line["seconds"] for line in recent if "seconds" in line]):
+            now.seconds_left = max(0, now.steps - now.step) * sum(seconds) / len(seconds)
+    elif live and found.out_of_reach:
+        _progress_from_log(live, now)
+    if now.state != "running":
+        now.seconds_left = None
+    elif now.seconds_left and live and live.options:
+        used = sum(start.seconds for start in record.starts if start.attempt == live.options.attempt)
+        if used + now.seconds_left > live.options.max_hours * 3600:
+            now.note = f"at this speed, compute.max_hours ({live.options.max_hours:g}) will end it unfinished"
+    return now
+
+
+def attempt(found: Found) -> int:
+    """The one that is deployed, or else that would be."""
+    if found.live and found.live.options:
+        return found.live.options.attempt
+    if found.run and found.place.target:
+        return found.run.experiment.compute.attempt
+    attempts = [start.attempt for start in found.record.starts]
+    return max([*attempts, int(numbers(found.record.ended).get("attempt", 1))])
+
+
+def state(found: Found) -> tuple[str, str]:
+    """The state, and a note on it."""
+    record, live, target = found.record, found.live, found.place.target
+    if record.result is not None or (live and live.succeeded):
+        return "finished", ""
+    ended = record.ended if record.ended and record.ended.get("attempt") == attempt(found) else None
+    if live and live.active:
+        from tunestack.watch.waiting import why_waiting
+
+        if ended:
+            return "stopping", str(ended.get("message", ""))
+        return ("waiting", why) if (why := why_waiting(live)) else ("running", "")
+    if ended:
+        name = ENDINGS.get(str(ended.get("reason")), "failed")
+        again = f"; {AGAIN}" if target else ""
+        return name, "" if name == "finished" else f"{ended.get('message', name)}{again}"
+    if live:
+        return "failed", _failure(live)
+    if noted := _noted(found):
+        return noted
+    if record.beating and not found.place.cluster:
+        return "running", ""
+    resume = "`tunestack up` resumes it" if target else "`tunestack run` resumes it"
+    if record.starts and record.starts[-1].exit_code == EXIT_FAILED:
+        return "failed", "its last start failed; `tunestack logs` shows why"
+    if record.starts or record.description:
+        return "interrupted", resume if found.run else ""
+    return "not deployed" if found.place.ask_cluster else "not started", ""
+
+
+def _failure(live: Live) -> str:
+    """A workload's condition says that a pod failed, and only the pod says why."""
+    lines = [f"its {live.workload['kind']} failed; {AGAIN}", live.conditions["Failed"].get("message", "")]
+    for pod in reversed(live.pods):
+        if pod.status.get("reason"):
+            return "\n".join([*lines, f"{pod.status['reason']}: {pod.status.get('message', '')}"])
+        for container in pod.containers:
+            end = container["state"].get("terminated") or container.get("lastState", {}).get("terminated", {})
+            if end.get("reason") == "OOMKilled":
+                return "\n".join([*lines, "A pod ran out of host memory."])
+            if errors := re.findall(r"^error: .*", end.get("message", ""), re.MULTILINE):
+                return "\n".join([*lines, *errors])
+    return "\n".join(lines)
+
+
+def _noted(found: Found) -> tuple[str, str] | None:
+    """On an existing cluster, what `stop` or `down` noted in place of ended.json."""
+    notes, number = found.place.notes, str(attempt(found))
+    release = release_name(found.run) if found.run else ""
+    if notes.get(f"{release}.stopped") == number:
+        return "stopped", AGAIN
+    if notes.get(release) == number:
+        return "ended", "it was over when the environment was taken down; its folder says how"
+    return None
+
+
+def _usd(found: Found) -> float | None:
+    """Whole nodes, for as long as the launcher ran, on the pool that the experiment names now."""
+    target, starts = found.place.target, found.record.starts
+    if not (target and starts and found.siblings):
+        return None
+    workload = Workload(target, found.siblings[0])
+    if workload.pool not in target.environment.pools or (price := workload.node.usd_per_hour) is None:
+        return None
+    nodes = found.live.options.nodes if found.live and found.live.options else workload.compute.nodes
+    return round(sum(start.seconds for start in starts) / 3600 * nodes * price, 4)
+
+
+def _progress_from_log(live: Live, now: Status) -> None:
+    from tunestack.watch.live import output
+
+    for pod in reversed(live.pods):
+        tail = b"".join(output(live.cluster, pod, "node", tail_lines=200)) if pod.leads else b""
+        if lines := _PROGRESS.findall(tail):
+            step, steps, loss, *left = lines[-1]
+            now.step, now.steps, now.loss = int(step), int(steps), float(loss)
+            now.seconds_left = sum(
+                int(n or 0) * unit for n, unit in zip(left, (86400, 3600, 60, 1), strict=True)
+            )
+            return

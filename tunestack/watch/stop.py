@@ -1,0 +1,70 @@
+"""Ends a run's attempt: its ranks save, and no deploy starts it again until `compute.attempt` is raised."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from stacks.errors import CloudError
+from trainer.launch.options import GRACE_SECONDS
+from tunestack.watch.find import Found
+from tunestack.watch.live import Live, pods
+from tunestack.watch.status import AGAIN, attempt, state
+
+PATIENCE_SECONDS = GRACE_SECONDS + 60
+
+
+def stop(runs: Sequence[Found]) -> Iterator[str]:
+    """What became of each. All are told to stop before any is waited for."""
+    stopped = []
+    for found in runs:
+        name, live = state(found)[0], found.live
+        # Between `down` and `up` a run has no workload, but it would get one.
+        if (live and live.active) or name == "interrupted":
+            if live:
+                live.delete(dry_run="All")  # A run that we may not delete must not be marked as stopped.
+            _note(found)
+            if live:
+                live.delete()  # Suspending wouldn't do: Kueue would resume it.
+            stopped.append(found)
+        else:
+            yield f"{found.id} is left as it is: {name}."
+    for found in stopped:
+        if found.live:
+            print(f"Waiting up to {GRACE_SECONDS} s for the ranks of {found.id} to save", file=sys.stderr)
+            _wait(found.live)
+        yield f"{found.id} is stopped{_checkpoint(found)}; {AGAIN}."
+
+
+def _note(found: Found) -> None:
+    """Where a deploy looks. It comes first, so that no restart can slip in."""
+    place, number = found.place, attempt(found)
+    if place.bucket:
+        note = {"attempt": number, "reason": "stopped", "message": "it was stopped with `tunestack stop`"}
+        place.bucket.folder(found.id).write("ended.json", json.dumps(note, indent=2).encode() + b"\n")
+    else:
+        assert place.cluster and found.live, "without a bucket, only a workload shows that a run has begun"
+        data = dict.fromkeys((found.live.name, f"{found.live.name}.stopped"), str(number))
+        place.cluster.merge("config_map", place.cluster.target.ended_runs, {"data": data})
+
+
+def _wait(live: Live) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while left := [pod.name for pod in pods(live.cluster, live.name) if not pod.over]:
+        if time.monotonic() > deadline:
+            fix = "check its node with `kubectl describe pod`"
+            raise CloudError(f"the run is marked as stopped, but the pod {left[0]} is still there; {fix}")
+        time.sleep(0.5)
+
+
+def _checkpoint(found: Found) -> str:
+    if not found.files or found.out_of_reach:
+        return ""
+    markers = (
+        re.fullmatch(r"checkpoints/step-(\d+)/complete.json", n) for n in found.files.sizes("checkpoints/")
+    )
+    steps = [int(marker[1]) for marker in markers if marker]
+    return f", with a checkpoint after step {max(steps)}" if steps else ", with no checkpoint"

@@ -1,0 +1,111 @@
+"""Why a run isn't training yet, in plain words, from what the cluster's controllers have said."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from stacks.workloads.workload import Manifest
+from tunestack.watch.live import Live, Pod, events, listed
+
+QUEUE = ("kueue.x-k8s.io", "v1beta2", "workloads")
+# What is said, as `REASON: MESSAGE`, and what that means. The first row that matches anything wins.
+CAUSES = {
+    r"FailedScaleUp: .*quota": "quota: the project has too little for this pool's machines; raise it under "
+    "IAM & Admin > Quotas, or choose another pool",
+    r"FailedScaleUp: .*(out of resources|exhausted|stockout)": "no capacity: Google has none of these "
+    "machines free now, and GKE keeps trying; wait, or choose other zones or another capacity",
+    r"FailedScaleUp|backoff after failed scale-up": "no capacity: GKE failed to add a node, and will try "
+    "again; if that goes on, check the project's quota",
+    r"exceeded quota|failed quota": "quota: the namespace's ResourceQuota has no room for its pods; "
+    "wait for other runs, or raise it",
+    r"FailedCreate|CreationFailed|ValidationError": "the cluster refuses its pods; see to what it names",
+    r"insufficient (unused )?quota": "quota: Kueue holds it until the pool has room; wait for other runs, "
+    "or raise the pool's max_nodes",
+    r"^Queued": "Kueue holds it until it has its nodes",
+    r"^Suspended": "it is suspended, and no queue holds it; check that Kueue is running, or resume it",
+    r"ErrImagePull|ImagePullBackOff|InvalidImageName": "image: it can't be pulled; check its name, and that "
+    "the nodes may read its registry",
+    r'(FailedMount|ConfigError): .*(volume "secrets"|secret "|in Secret )': "secret: one has no value, or "
+    "can't be read; run `tunestack secret set NAME --env {env}`",
+    r"FailedMount|persistentvolumeclaim": "storage: a volume can't be mounted; check that the bucket or "
+    "claim exists, and that the pod may use it",
+    r"max node group size reached": "no capacity: the pool is at its max_nodes; wait for other runs, "
+    "or raise it",
+    r"TriggeredScaleUp": "a node is being added, which takes some minutes",
+    r"Unschedulable": "no capacity: no node of the pool has room for it; wait for other runs, or add nodes",
+    r"CrashLoopBackOff": "it failed, and will be started again; `tunestack logs` shows why",
+    r"^Pulling": "its image is being pulled",
+}
+_OF_THE_SCHEDULER = re.compile("Schedul|ScaleUp")
+
+
+def why_waiting(live: Live) -> str | None:
+    """None if all of its pods are running."""
+    current = [pod for pod in live.pods if not pod.over]
+    held = [pod for pod in current if _held(pod)]
+    spec = live.workload["spec"]
+    if spec.get("runPolicy", spec).get("suspend"):
+        said, otherwise = _of_the_queue(live), ""
+    elif held:
+        happened = events(live.cluster)
+        said, otherwise = [text for pod in held for text in _of_pod(pod, happened)], "its pods are starting"
+    elif not current or len(current) < _pods_needed(live):
+        if any(pod.status["phase"] == "Succeeded" for pod in live.pods):
+            return None
+        said, otherwise = _of_controllers(live), "its controller has yet to make its pods"
+    else:
+        return None
+    for pattern, words in CAUSES.items():
+        for text in said:
+            if re.search(pattern, text, re.IGNORECASE | re.DOTALL):
+                return f"{words.format(env=live.cluster.target.name)}\n{text}"
+    return "\n".join([otherwise, *said[:1]])
+
+
+def _held(pod: Pod) -> bool:
+    return pod.status["phase"] == "Pending" or any("waiting" in c["state"] for c in pod.containers)
+
+
+def _pods_needed(live: Live) -> int:
+    return live.options.nodes + live.options.mpi if live.options else 1
+
+
+def _said(fact: Manifest) -> str:
+    return ": ".join(fact[key] for key in ("reason", "message") if fact.get(key))
+
+
+def _of_pod(pod: Pod, happened: Sequence[Manifest]) -> list[str]:
+    """Events stay for an hour after their cause has gone, so only those of the pod's present stage count."""
+    own = [e for e in reversed(happened) if e["involvedObject"].get("uid") == pod.manifest["metadata"]["uid"]]
+    if not pod.manifest["spec"].get("nodeName"):
+        unmet = [c for c in pod.status.get("conditions", []) if c["status"] == "False"]
+        return [*map(_said, own), *map(_said, unmet)]
+    latest = [event for event in own if not _OF_THE_SCHEDULER.search(event.get("reason", ""))][:1]
+    waiting = [c["state"]["waiting"] for c in pod.containers if "waiting" in c["state"]]
+    return [*map(_said, waiting), *map(_said, latest)]
+
+
+def _of_controllers(live: Live) -> list[str]:
+    """The Jobs that an operator makes have names that begin with the workload's."""
+    since = live.workload["metadata"]["creationTimestamp"]
+    return [
+        _said(event)
+        for event in reversed(events(live.cluster))
+        if event.get("type") == "Warning"
+        and event["involvedObject"]["kind"] != "Pod"
+        and event["involvedObject"]["name"].startswith(live.name)
+        and (event.get("lastTimestamp") or event.get("eventTime") or since) >= since
+    ]
+
+
+def _of_the_queue(live: Live) -> list[str]:
+    selector = f"kueue.x-k8s.io/job-uid={live.workload['metadata']['uid']}"
+    for queued in listed(live.cluster, QUEUE, selector, needed=False):
+        status = queued.get("status", {})
+        unmet = [
+            c for c in status.get("conditions", []) if (c["type"], c["status"]) == ("QuotaReserved", "False")
+        ]
+        unmet += [check for check in status.get("admissionChecks", []) if check["state"] != "Ready"]
+        return [f"Queued: {fact['message']}" for fact in unmet if fact.get("message")] or ["Queued"]
+    return ["Suspended"]
