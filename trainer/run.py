@@ -58,6 +58,7 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     description = {
         "run": os.environ.get(variables.RUN),
         "recipe": recipe.model_dump(mode="json"),
+        "steps": steps,
         "model_revision": origin.source.revision,
         "data_fingerprint": data.fingerprint,
         "versions": {library: version(library) for library in LIBRARIES},

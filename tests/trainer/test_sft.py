@@ -90,6 +90,7 @@ def test_plain_peft_loads_the_adapter_that_was_trained(run, data):
 
 def test_metrics_hold_each_step_and_an_evaluation_for_each_epoch(run, data):
     assert run.column("step") == list(range(1, 11))
+    assert run.json("run.json")["steps"] == 10
     assert [line["step"] for line in run.metrics if "eval_loss" in line] == [5, 10]
     assert run.metrics[0]["tokens"] == sum(map(len, data.train[:4]["input_ids"]))
     assert max(run.column("learning_rate")) == pytest.approx(1e-2)
