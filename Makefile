@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test quick lint conformance frameworks gpu-test install lock
+.PHONY: demo test quick lint conformance frameworks install-test gpu-test install lock
 
 # A real Terraform plan of the example environment, then a real fine-tune on this machine.
 demo: install
@@ -15,7 +15,7 @@ test: lint
 
 # The tests that start no Terraform, API server or training.
 quick: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow and not conformance and not frameworks and not gpu'
+	$(BIN)/pytest -m 'not slow and not conformance and not frameworks and not install and not gpu'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -30,6 +30,10 @@ conformance: $(INSTALLED)
 # JAX, MLX and torchtune, each in a Python environment of its own.
 frameworks: $(INSTALLED)
 	$(BIN)/pytest -m frameworks
+
+# From a wheel and from a git URL, into fresh environments.
+install-test: $(INSTALLED)
+	$(BIN)/pytest -m install
 
 gpu-test: $(INSTALLED)
 	$(BIN)/pytest -m gpu

@@ -44,7 +44,7 @@ from torchtune.config._utils import _merge_yaml_and_cli_args
 
 class Tokenizer:
     def __call__(self, sample):
-        return {"tokens": [message.text_content for message in sample["messages"]], "mask": [False, False]}
+        return {"tokens": [len(turn.text_content) for turn in sample["messages"]], "mask": [False, False]}
 
 for command in json.load(sys.stdin):
     parsed = TuneCLIParser()._parser.parse_args(command[1:])
@@ -52,7 +52,8 @@ for command in json.load(sys.stdin):
     _, name, *overrides = parsed.recipe_args
     (file,) = [found.file_path for found in recipe.configs if found.name == name]
     path = Path(torchtune.__file__).parents[1] / "recipes/configs" / file
-    settings = _merge_yaml_and_cli_args(*TuneRecipeArgumentParser().parse_known_args(["--config", str(path), *overrides]))
+    given = TuneRecipeArgumentParser().parse_known_args(["--config", str(path), *overrides])
+    settings = _merge_yaml_and_cli_args(*given)
     config.validate(settings)
     source = (path.parents[2] / recipe.file_path).read_text()
     unread = [key for key in {item.split("=")[0].split(".")[0] for item in overrides} if key not in source]
@@ -98,7 +99,7 @@ def test_torchtune_accepts_what_we_render(workspace):
             here = f"dataset.data_files={workspace.root}/data/rows.jsonl"
             commands.append([here if word.startswith("dataset.data_files=") else word for word in command])
             output = f"/mnt/bucket/runs/{workspace.load().id}/torchtune"
-            found = {"lr": 1e-5, "output": output, "unread": [], "row": ["Say hello.", "Hello."]}
+            found = {"lr": 1e-5, "output": output, "unread": [], "row": [len("Say hello."), len("Hello.")]}
             expected.append(found | {"ranks": [16] if method == "lora" else []})
     offline = {"HF_HUB_OFFLINE": "1", "HOME": str(workspace.root), "PATH": "/usr/bin:/bin"}
     done = subprocess.run(

@@ -26,6 +26,7 @@ class Compute(Execution):
     pool: Text | None = None
     """One of the environment's pools. It may be left out if there is only one."""
     nodes: Annotated[PositiveInt, Field(le=1000)] = 1
+    """How many of the pool's nodes the run takes."""
     kind: Kind | None = None
     """Omitted: trainjob if a runtime is set, else jobset if its operator is there, else job."""
     processes_per_node: Annotated[PositiveInt, Field(le=256)] | None = None
@@ -39,6 +40,7 @@ class Compute(Execution):
     attempt: PositiveInt = 1
     """Raise it to start a failed, stopped or timed-out run again."""
     mpi: Literal["openmpi", "intel"] = "openmpi"
+    """What starts an mpijob's ranks."""
     runtime: Literal["torch", "deepspeed", "jax", "mlx", "torchtune"] = "torch"
     """The Kubeflow Trainer runtime of a trainjob."""
     storage: Literal["bucket", "nfs"] = "bucket"
@@ -55,6 +57,7 @@ class Experiment(Settings):
     data: Data | None = None
     compute: Compute = Compute()
     env_vars: dict[str, str] = Field(default_factory=dict)
+    """Variables for every rank. They are stored in Terraform's state, so keep secrets out."""
     sweep: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
     """Dotted keys, each with a list of values: there is a run for each combination."""
     script: Text | None = None

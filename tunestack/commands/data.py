@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from tunestack.commands.extra import require_train_extra
 from tunestack.commands.options import ExperimentName, Overrides
 
 
@@ -29,6 +30,7 @@ def data(
     run, *swept = Workspace(Path.cwd()).experiment(experiment, overrides or ())
     if run.recipe is None:
         raise BadInput(f"{experiment} has no model and data to show; its script reads its own")
+    require_train_extra()
     if swept:
         settings = ", ".join(f"{key}={value}" for key, value in run.swept.items())
         print(f"Showing the sweep's first run ({settings}); choose another with --set.", file=sys.stderr)

@@ -1,6 +1,5 @@
 """`tunestack run`"""
 
-import importlib.util
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from stacks.config.workspace import Workspace
 from stacks.workloads.target import Target
 from trainer.errors import EXIT_INTERRUPTED, BadInput
+from tunestack.commands.extra import require_train_extra
 from tunestack.commands.options import ExperimentName, Overrides
 from tunestack.local.paths import run_folder
 from tunestack.local.rehearsal import rehearse
@@ -37,8 +37,8 @@ def run(
         settings = each.experiment
         if settings.compute.runtime == "torchtune":
             raise BadInput("torchtune runs only on a cluster; to try the experiment here, use runtime: torch")
-        if settings.uses_trainer and not importlib.util.find_spec("trl"):
-            raise BadInput("training needs the `train` extra; install tunestack as tunestack[train]")
+        if settings.uses_trainer:
+            require_train_extra()
         if python and settings.uses_trainer:
             raise BadInput("--python is for an experiment with a script; leave it out")
     interpreter = shutil.which(python) if python else sys.executable

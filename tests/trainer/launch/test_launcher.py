@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -158,3 +159,15 @@ def test_the_program_gets_secrets_the_driver_and_its_share_of_the_cores(pod, mon
     seen = json.loads((pod.root / "seen").read_text())
     assert (seen["HF_TOKEN"], seen["OMP_NUM_THREADS"]) == ("hf_secret", "6")
     assert seen["LD_LIBRARY_PATH"].endswith("/usr/local/nvidia/lib64")
+
+
+@pytest.mark.slow
+def test_the_other_nodes_wait_for_a_node_zero_that_starts_last(pod):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+        second = pod.start("pass", "--nodes=2", JOB_COMPLETION_INDEX="1", **master)
+        listener.settimeout(200)
+        listener.accept()[0].close()  # Its first try has come, and failed.
+    assert pod.run("pass", "--nodes=2", JOB_COMPLETION_INDEX="0", **master) == 0
+    assert (second.wait(200), pod.starts) == (0, 2)
+    assert (pod.output / "result.json").exists()

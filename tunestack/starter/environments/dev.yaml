@@ -1,0 +1,7 @@
+# yaml-language-server: $schema=../schemas/environment.json
+project: your-project-id
+region: us-central1
+# state_bucket: your-project-id-tfstate   # Terraform's state. A team, and the workflows, need it.
+pools:   # They scale from zero.
+  l4: {gpu: l4, gpus_per_node: 1, max_nodes: 2, capacity: spot}
+# secrets: [HF_TOKEN]   # for gated models
