@@ -36,7 +36,7 @@ def assert_has_the_runs_loss(folder, run, recipe, cache, tolerance=1e-4):
 def test_the_merged_model_has_the_adapters_loss(run, recipe, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(run.folder.parents[2])
     merge("first/abc")
-    assert capsys.readouterr().out == "runs/first/abc/merged\n"
+    assert capsys.readouterr().out.endswith("runs/first/abc/merged\n")
     assert_has_the_runs_loss(run.folder / "merged", run, recipe, tmp_path)
     with pytest.raises(BadInput, match="exists already"):
         merge("first/abc")
@@ -69,7 +69,7 @@ def test_a_merge_that_loses_the_adapter_writes_nothing(run, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("removed", "message"),
     [
-        ("run.json", "no run folder"),
+        ("run.json", "there is no run"),
         ("result.json", "no finished"),
         ("model/adapter_config.json", "no adapter"),
     ],

@@ -36,6 +36,6 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
         def keep_labelled(_module: object, _inputs: object, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state[:, :-1][labelled][None]
 
-        language_model = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        language_model: Any = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
         with language_model.base_model.register_forward_hook(keep_labelled):
             return super().compute_loss(model, {**inputs, "shift_labels": targets[labelled][None]})

@@ -7,17 +7,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from stacks.config.workspace import Workspace
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder
-from tunestack.local.paths import run_folder
+from tunestack.commands.run_options import RunName
+from tunestack.watch.find import local_folders
 
 
 def merge(
-    run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run folder, NAME/HASH, or an experiment's name.")
-    ],
+    run: RunName,
     output: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder; omitted: merged/ in the run folder.")
     ] = None,
@@ -29,7 +27,7 @@ def merge(
     ] = None,
 ) -> None:
     """Fold a run's adapter into its base model, check the result, and print its path."""
-    folders = [RunFolder(path) for path in _folders(run)]
+    folders = [RunFolder(path) for path in local_folders(run)]
     targets = [output or folder.path / "merged" for folder in folders]
     problems = [problem for pair in zip(folders, targets, strict=True) if (problem := _problem(*pair))]
     if output and len(folders) > 1:
@@ -47,15 +45,6 @@ def merge(
         error = merge_adapter(folder.model, recipe, precision or found["precision"], target, base)
         print(f"The merged model's logits are within {error:.1e} of the adapter's.", file=sys.stderr)
         print(target)
-
-
-def _folders(run: str) -> list[Path]:
-    for path in Path(run), Path("runs", run):
-        if (path / "run.json").is_file():
-            return [path]
-    if "/" in run and not Path(run).is_file():
-        raise BadInput(Problem("is no run folder here or under runs/; it has no run.json", file=run))
-    return [run_folder(each) for each in Workspace(Path.cwd()).experiment(run, (), None)]
 
 
 def _problem(folder: RunFolder, target: Path) -> Problem | None:
