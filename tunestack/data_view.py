@@ -12,7 +12,7 @@ from rich.text import Text
 
 from trainer.data import Prepared, sample
 from trainer.data.encoding import IGNORED
-from trainer.data.rows import Row
+from trainer.records.rows import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,4 +1,4 @@
-"""From the user's files to the rows that a trainer takes: files -> records -> examples -> tokens."""
+"""From examples to the rows of tokens that a trainer takes."""
 
 from trainer.data.prepared import Counts, Prepared, prepare
 from trainer.data.samples import Sample, sample

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from trainer.chat import ChatTemplate, Message, Refused, built_in, shared_length
 from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
-from trainer.data.rows import BrokenRow, DroppedRow, Row, column_name
-from trainer.data.shapes import Example
+from trainer.records.rows import BrokenRow, DroppedRow, Row, column_name
+from trainer.records.shapes import Example
 from trainer.tokenizer import adds_bos, stop_token_ids
 
 if TYPE_CHECKING:

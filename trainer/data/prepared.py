@@ -15,10 +15,10 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from trainer.data.encoding import Encoder, has_stand_in_template
-from trainer.data.files import DataFile, data_files
 from trainer.data.writing import Counts, RowWriter
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe
+from trainer.records.files import DataFile, data_files
 from trainer.sources import scratch
 
 if TYPE_CHECKING:
@@ -98,7 +98,8 @@ def _files(recipe: Recipe) -> dict[str, list[DataFile]]:
 
 def _cache_key(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, files: dict[str, list[DataFile]]) -> str:
     package = Path(__file__).parents[1]
-    code = [path.read_bytes() for name in ("chat", "data") for path in sorted((package / name).glob("*.py"))]
+    folders = "chat", "data", "records"
+    code = [path.read_bytes() for name in folders for path in sorted((package / name).glob("*.py"))]
     states = [(key, file, file.path.stat()) for key, each in files.items() for file in each]
     parts = (
         code,

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from trainer.data.encoding import IGNORED
-from trainer.data.rows import Row
+from trainer.records.rows import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -14,11 +14,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from trainer.data.encoding import PROMPT_TOO_LONG, Encoder
-from trainer.data.files import DataFile
-from trainer.data.rows import BrokenRow, DroppedRow, Row
-from trainer.data.shapes import Example, Shapes
 from trainer.errors import Problem, suggest
 from trainer.recipe import Recipe
+from trainer.records.files import DataFile
+from trainer.records.rows import BrokenRow, DroppedRow, Row
+from trainer.records.shapes import Example, Shapes
 
 IDS = pa.list_(pa.int32())
 SCHEMAS = {

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.fixtures.rows import json_lines
-from trainer.data import json_records
-from trainer.data.rows import MAX_ROW_CHARACTERS
 from trainer.errors import BadInput
+from trainer.records import json_records
+from trainer.records.rows import MAX_ROW_CHARACTERS
 
 PAIRS = [
     ("Bond's number?", "007"),

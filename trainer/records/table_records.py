@@ -6,8 +6,8 @@ import csv
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from trainer.data.lines import Record, TextFile, Unreadable
-from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, keys_found
+from trainer.records.lines import Record, TextFile, Unreadable
+from trainer.records.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, keys_found
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 20

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from trainer.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row
+from trainer.records.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row
 
 Record = tuple[int, Row | BrokenRow]  # with its line
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")

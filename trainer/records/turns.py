@@ -5,8 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from trainer.chat import Message, to_json
-from trainer.data.json_records import Number, parse
-from trainer.data.rows import MAX_ROW_CHARACTERS, MAX_TURNS, TOO_LONG, BrokenRow, Row, column_name, keys_found
+from trainer.records.json_records import Number, parse
+from trainer.records.rows import (
+    MAX_ROW_CHARACTERS,
+    MAX_TURNS,
+    TOO_LONG,
+    BrokenRow,
+    Row,
+    column_name,
+    keys_found,
+)
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

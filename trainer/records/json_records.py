@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, Self
 
-from trainer.data.lines import Record, TextFile, Unreadable
-from trainer.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BrokenRow, Row
+from trainer.records.lines import Record, TextFile, Unreadable
+from trainer.records.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BrokenRow, Row
 
 CHUNK = 2**20
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")

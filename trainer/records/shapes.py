@@ -9,9 +9,9 @@ from itertools import product
 from typing import Any, Literal
 
 from trainer.chat import Message, shared_length
-from trainer.data.rows import BrokenRow, Row, column_name, keys_found
-from trainer.data.turns import as_list, as_text, as_tools, as_turns, is_turns, turn
 from trainer.recipe.data import Columns
+from trainer.records.rows import BrokenRow, Row, column_name, keys_found
+from trainer.records.turns import as_list, as_text, as_tools, as_turns, is_turns, turn
 
 # Each part of a row, and the names that its column usually has. The first one present is taken.
 USUAL = {

@@ -12,11 +12,11 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainer.data.json_records import json_records
-from trainer.data.lines import Record, TextFile, Unreadable
-from trainer.data.table_records import table_records
 from trainer.data_files import FORMATS, format_of, is_data_file, split_files
 from trainer.errors import BadInput, Problem
+from trainer.records.json_records import json_records
+from trainer.records.lines import Record, TextFile, Unreadable
+from trainer.records.table_records import table_records
 from trainer.sources import local_path
 
 KNOWN = f"{', '.join(FORMATS)}, each also as .gz"
