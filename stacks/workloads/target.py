@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from stacks.config.environment import Environment
 from stacks.image import image_tag
 
+IN_CLUSTER = ("operators", "workloads")  # the stacks that deploy into the cluster
 ENVIRONMENT_LABEL = "tunestack.dev/environment"  # on the Kubernetes objects that Terraform holds itself
 
 
@@ -30,7 +31,7 @@ class Target:
     @property
     def stacks(self) -> tuple[str, ...]:
         """The environment's stacks, less their `<env>-` prefix, in the order of a deploy."""
-        return ("base", "cluster", "operators", "workloads") if self.on_gke else ("operators", "workloads")
+        return ("base", "cluster", *IN_CLUSTER) if self.on_gke else IN_CLUSTER
 
     @property
     def project(self) -> str:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from stacks.workloads.target import Target
+from stacks.workloads.target import IN_CLUSTER, Target
 from trainer.errors import BadInput, Problem
 from tunestack.deploy import kept, leftovers, runs, state
 from tunestack.deploy.cluster import Cluster
@@ -14,7 +14,6 @@ from tunestack.deploy.prompts import answer, confirm
 from tunestack.deploy.terraform import Stack, synthesized
 from tunestack.deploy.up import standing_cluster
 
-IN_CLUSTER = ("workloads", "operators")
 # For each type that Google protects: the attribute, and its value while it does.
 PROTECTIONS = {
     "google_container_cluster": ("deletion_protection", True),

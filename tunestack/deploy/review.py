@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from stacks.purpose import Lookup
-from stacks.workloads.target import Target
+from stacks.workloads.target import IN_CLUSTER, Target
 from tunestack.deploy.runs import Deployed
 from tunestack.deploy.terraform import Plan, Stack
 
@@ -16,14 +17,16 @@ ACTIONS = ("create", "update", "replace", "delete")
 
 def plan_all(stacks: Mapping[str, Stack], *, new: bool) -> dict[str, Plan]:
     """With `new`, nothing is looked up. What `base` holds never is: its plan may be about to add it."""
-    plans: dict[str, Plan] = {}
-    for part, stack in stacks.items():
-        print(f"Planning {stack.name}", file=sys.stderr)
+    lookups: list[Lookup] = [] if new else ["cluster"]
+
+    def plan(part: str) -> Plan:
+        sys.stderr.write(f"Planning {stacks[part].name}\n")
         # With no cluster, what the state says is inside it can't be refreshed.
-        options = ["-refresh=false"] if new and part in ("operators", "workloads") else []
-        lookups: list[Lookup] = [] if new else ["cluster"]
-        plans[part] = stack.plan(*options, lookups=lookups)
-    return plans
+        options = ["-refresh=false"] if new and part in IN_CLUSTER else []
+        return stacks[part].plan(*options, lookups=lookups)
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(stacks, pool.map(plan, stacks), strict=True))
 
 
 def summary(

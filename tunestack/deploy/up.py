@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from stacks.workloads.target import Target
+from stacks.workloads.target import IN_CLUSTER, Target
 from trainer.errors import BadInput
 from tunestack.deploy import leftovers, review, runs, secrets, state
 from tunestack.deploy.cluster import Cluster, connect
@@ -61,7 +61,7 @@ def standing_cluster(target: Target, stacks: Mapping[str, Stack]) -> Cluster | N
 
 
 def _apply(target: Target, part: str, stack: Stack, plan: Plan) -> None:
-    cluster = connect(target) if part in ("operators", "workloads") else None
+    cluster = connect(target) if part in IN_CLUSTER else None
     if cluster and leftovers.adopt(cluster, stack, plan):
         plan = stack.plan()
     if plan.changes:
