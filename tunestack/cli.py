@@ -11,6 +11,7 @@ from stacks.toolchain import InstallFailed
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput
 from tunestack.commands.cdktf import PASS_THROUGH, cdktf
 from tunestack.commands.check import check
+from tunestack.commands.ci import ci
 from tunestack.commands.data import data
 from tunestack.commands.down import down
 from tunestack.commands.fetch import fetch
@@ -34,7 +35,7 @@ app = typer.Typer(
 )
 for command in (
     *(init, check, data, render, run, plan, up, down),
-    *(status, logs, stop, fetch, report, merge, import_),
+    *(status, logs, stop, fetch, report, merge, import_, ci),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(secret, name="secret")

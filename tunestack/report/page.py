@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
-from tunestack.report.plots import Plot, Point, plot
+from tunestack.report.plots import Plot, Point, plot, stretches
 from tunestack.watch.find import Found
 from tunestack.watch.record import Record, numbers
 from tunestack.watch.status import status
@@ -22,12 +22,13 @@ MEASURES = {
     "reward": "Reward",
     "eval_reward": "Held-out reward",
 }
+SPEED_POINTS = 40
 # Of run.json, what is no setting, or follows from the others.
 NOT_SETTINGS = "format", "run", "recipe", "parameters", "steps"
 ENDS = {
     EXIT_INTERRUPTED: "interrupted",
     EXIT_FAILED: "failed",
-    EXIT_BAD_INPUT: "ended for good",
+    EXIT_BAD_INPUT: "stopped or failed",
     None: "lost without notice",
 }
 
@@ -59,7 +60,7 @@ def page(runs: Sequence[Found]) -> str:
 
 def _summary(found: Found) -> dict[str, str]:
     record = found.record
-    _, state, step, loss, _, cost, restarts = cells(status(found))
+    _, state, step, loss, _, cost, restarts, _ = cells(status(found))
     held_out = [f"{value:.4f}" for _, value in _series(record, "eval_loss")]
     tokens, seconds = (sum(line.get(key, 0) for line in record.metrics) for key in ("tokens", "seconds"))
     return {
@@ -79,20 +80,21 @@ def _series(record: Record, measure: str) -> list[Point]:
     return points if before is None else [(0, before), *points]
 
 
+def _speed(record: Record) -> list[Point]:
+    """Over stretches of steps, since single steps differ by more than runs do."""
+    timed = [line for line in record.metrics if "tokens" in line and line.get("seconds", 0) > 0]
+    return [
+        (lines[-1]["step"], sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines))
+        for lines in stretches(timed, SPEED_POINTS)
+    ]
+
+
 def _plots(records: Sequence[Record]) -> Iterator[Plot | None]:
     def of(measure: str) -> dict[int, list[Point]]:
         return {run: _series(record, measure) for run, record in enumerate(records)}
 
     yield from (plot(title, of(measure)) for measure, title in MEASURES.items())
-    speeds = [
-        [
-            (m["step"], m["tokens"] / m["seconds"])
-            for m in record.metrics
-            if "tokens" in m and m.get("seconds")
-        ]
-        for record in records
-    ]
-    yield plot("Tokens a second", dict(enumerate(speeds)), from_zero=True)
+    yield plot("Tokens a second", dict(enumerate(map(_speed, records))), from_zero=True)
     yield plot("Learning rate", of("learning_rate"), from_zero=True)
 
 
@@ -114,7 +116,8 @@ def _differences(records: Sequence[Record]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for each in settings for key in each)
     rows = {key: [each.get(key, UNKNOWN) for each in settings] for key in keys}
     # A run that ended before it had described itself differs in nothing that we know of.
-    return {key: row for key, row in rows.items() if len({each.get(key) for each in settings if each}) > 1}
+    known = [run for run, record in enumerate(records) if record.description]
+    return {key: row for key, row in rows.items() if len({row[run] for run in known}) > 1}
 
 
 def _interruptions(record: Record) -> Iterator[dict[str, str]]:

@@ -6,7 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TypeVar
 
+Item = TypeVar("Item")
 Point = tuple[float, float]
 LEFT, RIGHT, TOP, BOTTOM = 56, 504, 10, 206
 MOST_POINTS = 300  # on a line, so that the page stays small however long the run
@@ -62,8 +64,11 @@ def plot(title: str, series: Mapping[int, Sequence[Point]], *, from_zero: bool =
     )
 
 
+def stretches(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
+    """Of equal length, but for the last."""
+    size = math.ceil(len(items) / most) or 1
+    return [items[at : at + size] for at in range(0, len(items), size)]
+
+
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """The means of stretches of equal length."""
-    size = math.ceil(len(points) / MOST_POINTS)
-    stretches = (points[at : at + size] for at in range(0, len(points), size))
-    return [(fmean(x for x, _ in stretch), fmean(y for _, y in stretch)) for stretch in stretches]
+    return [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in stretches(points, MOST_POINTS)]

@@ -130,11 +130,12 @@ class Place:
         return [self._found(id) for id in sorted(ids)]
 
     def find(self, names: Sequence[str]) -> list[Found]:
-        found: dict[tuple[str, str], Found] = {}
+        found: dict[Path | str, Found] = {}
         problems: list[Problem] = []
         for name in names:
             try:
-                found |= {(each.id, str(each.files)): each for each in self._find(name)}
+                for each in self._find(name):
+                    found[each.files.path.resolve() if isinstance(each.files, LocalFiles) else each.id] = each
             except BadInput as error:
                 problems += error.problems
         if problems:

@@ -69,6 +69,11 @@ class Live:
         return str(self.workload["metadata"]["name"])
 
     @property
+    def kind(self) -> str:
+        """In a list, the server leaves out the kind of a built-in object."""
+        return str(self.workload.get("kind", "Job"))
+
+    @property
     def conditions(self) -> dict[str, Manifest]:
         """Those that hold, by type."""
         conditions = self.workload.get("status", {}).get("conditions", [])
@@ -90,7 +95,7 @@ class Live:
     def options(self) -> Options | None:
         """What its launcher was told. A run on torchtune has none."""
         holders = [self.workload]
-        if self.workload["kind"] == "TrainJob":
+        if self.kind == "TrainJob":
             holders = listed(self.cluster, RUNTIMES, f"{RUN_LABEL}={self.name}")
         for container in _containers(holders):
             if container.get("args", [""])[0].startswith("--via="):
@@ -102,7 +107,7 @@ class Live:
         """As far as the pods that remain can tell."""
         leaders = [pod for pod in self.pods if pod.leads]
         counts = [int(pod.labels.get("jobset.sigs.k8s.io/restart-attempt", 0)) for pod in self.pods]
-        if self.workload["kind"] in ("Job", "MPIJob"):
+        if self.kind in ("Job", "MPIJob"):
             counts.append(len(leaders) - 1 + sum(c["restartCount"] for p in leaders for c in p.containers))
         return int(max(self.workload.get("status", {}).get("restarts", 0), *counts, 0))
 

@@ -145,6 +145,7 @@ class _PodLogs:
         shown = self.latest.get(key, b"")
         for line in output(self.live.cluster, pod, container, follow=follow, timestamps=True):
             stamp, _, text = line.removesuffix(b"\n").partition(b" ")
-            if stamp > shown:
-                self.latest[key] = stamp
+            # Without a time, it is the kubelet's own word that the log is gone.
+            if stamp[:1].isdigit() and stamp > shown:
+                self.latest[key] = max(stamp, self.latest.get(key, b""))
                 yield b"[%b] %b\n" % (source.encode(), text)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from stacks.workloads.workload import Workload, release_name
 from trainer.errors import EXIT_FAILED
@@ -18,8 +18,8 @@ RECENT_STEPS = 20
 # By the reason in ended.json. `down` writes "finished" for a run whose folder isn't in the bucket.
 ENDINGS = {"stopped": "stopped", "time": "out of time", "finished": "finished", "gone": "ended"}
 AGAIN = "raise compute.attempt to start it again"
-_PROGRESS = re.compile(
-    rb"step (\d+)/(\d+)  loss (-?[\d.]+) .* (?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left$", re.MULTILINE
+PROGRESS = re.compile(
+    rb"step (\d+)/(\d+)  loss (-?[\d.]+) .*  (?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left$", re.MULTILINE
 )
 
 
@@ -37,11 +37,13 @@ class Status:
     seconds_left: float | None = None
     usd: float | None = None
     restarts: int | None = None
+    swept: dict[str, Any] = field(default_factory=dict)
+    """Its values of the experiment's swept keys."""
 
 
 def status(found: Found) -> Status:
     record, live = found.record, found.live
-    now = Status(found.id, *state(found), usd=_usd(found))
+    now = Status(found.id, *state(found), usd=_usd(found), swept=found.run.swept if found.run else {})
     if record.starts:
         now.restarts = len(record.starts) - 1
     elif live:
@@ -90,21 +92,27 @@ def state(found: Found) -> tuple[str, str]:
         return name, "" if name == "finished" else f"{ended.get('message', name)}{again}"
     if live:
         return "failed", _failure(live)
-    if noted := _noted(found):
-        return noted
-    if record.beating and not found.place.cluster:
+    return _noted(found) or _without_workload(found)
+
+
+def _without_workload(found: Found) -> tuple[str, str]:
+    record, place = found.record, found.place
+    asked = bool(place.target and place.ask_cluster)
+    if not (record.starts or record.description):
+        return "not deployed" if asked else "not started", ""
+    if record.beating and not asked:
         return "running", ""
-    resume = "`tunestack up` resumes it" if target else "`tunestack run` resumes it"
-    if record.starts and record.starts[-1].exit_code == EXIT_FAILED:
-        return "failed", "its last start failed; `tunestack logs` shows why"
-    if record.starts or record.description:
-        return "interrupted", resume if found.run else ""
-    return "not deployed" if found.place.ask_cluster else "not started", ""
+    if not place.target and record.starts and record.starts[-1].exit_code == EXIT_FAILED:
+        return "failed", "`tunestack logs` shows why"
+    if not found.run:
+        return "interrupted", ""
+    by_hand = f"; if its workload was deleted by hand, {AGAIN}" if place.cluster else ""
+    return "interrupted", f"`tunestack {'up' if place.target else 'run'}` resumes it{by_hand}"
 
 
 def _failure(live: Live) -> str:
     """A workload's condition says that a pod failed, and only the pod says why."""
-    lines = [f"its {live.workload['kind']} failed; {AGAIN}", live.conditions["Failed"].get("message", "")]
+    lines = [f"its {live.kind} failed; {AGAIN}", live.conditions["Failed"].get("message", "")]
     for pod in reversed(live.pods):
         if pod.status.get("reason"):
             return "\n".join([*lines, f"{pod.status['reason']}: {pod.status.get('message', '')}"])
@@ -145,7 +153,7 @@ def _progress_from_log(live: Live, now: Status) -> None:
 
     for pod in reversed(live.pods):
         tail = b"".join(output(live.cluster, pod, "node", tail_lines=200)) if pod.leads else b""
-        if lines := _PROGRESS.findall(tail):
+        if lines := PROGRESS.findall(tail):
             step, steps, loss, *left = lines[-1]
             now.step, now.steps, now.loss = int(step), int(steps), float(loss)
             now.seconds_left = sum(

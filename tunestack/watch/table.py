@@ -26,12 +26,13 @@ def cells(status: Status) -> tuple[str, ...]:
         UNKNOWN if status.seconds_left is None else duration(status.seconds_left),
         UNKNOWN if status.usd is None else f"${status.usd:,.2f}",
         UNKNOWN if status.restarts is None else str(status.restarts),
+        " ".join(f"{key}={value}" for key, value in status.swept.items()),
     )
 
 
 def table(statuses: Sequence[Status]) -> str:
     """A row for each, with its note under it. A note may quote a program, so it can't steer the terminal."""
-    rows = [HEADINGS, *map(cells, statuses)]
+    rows = [(*HEADINGS, "SWEEP" * any(status.swept for status in statuses)), *map(cells, statuses)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row, note in zip(rows, ["", *(status.note for status in statuses)], strict=True):

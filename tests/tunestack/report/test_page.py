@@ -1,0 +1,136 @@
+import json
+import random
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.fixtures import training
+from tests.fixtures.run_folders import run_files, save, tunestack  # noqa: F401
+from tunestack.report import plots
+from tunestack.watch.status import PROGRESS
+
+MARKUP = '</td></title><b id="mine">{{ 7 * 7 }} &amp; <!-- ü'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.rows, self.texts, self.in_cell = [], [], [], False
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        if tag == "tr":
+            self.rows.append([])
+        elif tag in ("td", "th"):
+            self.rows[-1].append("")
+            self.in_cell = True
+
+    def handle_endtag(self, tag):
+        self.in_cell &= tag not in ("td", "th")
+
+    def handle_data(self, data):
+        self.texts.append(data)
+        if self.in_cell:
+            self.rows[-1][-1] += data
+
+    def count(self, name):
+        return sum(tag == name for tag, _ in self.tags)
+
+
+@pytest.fixture
+def report(request, tmp_path):
+    def make(*runs):
+        assert request.getfixturevalue("tunestack")("report", *runs).out == "report.html\n"
+        return Page(tmp_path / "report.html")
+
+    return make
+
+
+def described(run, **recipe):
+    return {"run.json": json.dumps({"format": 1, "run": run, "steps": 100, "recipe": recipe})}
+
+
+def test_runs_are_compared(report, tmp_path):
+    sample = {"prompt": "Hello?", "reference": "Hi.", "before": "Eh", "after": "Hi."}
+    first = run_files("x/a", starts=[(600, 75), (30, None), (90, 0)], result={"samples": [sample]})
+    second = run_files(
+        "x/b", starts=[(60, 2)], ended={"attempt": 1, "reason": "time", "message": "time is up"}
+    )
+    save(tmp_path / "a", first | described("x/a", method="lora", train={"seed": 1, "epochs": 2}))
+    save(tmp_path / "b", second | described("x/b", method="lora", train={"seed": 2, "epochs": 2}))
+    page = report("a", "b")
+    assert [row for row in page.rows if row[0] != "Run"] == [
+        ["x/a", "finished", "40/100", "0.2500", "-", "200", "12m 00s", "2"],
+        ["x/b", "out of time", "40/100", "0.2500", "-", "200", "1m 00s", "0"],
+        ["Key", "x/a", "x/b"],
+        ["train.seed", "1", "2"],
+        ["x/a", "2026-01-01 00:10:00", "interrupted", "10m 00s", "50m 00s", "20"],
+        ["x/a", "2026-01-01 01:00:30", "lost without notice", "30s", "59m 30s", "40"],
+        ["x/b", "2026-01-01 00:01:00", "time is up", "1m 00s", "-", "-"],
+        ["x/a", "Hi."],
+    ]
+    assert (page.count("figure"), page.count("polyline")) == (2, 4)
+
+
+def test_users_text_stays_text_and_the_page_needs_nothing_else(report, tmp_path):
+    sample = dict.fromkeys(("prompt", "reference", "before", "after"), MARKUP + "\ud800")
+    ended = {"attempt": 1, "message": MARKUP}
+    files = run_files(MARKUP, starts=[(1, 2)], result={"samples": [sample]}, ended=ended)
+    save(tmp_path / "a", files | described(MARKUP, trl={MARKUP: MARKUP}))
+    save(tmp_path / "b", run_files("x/b"))
+    page = report("a", "b")
+    assert [f"trl.{MARKUP}", MARKUP, "-"] in page.rows
+    assert page.texts.count(MARKUP + "?") == 4
+    assert not page.count("b") and not page.count("script")
+    assert not {"src", "href", "id"} & {name for _, attributes in page.tags for name in attributes}
+
+
+def test_answers_before_training_are_shown_for_each_run_if_they_differ(report, tmp_path):
+    for name in "a", "b":
+        sample = {"prompt": "Hello?", "before": f"{name} before", "after": f"{name} after"}
+        save(tmp_path / name, run_files("x/same", result={"samples": [sample]}))
+    assert report("a", "b").rows[-2:] == [["a", "a before", "a after"], ["b", "b before", "b after"]]
+
+
+def test_a_run_with_no_steps_has_a_page_too(report, tmp_path):
+    save(tmp_path / "a", {"run.json": '{"format": 1, "run": "x/a"}', "result.json": '{"samples": 3}'})
+    assert "No step has been recorded." in report("a").texts
+
+
+def test_a_long_run_makes_a_small_page(report, tmp_path):
+    save(tmp_path / "a", run_files("x/a", done=20_000))
+    assert report("a").count("polyline") == 2 and (tmp_path / "report.html").stat().st_size < 30_000
+
+
+def test_the_output_cant_replace_a_file_of_another_kind(request, tmp_path):
+    save(tmp_path / "a", run_files("x/a"))
+    shown = request.getfixturevalue("tunestack")("report", "a", "--output", "a/run.json", code=2)
+    assert "end it in .html" in shown.err
+
+
+def test_every_point_lies_within_its_plot_and_higher_values_lie_higher():
+    draw = random.Random(0)
+    for _ in range(300):
+        scale, offset = 10 ** draw.uniform(-9, 9), draw.choice([0, -1, 5])
+        spread = draw.choice([0, 1e-12, 1])
+        values = sorted(scale * (offset + spread * draw.random()) for _ in range(draw.randint(1, 5)))
+        plot = plots.plot("", {0: list(enumerate(values, 1))}, from_zero=draw.random() < 0.5)
+        assert all(
+            plots.LEFT <= x <= plots.RIGHT and plots.TOP <= y <= plots.BOTTOM for x, y in plot.lines[0]
+        )
+        heights = [y for _, y in plot.lines[0]]
+        assert heights == sorted(heights, reverse=True) and 2 <= len(plot.y.ticks) <= 8
+
+
+@pytest.mark.slow
+def test_a_real_run_is_read_as_the_trainer_writes_it(report, quick_model, tmp_path):
+    data = {"train": training.write_rows(tmp_path / "rows.jsonl", training.chats(8)), "eval_fraction": 0.25}
+    recipe = {"model": str(quick_model), "data": data, "train": {"max_steps": 3, "global_batch_size": 2}}
+    run = training.start(tmp_path / "run", recipe).succeeded()
+    page, result = report("run"), run.json("result.json")
+    held_out = f"{result['eval_loss_before']:.4f} → {result['eval_loss_after']:.4f}"
+    assert page.rows[1][1:5] == ["finished", "3/3", f"{result['loss']:.4f}", held_out]
+    assert (page.count("figure"), page.count("article")) == (4, 2)
+    assert run.json("run.json")["steps"] == 3  # `status` needs it before there is a result
+    assert PROGRESS.findall(run.output.encode())[-1][:2] == (b"3", b"3")

@@ -1,0 +1,63 @@
+import pytest
+
+from tests.fixtures.run_folders import run_files, save
+
+pytestmark = pytest.mark.slow
+
+MODEL = {"model/adapter_model.safetensors": "weights"}
+CHECKPOINT = {"checkpoints/step-4/complete.json": "{}"}
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_second_fetch_brings_only_what_has_changed(gke, tmp_path):
+    run = gke.experiment()
+    gke.take_down()
+    early = run_files(run, starts=[(60, 2)], ended={"attempt": 1})
+    gke.upload(run, early | CHECKPOINT)
+    shown = gke.tunestack("fetch", "x")
+    assert shown.out == f"runs/{run}\n" and "isn't finished" in shown.err
+    assert contents(tmp_path / "runs" / run) == early
+
+    gke.bucket.blob(f"runs/{run}/ended.json").delete()
+    late = run_files(run, done=100, starts=[(60, 2), (60, 0)], result={}) | MODEL
+    gke.upload(run, late)
+    assert "Fetching 5 of the 7 files" in gke.tunestack("fetch", run, "--checkpoints").err
+    assert contents(tmp_path / "runs" / run) == late | CHECKPOINT
+    assert "finished" in gke.command("status", "x").out
+
+
+@pytest.mark.parametrize("own", [run_files("x/1", starts=[(5, None)]) | MODEL, {"notes.txt": "mine"}])
+def test_a_local_run_or_another_folder_is_never_overwritten(gke, tmp_path, own):
+    run = gke.experiment()
+    gke.upload(run, run_files(run, result={}) | {"model/adapter_model.safetensors": "other"})
+    folder = save(tmp_path / "runs" / run, own)
+    assert "choose another --output" in gke.tunestack("fetch", "x", code=2).err
+    assert contents(folder) == own
+    assert gke.tunestack("fetch", "x", "--output", "copy").out == "copy\n"
+
+
+def test_a_sweep_is_fetched_as_far_as_it_has_begun(gke, tmp_path):
+    keys = {"environments": [gke.name], "compute": {"pool": "cpu"}}
+    gke.workspace.experiment(sweep={"train.seed": [1, 2]}, **keys)
+    assert "has written nothing yet" in gke.tunestack("fetch", "x", code=2).err
+    begun = gke.workspace.load("sweep={}", "train.seed=2")
+    gke.upload(begun.id, run_files(begun.id))
+    assert gke.tunestack("fetch", "x", "--output", "all").out == f"all/{begun.hash}\n"
+
+
+def test_a_folder_on_a_claim_gets_one_line_with_the_way_to_it(existing):
+    run = existing.experiment()
+    for command in "fetch", "report":
+        [line] = existing.tunestack(command, "x", code=2).err.splitlines()
+        assert "is on the claim results" in line and f"mount or copy its runs/{run}" in line
+
+
+def test_a_report_reads_the_bucket_and_shows_the_cost(gke, tmp_path):
+    run = gke.experiment()
+    gke.upload(run, run_files(run, result={}))
+    gke.tunestack("report", "x")
+    price = gke.workspace.target(gke.name).environment.node("cpu").usd_per_hour
+    assert f"<td>${price:.2f}</td>" in (tmp_path / "report.html").read_text()
