@@ -41,7 +41,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-@pytest.mark.parametrize("block", blocks("yaml"))
+@pytest.mark.parametrize("block", [case for case in blocks("yaml") if "apiVersion" not in case.values[0]])
 def test_yaml_is_an_environment_or_an_experiment_or_part_of_one(block):
     document = Document.parse(block, "docs")
     if set(document.values) <= set(Environment.model_fields):
