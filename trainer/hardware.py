@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from trainer import memory, ranks
 from trainer.errors import BadInput, Problem
+from trainer.model_shape import ModelShape, UnknownShape, like_llama, shape_of
 from trainer.recipe import Recipe
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-CPU_MICRO_BATCH_TOKENS = 384  # beyond this a processor gains nothing, and padding costs
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,16 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
     on_gpu = ranks.device().type == "cuda"
     precision = _precision(earlier_precision or recipe.train.precision, pinned=bool(earlier_precision))
     shape, available = _shape(recipe, config), min(ranks.gather(_memory()))
-    layout = memory.choose_layout(recipe, shape, available, ranks.world_size(), precision)
-    needed = memory.bytes_needed(recipe, shape, layout, ranks.world_size(), precision)
+    footprint = memory.Footprint(recipe, shape, ranks.world_size(), precision, on_gpu)
+    layout = footprint.choose_layout(available)
+    needed = footprint.need(layout).device
     if needed > available:
         ranks.say(f"warning: may need {needed / 2**30:.1f} GiB, and a device has {available / 2**30:.1f} GiB")
-    tokens = layout.micro_batch_size * memory.row_tokens(recipe)
-    tokens = tokens if on_gpu else min(tokens, CPU_MICRO_BATCH_TOKENS)
     return Setup(
         precision=precision,
         attention=_attention(recipe, config),
         layout=layout,
-        micro_batch_tokens=None if recipe.compute.micro_batch_size else tokens,
+        micro_batch_tokens=footprint.token_budget(layout),
         gather_to_generate=needed + shape.parameters * DTYPES[precision].itemsize <= available,
     )
 
@@ -84,17 +84,21 @@ def _memory() -> int:
     return total // ranks.on_this_node()
 
 
-def _shape(recipe: Recipe, config: PreTrainedConfig) -> memory.ModelShape:
+def _shape(recipe: Recipe, config: PreTrainedConfig) -> ModelShape:
+    """As the forecast has it. Another family is taken for a Llama with as many parameters."""
+    with suppress(UnknownShape):
+        return shape_of(config.to_dict())
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.trust_remote_code)
     text = config.get_text_config()
     embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return memory.ModelShape(
+    vocabulary, hidden = model.get_input_embeddings().weight.shape
+    usual = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4 * hidden}
+    stated = {key: size for key in usual if isinstance(size := getattr(text, key, None), int) and size > 0}
+    return replace(
+        like_llama({"vocab_size": vocabulary, "hidden_size": hidden} | usual | stated),
         parameters=model.num_parameters(),
         embedding_parameters=sum(weight.numel() for weight in embeddings),
-        layers=text.num_hidden_layers,
-        hidden=text.hidden_size,
-        intermediate=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
     )
 
 

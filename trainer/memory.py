@@ -1,24 +1,31 @@
-"""How much of a device's memory a run needs, and the fastest settings that fit. Nothing here needs torch."""
+"""How much memory a run needs, and the fastest settings that fit. The pod and the forecast both go by this.
+
+Nothing here needs torch.
+"""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from trainer.model_shape import ModelShape
 from trainer.recipe import Settings
 from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
 
-USABLE_SHARE = 0.85  # the rest goes to the CUDA context, communication buffers and fragmentation
-LOSS_BYTES = 2**30  # TRL computes the logits in tiles, so their size doesn't grow with the batch
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    parameters: int
-    embedding_parameters: int
-    layers: int
-    hidden: int
-    intermediate: int
+MIB = 2**20
+USABLE_SHARE = 0.9  # the rest is left for fragmentation, and for the error of this arithmetic
+CPU_MICRO_BATCH_TOKENS = 384  # beyond this a processor gains nothing, and padding costs
+SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time
+LOSS_TILE = 4096, 32768  # TRL computes the logits for so many tokens, and so much vocabulary, at a time
+# These three were set from measured CPU runs: see benchmarks/memory_forecast.py.
+LIBRARIES = 650 * MIB  # a process that has run the trainer's code
+CPU_TILE_COPIES = 10  # without Triton, each step of the loss makes one
+HEAP_HOLES = 1.0  # what malloc holds on to between the activations, as a share of them
+HEAP_BLOCK = 32 * MIB  # it maps larger tensors one by one, and so leaves no holes
+CUDA_ON_DEVICE = 768 * MIB  # the context, cuBLAS and NCCL
+CUDA_ON_HOST = 2048 * MIB
 
 
 @dataclass(frozen=True)
@@ -31,78 +38,200 @@ class Layout:
     micro_batch_size: int
 
 
-def row_tokens(settings: Settings) -> int:
-    """The most that the model is given of one row: a pair has two sides, and a prompt gets a completion."""
-    length = settings.train.max_length
-    sampled: int = settings.trl_arguments.get("max_completion_length", COMPLETION_TOKENS)
-    return {"sft": length, "dpo": 2 * length, "grpo": length + sampled}[settings.task]
+@dataclass(frozen=True)
+class Need:
+    """One rank's peak, in bytes."""
+
+    parts: dict[str, int]
+    """On its device."""
+    host: int
+    """Beside that; nothing, if the device is the processor."""
+    saving: int
+    """Host memory through which the first rank writes the trained weights, which it may gather whole."""
+
+    @property
+    def device(self) -> int:
+        return sum(self.parts.values())
 
 
-def bytes_needed(settings: Settings, shape: ModelShape, layout: Layout, ranks: int, precision: str) -> int:
-    """An estimate of one device's peak, with rows of the greatest length."""
-    width = 4 if precision == "fp32" else 2
-    states = _state_bytes(settings, shape, layout, ranks, width)
-    return int(states + _activation_bytes(settings, shape, layout, width) + LOSS_BYTES)
+@dataclass(frozen=True)
+class Footprint:
+    settings: Settings
+    shape: ModelShape
+    ranks: int
+    precision: str
+    on_gpu: bool
 
+    def choose_layout(self, memory: int) -> Layout:
+        """The fastest layout that `compute` allows and that fits; if none fits, the one that needs least."""
 
-def choose_layout(settings: Settings, shape: ModelShape, memory: int, ranks: int, precision: str) -> Layout:
-    """The fastest layout that `compute` allows and that fits; if none fits, the one that needs least."""
+        def too_large(layout: Layout) -> bool:
+            return self.need(layout).device > memory * USABLE_SHARE
 
-    def fits(layout: Layout) -> bool:
-        return bytes_needed(settings, shape, layout, ranks, precision) <= memory * USABLE_SHARE
+        layouts = list(self._fastest_first())
+        least = min(layouts, key=lambda layout: self.need(layout).device)
+        layout = next((layout for layout in layouts if not too_large(layout)), least)
+        if self.settings.compute.micro_batch_size:
+            return layout
+        sizes = range(1, self.rows_per_rank + 1)
+        most = bisect_left(sizes, True, key=lambda size: too_large(replace(layout, micro_batch_size=size)))
+        return replace(layout, micro_batch_size=max(1, most))
 
-    layouts = list(_fastest_first(settings, ranks))
-    layout = next(filter(fits, layouts), layouts[-1])
-    if not settings.compute.micro_batch_size:
-        completions = (
-            settings.trl_arguments.get("num_generations", GROUP_SIZE) if settings.task == "grpo" else 1
-        )
-        most = -(-settings.train.global_batch_size // ranks) * completions
-        while layout.micro_batch_size < most and fits(
-            larger := replace(layout, micro_batch_size=layout.micro_batch_size + 1)
-        ):
-            layout = larger
-    return layout
+    def need(self, layout: Layout, longest: int | None = None) -> Need:
+        """With rows of `longest` tokens, or else of `train.max_length`."""
+        tokens = self.tokens_at_once(layout, longest)
+        length = self.row_tokens(longest) // (2 if self.settings.task == "dpo" else 1)
+        parts, offloaded = self._states(layout)
+        parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(layout, length))
+        parts["loss"] = self._loss(tokens)
+        saving = self.trained * (4 if layout.sharding == "ddp" else self.width)
+        if self.on_gpu:
+            parts["runtime"] = CUDA_ON_DEVICE
+            host = LIBRARIES + CUDA_ON_HOST + offloaded + self._checkpoint_share(layout)
+        else:
+            parts["runtime"], host = LIBRARIES, 0
+            parts["optimizer"] += offloaded
+            parts["runtime"] += self._heap_holes(layout, tokens)
+            # The gradients are gone by then.
+            parts["saving"], saving = max(0, saving - parts["gradients"]), 0
+        return Need({name: int(size) for name, size in parts.items() if size}, int(host), saving)
 
+    def row_tokens(self, longest: int | None = None) -> int:
+        """The most that the model is given of one row: a pair has two sides, a prompt gets a completion."""
+        length = longest or self.settings.train.max_length
+        return {"sft": length, "dpo": 2 * length, "grpo": length + self.completion_tokens}[self.settings.task]
 
-def _fastest_first(settings: Settings, ranks: int) -> Iterator[Layout]:
-    compute = settings.compute
-    for offload in (False, True) if compute.offload is None else (compute.offload,):
-        for sharding in ("ddp", "zero2", "zero3") if compute.sharding == "auto" else (compute.sharding,):
-            impossible = (sharding == "ddp" and offload) or (
-                sharding == "zero3" and settings.method == "qlora"
-            )
-            pointless = compute.sharding == "auto" and sharding != "ddp" and ranks == 1 and not offload
-            if not (impossible or pointless):
-                for recompute in False, True:
-                    if compute.gradient_checkpointing in (None, recompute):
-                        yield Layout(sharding, offload, recompute, compute.micro_batch_size or 1)
+    def token_budget(self, layout: Layout) -> int | None:
+        """Unless the user has set its size, a micro-batch takes as many rows as fit into so many tokens."""
+        if self.settings.compute.micro_batch_size:
+            return None
+        tokens = layout.micro_batch_size * self.row_tokens()
+        return tokens if self.on_gpu else min(tokens, CPU_MICRO_BATCH_TOKENS)
 
+    def tokens_at_once(self, layout: Layout, longest: int | None = None) -> int:
+        row, budget = self.row_tokens(longest), self.token_budget(layout)
+        return min(max(row, budget or layout.micro_batch_size * row), self.rows_per_rank * row)
 
-def _state_bytes(settings: Settings, shape: ModelShape, layout: Layout, ranks: int, width: int) -> float:
-    """Weights, gradients and the optimizer's state."""
-    full = settings.method == "full"
-    adapter = settings.lora.rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-    trained = shape.parameters if full else adapter
-    frozen: float = 0 if full else shape.parameters * width
-    if settings.method == "qlora":  # four bits and their scales; the embeddings aren't quantised
-        frozen = (shape.parameters - shape.embedding_parameters) * 0.53 + shape.embedding_parameters * width
-    if full and (settings.task == "dpo" or settings.trl.get("beta")):  # the reference model
-        frozen += shape.parameters * (4 if layout.sharding == "ddp" else width)
-    moments = 2 if settings.train.optimizer == "adamw-8bit" else 8
-    if layout.sharding == "ddp":  # fp32 weights and gradients, autocast's copy, and DDP's buckets
-        return frozen + trained * (4 + 4 + moments + (2 if width == 2 else 0) + (4 if ranks > 1 else 0))
-    weights = frozen + trained * width
-    if layout.sharding == "zero3":  # the embeddings and two layers are whole at a time
-        whole = (shape.embedding_parameters + 2 * shape.parameters / shape.layers) * width
-        weights = whole + (0 if layout.offload else weights / ranks)
-    return weights + (0 if layout.offload else trained * (4 + 4 + moments) / ranks)
+    @cached_property
+    def completion_tokens(self) -> int:
+        return int(self.settings.trl_arguments.get("max_completion_length") or COMPLETION_TOKENS)
 
+    @cached_property
+    def group(self) -> int:
+        """How many sequences a row becomes."""
+        grpo = self.settings.task == "grpo"
+        return int(self.settings.trl_arguments.get("num_generations") or GROUP_SIZE) if grpo else 1
 
-def _activation_bytes(settings: Settings, shape: ModelShape, layout: Layout, width: int) -> float:
-    """What the backward pass keeps, with an attention kernel that stores no matrix of scores."""
-    tokens = layout.micro_batch_size * row_tokens(settings)
-    layer = (16 * shape.hidden + 4 * shape.intermediate) * width
-    if layout.gradient_checkpointing:
-        return tokens * (shape.layers * shape.hidden * 4 + 2 * layer)
-    return tokens * (shape.layers + 1) * layer
+    @property
+    def rows_per_rank(self) -> int:
+        return -(-self.settings.train.global_batch_size // self.ranks) * self.group
+
+    @property
+    def width(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def trained(self) -> int:
+        """Parameters."""
+        if self.settings.method == "full":
+            return self.shape.parameters
+        return self.settings.lora.rank * self.shape.layers * sum(map(sum, self._adapted))
+
+    @cached_property
+    def _adapted(self) -> list[tuple[int, int]]:
+        targets = self.settings.lora.targets
+        every = [(inputs, outputs) for _, inputs, outputs in self.shape.linears]
+        named = [
+            (inputs, outputs)
+            for name, inputs, outputs in self.shape.linears
+            if any(target.rpartition(".")[2] == name.rpartition(".")[2] for target in targets)
+        ]
+        return named or every
+
+    def _fastest_first(self) -> Iterator[Layout]:
+        compute = self.settings.compute
+        auto = compute.sharding == "auto"
+        offloads = (False, True) if self.on_gpu else (False,)  # a processor has only the one memory
+        for offload in offloads if compute.offload is None else (compute.offload,):
+            for sharding in ("ddp", "zero2", "zero3") if auto else (compute.sharding,):
+                impossible = (sharding == "ddp" and offload) or (
+                    sharding == "zero3" and self.settings.method == "qlora"
+                )
+                pointless = auto and sharding != "ddp" and self.ranks == 1 and not offload
+                if not (impossible or pointless):
+                    for recompute in False, True:
+                        if compute.gradient_checkpointing in (None, recompute):
+                            yield Layout(sharding, offload, recompute, compute.micro_batch_size or 1)
+
+    def _frozen(self, layout: Layout) -> float:
+        settings, shape = self.settings, self.shape
+        if settings.method == "qlora":  # four bits and their scales, and one matrix unpacked
+            unpacked = shape.embedding_parameters + max(i * o for _, i, o in shape.linears)
+            return (shape.parameters - shape.embedding_parameters) * 0.516 + unpacked * self.width
+        if settings.method == "lora":
+            return shape.parameters * self.width
+        reference = settings.task == "dpo" or bool(settings.trl.get("beta"))
+        return reference * shape.parameters * (4 if layout.sharding == "ddp" else self.width)
+
+    def _states(self, layout: Layout) -> tuple[dict[str, float], float]:
+        """Weights, gradients and the optimizer's state on the device, and what of them is offloaded."""
+        shape, trained, width, ranks = self.shape, self.trained, self.width, self.ranks
+        moments = trained * (2 if self.settings.train.optimizer == "adamw-8bit" else 8)
+        # The head's gradient is summed in fp32 apart, and that of the embeddings is made whole.
+        head = shape.vocabulary * shape.hidden * 4 if self.settings.method == "full" else 0
+        if layout.sharding == "ddp":  # trained in fp32, with autocast's copy, and DDP's buckets
+            weights = self._frozen(layout) + trained * (4 if width == 4 else 6)
+            gradients = trained * (8 if ranks > 1 else 4) + head
+            return {"weights": weights, "gradients": gradients, "optimizer": moments}, 0
+        weights, offloaded = self._frozen(layout) + trained * width, 0.0
+        if layout.sharding == "zero3":  # the embeddings and two layers are whole at a time
+            layer = (shape.parameters - shape.embedding_parameters) / shape.layers
+            whole = (shape.vocabulary * shape.hidden + 2 * layer) * width
+            offloaded = weights / ranks if layout.offload else 0
+            weights = whole + weights / ranks - offloaded
+        # A rank's share of the gradients is copied into fp32 for the step, which updates a master copy.
+        gradients, optimizer = trained * (width + 4) / ranks, (4 * trained + moments) / ranks
+        head += head * width // 4  # and is copied to be sent
+        if layout.offload:
+            return {"weights": weights, "gradients": head, "optimizer": 0}, offloaded + gradients + optimizer
+        return {"weights": weights, "gradients": gradients + head, "optimizer": optimizer}, 0
+
+    def _activations(self, layout: Layout, tokens: int, length: int) -> float:
+        """What the backward pass keeps."""
+        shape, settings = self.shape, self.settings
+        layer = shape.kept * self.width
+        if self.width == 2:  # the norms work in fp32, and each adapter keeps its own cast of its input
+            adapters = 0 if settings.method == "full" else sum(inputs for inputs, _ in self._adapted)
+            layer += 2 * (2 * shape.hidden + adapters)
+        attention = settings.compute.attention
+        eager = attention == "eager" or (shape.capped_scores and attention == "auto")
+        if eager or (shape.attention_dropout and not self.on_gpu):  # the scores are stored
+            copies = 4 + self.width % 4 + self.width * (2 * shape.attention_dropout + shape.capped_scores)
+            layer += shape.heads * length * copies
+        if layout.gradient_checkpointing:
+            inputs = shape.hidden * (4 if settings.method == "full" else self.width)
+            return tokens * (shape.layers * inputs + 1.5 * layer)
+        return tokens * (shape.layers + 0.5) * layer
+
+    def _sampling(self, layout: Layout, length: int) -> float:
+        """GRPO's cache of keys and values, and one layer's work on the prompts."""
+        if self.settings.task != "grpo":
+            return 0
+        shape, sampled = self.shape, layout.micro_batch_size * SAMPLED_PER_TRAINED
+        rows = min(max(sampled, self.group), self.rows_per_rank)
+        cached = next((o for name, _, o in shape.linears if name == "k_proj"), shape.hidden)
+        return rows * length * (2 * cached * shape.layers + shape.kept / 2) * self.width
+
+    def _loss(self, tokens: int) -> float:
+        tile = min(tokens, LOSS_TILE[0]) * min(self.shape.vocabulary, LOSS_TILE[1])
+        return tile * (self.width if self.on_gpu else CPU_TILE_COPIES * 4)
+
+    def _heap_holes(self, layout: Layout, tokens: int) -> float:
+        if tokens * self.shape.hidden * self.width >= HEAP_BLOCK:
+            return 0
+        layers = 1.5 if layout.gradient_checkpointing else self.shape.layers
+        return HEAP_HOLES * tokens * layers * self.shape.kept * self.width
+
+    def _checkpoint_share(self, layout: Layout) -> float:
+        """Under ZeRO each rank writes its own part, through host memory."""
+        return 0 if layout.sharding == "ddp" else self.trained * 4 / self.ranks

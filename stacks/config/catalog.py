@@ -17,6 +17,8 @@ class Gpu(Section):
     name: str
     label: str
     memory_gb: int
+    usable_gib: float
+    tflops: float
     bf16: bool = True
     flash_attention: bool = True
 

@@ -43,6 +43,7 @@ NAMES = {
     ),
     "namespace": (r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "at most 63 lowercase letters, digits and '-'"),
     "claim": (r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", "lowercase letters, digits, '-' and '.'"),
+    "branch": (r"\w[-\w./]{0,99}", "letters, digits, '-', '_', '.' and '/'"),
     "image": (r"[a-z0-9][-\w.:/@]*", "one such as example.com/team/trainer:1"),
 }
 
@@ -70,6 +71,17 @@ class Nfs(Section):
     """The size of the Filestore share. It can grow, but not shrink."""
 
 
+class GitHub(Section):
+    repository_id: int = Field(ge=1)
+    """The repository whose workflows may sign in: `gh api repos/OWNER/NAME --jq .id`."""
+    project_number: int = Field(ge=1)
+    """That of `project`: `gcloud projects describe PROJECT --format='value(projectNumber)'`."""
+    branch: str = "main"
+    """The only branch whose workflows may deploy."""
+    nightly_down: bool = False
+    """true: the environment is taken down each night, unless a run is active."""
+
+
 class Environment(Section):
     project: str | None = None
     """The Google Cloud project's id."""
@@ -85,6 +97,10 @@ class Environment(Section):
     """A Filestore share. Omitted: none."""
     readable_buckets: tuple[str, ...] = ()
     """Buckets that runs can read already, such as public ones: the deploy grants nothing on these."""
+    max_run_usd: float | None = Field(None, gt=0)
+    """The most that an experiment's `max_hours` may let it cost, with its whole sweep. Omitted: any."""
+    github: GitHub | None = None
+    """Identities for the GitHub workflows. Omitted: none, and the workflows pass the environment over."""
     protect: bool = False
     """true: the cluster can't be deleted."""
     existing_cluster: ExistingCluster | None = None
@@ -143,7 +159,7 @@ class Environment(Section):
         yield from _name_problems("claim", cluster.volume_claim, "existing_cluster.volume_claim")
         if self.image is None:
             yield Problem("is required with existing_cluster: the trainer's image, built and pushed", "image")
-        for key in ("project", "region", "mode", "nfs", "readable_buckets", "protect"):
+        for key in ("project", "region", "mode", "nfs", "readable_buckets", "github", "protect"):
             if getattr(self, key) != Environment.model_fields[key].default:
                 yield Problem("has no effect with existing_cluster; remove one of them", key)
         for name, pool in self.pools.items():
@@ -157,6 +173,12 @@ class Environment(Section):
                 yield from _name_problems(key, value, key)
         if re.search("g[o0]{2}gle", name):
             yield Problem("the name becomes part of a bucket's, which can't hold 'google'; rename the file")
+        if self.github:
+            yield from _name_problems("branch", self.github.branch, "github.branch")
+            if not self.state_bucket:
+                yield Problem("the workflows need the state in a bucket; set state_bucket", "github")
+            if self.github.nightly_down and self.protect:
+                yield Problem("protect keeps the cluster up; remove one of them", "github.nightly_down")
         for bucket in self.readable_buckets:
             yield from _name_problems("bucket", bucket, "readable_buckets")
         region = self.region if re.fullmatch(NAMES["region"][0], self.region or "") else None

@@ -45,6 +45,8 @@ class Pool(Section):
     """Omitted: every zone of the region that has the GPU; without a GPU, zone b."""
     disk_gb: int | None = Field(None, ge=100, le=65536)
     """The boot disk, which holds the downloaded model unless the machine has local SSDs. Omitted: 200."""
+    usd_per_hour: float | None = Field(None, ge=0, le=10_000)
+    """What one node costs you. Omitted: the catalog's list price, where it has one."""
     cpus: float | None = Field(None, ge=0.1, le=4096)
     """On an existing cluster: the CPUs that a node has free for a run."""
     memory_gb: float | None = Field(None, ge=0.5, le=65536)
@@ -69,10 +71,11 @@ class Pool(Section):
         if region is None:
             assert self.cpus and self.memory_gb
             count = (self.gpus_per_node or 1) if self.gpu else 0
-            return Node(self.cpus, self.memory_gb, gpus.get(self.gpu or ""), count)
+            return Node(self.cpus, self.memory_gb, gpus.get(self.gpu or ""), count, None, self.usd_per_hour)
         machine = self.machine_type()
         offer = machine.regions.get(region, Offer())
-        price = offer.spot_usd if self.capacity == "spot" else offer.usd
+        listed = offer.spot_usd if self.capacity == "spot" else offer.usd
+        price = listed if self.usd_per_hour is None else self.usd_per_hour
         return Node(
             machine.cpus, machine.memory_gb, gpus.get(machine.gpu or ""), machine.gpus, machine, price
         )

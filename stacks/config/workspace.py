@@ -14,7 +14,7 @@ from stacks.config.environment import Environment
 from stacks.config.experiment import Experiment
 from stacks.config.run import Run
 from stacks.config.validation import validate
-from stacks.workloads import checks
+from stacks.workloads import checks, cost
 from stacks.workloads.target import Target
 from trainer.errors import BadInput, Problem, suggest
 
@@ -52,6 +52,7 @@ class Workspace:
             raise BadInput(f"{workspace.root} has no environments/ or experiments/; change to your workspace")
         problems = [p for name in workspace._selected() for p in workspace._read_environment(name)[1]]
         problems += [problem for read in workspace._experiments for problem in read.problems]
+        problems += workspace._above_the_limit()
         if problems:
             raise BadInput(*problems)
         return workspace
@@ -87,6 +88,15 @@ class Workspace:
         if problems := problems + read.problems:
             raise BadInput(*problems)
         return read.runs
+
+    def _above_the_limit(self) -> Iterator[Problem]:
+        """Only `load` refuses these, so that a run which is deployed can still be looked at and stopped."""
+        for name in self._selected():
+            environment, faults = self._read_environment(name)
+            for read in self._experiments if environment and not faults else ():
+                if not read.problems and name in read.runs[0].experiment.environments:
+                    target = Target(name, self.environment(name))
+                    yield from map(read.document.place, cost.problems(target, read.runs))
 
     def _selected(self) -> list[str]:
         return [self.only] if self.only else list(self._files("environments"))

@@ -1,43 +1,103 @@
 import pytest
 
-from trainer.memory import ModelShape, bytes_needed, choose_layout
+from tests.fixtures.configs import GEMMA_2B, LLAMA_8B, llama
+from trainer.memory import Footprint, Layout
+from trainer.model_shape import FAMILIES, UnknownShape, shape_of
 from trainer.recipe import Settings
 
 GIB = 2**30
-LLAMA_8B = ModelShape(8_030_000_000, 1_050_000_000, layers=32, hidden=4096, intermediate=14336)
-GEMMA_2B = ModelShape(2_510_000_000, 524_000_000, layers=18, hidden=2048, intermediate=16384)
+PLAIN = Layout("ddp", offload=False, gradient_checkpointing=False, micro_batch_size=1)
+
+
+def footprint(config=LLAMA_8B, ranks=1, on_gpu=True, **settings):
+    return Footprint(Settings(**settings), shape_of(config), ranks, "bf16", on_gpu)
 
 
 @pytest.mark.parametrize(
-    ("shape", "method", "gib", "ranks", "expected"),
+    ("config", "method", "gib", "ranks", "expected"),
     [
         (LLAMA_8B, "lora", 80, 4, ("ddp", False, False)),
         (LLAMA_8B, "lora", 22, 1, ("ddp", False, True)),
         (LLAMA_8B, "lora", 15, 4, ("zero3", False, True)),
         (LLAMA_8B, "qlora", 15, 1, ("ddp", False, True)),
         (GEMMA_2B, "full", 40, 4, ("zero2", False, False)),
-        (LLAMA_8B, "full", 40, 5, ("zero3", False, True)),
+        (LLAMA_8B, "full", 40, 6, ("zero3", False, True)),
         (LLAMA_8B, "full", 40, 1, ("zero2", True, False)),
     ],
 )
-def test_the_fastest_layout_that_fits_is_chosen(shape, method, gib, ranks, expected):
-    settings = Settings(method=method)
-    layout = choose_layout(settings, shape, gib * GIB, ranks, "bf16")
+def test_the_fastest_layout_that_fits_is_chosen(config, method, gib, ranks, expected):
+    run = footprint(config, ranks, method=method)
+    layout = run.choose_layout(gib * GIB)
     assert (layout.sharding, layout.offload, layout.gradient_checkpointing) == expected
-    assert bytes_needed(settings, shape, layout, ranks, "bf16") < gib * GIB
+    assert run.need(layout).device < gib * GIB
 
 
 def test_the_micro_batch_grows_with_the_memory_up_to_a_ranks_share():
-    sizes = [
-        choose_layout(Settings(), LLAMA_8B, gib * GIB, 3, "bf16").micro_batch_size for gib in (32, 60, 500)
-    ]
+    sizes = [footprint(ranks=3).choose_layout(gib * GIB).micro_batch_size for gib in (32, 60, 500)]
     assert sizes == [1, 4, 6]
 
 
 def test_what_the_user_set_is_kept_even_if_it_does_not_fit():
     compute = {"sharding": "zero2", "offload": False, "gradient_checkpointing": False, "micro_batch_size": 7}
-    assert vars(choose_layout(Settings(method="full", compute=compute), LLAMA_8B, GIB, 2, "bf16")) == compute
+    assert vars(footprint(ranks=2, method="full", compute=compute).choose_layout(GIB)) == compute
 
 
-def test_qlora_is_never_sharded_by_zero3():
-    assert choose_layout(Settings(method="qlora"), LLAMA_8B, GIB, 8, "bf16").sharding != "zero3"
+def test_qlora_is_never_sharded_by_zero3_and_a_processor_never_offloads():
+    assert footprint(ranks=8, method="qlora").choose_layout(GIB).sharding != "zero3"
+    assert not footprint(ranks=8, on_gpu=False, method="full").choose_layout(GIB).offload
+
+
+def test_offload_moves_the_optimizer_to_the_host():
+    run = footprint(ranks=2, method="full")
+    kept, moved = (run.need(Layout("zero3", offload, True, 1)) for offload in (False, True))
+    assert "optimizer" not in moved.parts
+    assert moved.device + moved.host == pytest.approx(kept.device + kept.host)
+
+
+@pytest.mark.parametrize(
+    ("part", "less", "more"),
+    [
+        ("optimizer", {"method": "full", "train": {"optimizer": "adamw-8bit"}}, {"method": "full"}),
+        ("optimizer", {"lora": {"targets": "q_proj,v_proj"}}, {}),
+        ("weights", {"method": "qlora"}, {}),
+        ("weights", {"method": "full"}, {"method": "full", "task": "dpo"}),
+        ("activations", {}, {"task": "dpo"}),
+        ("activations", {}, {"compute": {"attention": "eager"}}),
+        ("activations", {"task": "grpo"}, {"task": "grpo", "trl": {"max_completion_length": 2048}}),
+    ],
+)
+def test_each_setting_shows_in_its_part(part, less, more):
+    assert footprint(**less).need(PLAIN).parts[part] * 1.3 < footprint(**more).need(PLAIN).parts[part]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config_gives_the_sizes_of_the_model_that_transformers_builds(family):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
+
+    sizes = llama(1024, 3000, 2, 16, 4, 40_000)
+    if family == "gpt2":
+        sizes = {"n_embd": 1024, "n_layer": 2, "n_head": 16, "n_positions": 512, "vocab_size": 40_000}
+    written = sizes | {"model_type": family, "pad_token_id": 0}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**written))
+    linears = [layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
+    shape = shape_of(written)
+    assert shape.parameters == pytest.approx(model.num_parameters(), rel=1e-3)
+    assert footprint(written).trained == 16 * sum(sum(layer.weight.shape) for layer in linears)
+    assert shape_of(model.config.to_dict()) == shape  # which is how the pod reads it
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_hidden_layers": "many"}, "num_hidden_layers"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+    ],
+)
+def test_a_size_is_never_guessed(keys, reason):
+    with pytest.raises(UnknownShape, match=reason):
+        shape_of(LLAMA_8B | keys)

@@ -1,1 +1,1 @@
-"""From the user's files to examples of one form. `check` reads these too, so they need no training library."""
+"""From the user's files to examples of one form, with no training library: `check` reads them too."""

@@ -4,13 +4,13 @@ import json
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from stacks.config.catalog import catalog
 from stacks.config.workspace import Workspace
 from stacks.workloads import checks
 from stacks.workloads.target import Target
@@ -18,19 +18,30 @@ from stacks.workloads.workload import Workload
 from trainer.errors import BadInput, Problem
 from tunestack.commands.options import Json
 
+if TYPE_CHECKING:
+    from tunestack.forecast.run import Forecast
+
 
 def check(
     env: Annotated[str | None, typer.Option(metavar="E", help="Check only this environment.")] = None,
     as_json: Json = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Don't ask the hub for a model's config.")
+    ] = False,
 ) -> None:
-    """Validate the workspace, and list its runs."""
+    """Validate the workspace, and forecast each run's memory, time and cost."""
     try:
         workspace = Workspace.load(Path.cwd(), env)
     except BadInput as error:
         if as_json:
             print(json.dumps({"errors": [asdict(problem) for problem in error.problems]}))
         raise
-    runs: list[dict[str, Any]] = []
+
+    from tunestack.forecast.models import Models
+    from tunestack.forecast.run import Forecast, refusals
+
+    models = Models(offline=offline)
+    forecasts: list[Forecast] = []
     warnings: list[Problem] = []
     for name, environment in workspace.environments.items():
         target = Target(name, environment)
@@ -39,27 +50,28 @@ def check(
             warnings += [
                 replace(found, file=f"experiment {run.name}") for found in checks.warnings(target, run)
             ]
-            runs.append(_describe(Workload(target, run)))
-    if not env:
-        runs += [
-            {"run": run.id, "environment": None}
-            for run in workspace.runs()
-            if not run.experiment.environments
-        ]
-    warnings = list(dict.fromkeys(warnings))
+            forecasts.append(Forecast.of(Workload(target, run), models))
+            warnings += forecasts[-1].warnings()
+    local = [run.id for run in workspace.runs() if not (env or run.experiment.environments)]
+    warnings, errors = list(dict.fromkeys(warnings)), refusals(forecasts)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
-        print(json.dumps({"errors": [], "warnings": [asdict(found) for found in warnings], "runs": runs}))
-        return
-    table = Table("Run", "Environment", "Kind", "Pool", "Nodes", box=None, pad_edge=False)
-    for row in runs:
-        cells = [row["environment"] or "local only", *(row.get(key, "") for key in ("kind", "pool", "nodes"))]
-        table.add_row(*(Text(str(cell)) for cell in (row["run"], *cells)))
-    Console().print(table)
+        report = {
+            "errors": [asdict(error) for error in errors],
+            "warnings": [asdict(warning) for warning in warnings],
+            "price_date": str(catalog().price_date),
+            "runs": [*map(_describe, forecasts), *({"run": run, "environment": None} for run in local)],
+        }
+        print(json.dumps(report))
+    else:
+        _show(forecasts, local)
+    if errors:
+        raise BadInput(*errors)
 
 
-def _describe(workload: Workload) -> dict[str, Any]:
+def _describe(forecast: "Forecast") -> dict[str, Any]:
+    workload = forecast.workload
     return {
         "run": workload.run.id,
         "environment": workload.target.name,
@@ -68,4 +80,22 @@ def _describe(workload: Workload) -> dict[str, Any]:
         "nodes": workload.compute.nodes,
         "processes_per_node": workload.processes,
         "swept": workload.run.swept,
+        **forecast.as_json(),
     }
+
+
+def _show(forecasts: "list[Forecast]", local: list[str]) -> None:
+    from tunestack.forecast import words
+
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    for forecast in forecasts:
+        workload = forecast.workload
+        place = f" in {workload.target.name}: {workload.kind} on {workload.pool} ({words.hardware(workload)})"
+        console.print(Text.assemble((workload.run.id, "bold"), place))
+        for label, text in words.details(forecast):
+            console.print(Text.assemble((f"  {label:8}", "dim"), text))
+        console.print()
+    if forecasts:
+        console.print(f"At most {words.total_ceiling(forecasts)} in all. {words.prices()}")
+    for run in local:
+        console.print(f"{run}: local only")

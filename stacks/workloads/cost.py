@@ -1,0 +1,44 @@
+"""The most that runs can cost, which follows from the workspace alone, and the environment's limit on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from stacks.config.run import Run
+from stacks.workloads.target import Target
+from stacks.workloads.workload import Workload
+from trainer.errors import Problem
+
+
+def usd_per_hour(workload: Workload) -> float | None:
+    """Of whole nodes: one is billed whole, however little of it the run asks for."""
+    price = workload.node.usd_per_hour
+    return None if price is None else price * workload.compute.nodes
+
+
+def ceiling_usd(workload: Workload) -> float | None:
+    rate = usd_per_hour(workload)
+    return None if rate is None else round(rate * workload.compute.max_hours, 2)
+
+
+def problems(target: Target, runs: Sequence[Run]) -> Iterator[Problem]:
+    """`runs` are those of one experiment, which share their nodes and hours."""
+    limit, workload = target.environment.max_run_usd, Workload(target, runs[0])
+    if limit is None:
+        return
+    whose = f"{target.name}'s max_run_usd of ${limit:,.2f}"
+    if (rate := usd_per_hour(workload)) is None:
+        fix = f"state what a node costs as pools.{workload.pool}.usd_per_hour in {target.name}"
+        yield Problem(f"its price is unknown, so it can't be held to {whose}; {fix}", "compute.pool")
+        return
+    hours = workload.compute.max_hours
+    if (total := round(rate * hours * len(runs), 2)) > limit:
+        sweep = f"{len(runs)} runs x " * (len(runs) > 1)
+        most = math.floor(limit / rate / len(runs) * 100) / 100
+        fixes = [f"lower it to {most:g}"] * (most > 0) + ["sweep fewer values"] * bool(sweep)
+        yield Problem(
+            f"lets it cost ${total:,.2f} ({sweep}{hours:g} h x ${rate:,.2f} an hour), above {whose}; "
+            f"{', '.join([*fixes, 'use cheaper nodes'])}, or raise the limit",
+            "compute.max_hours",
+        )

@@ -1,0 +1,27 @@
+"""A run's keys as the state keeps them, so that a review can say which differ once the file is edited."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from stacks.config.run import Run
+
+
+def encode(run: Run) -> str:
+    """In base64, in which Terraform finds nothing to evaluate."""
+    stated = run.experiment.model_dump(mode="json", exclude_defaults=True, exclude={"environments", "sweep"})
+    keys = dict(_flat(stated))
+    keys |= {f"content of {location}": found.digest[:8] for location, found in run.inputs.items()}
+    return base64.b64encode(json.dumps(keys, sort_keys=True).encode()).decode()
+
+
+def decode(text: str | None) -> dict[str, Any]:
+    return dict(json.loads(base64.b64decode(text))) if text else {}
+
+
+def _flat(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in block.items():
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from stacks.config.workspace import Workspace
+from tests.fixtures.workspace import DEV, ROOT
+from trainer.errors import BadInput
+
+
+def limited(workspace, limit, pool="l4", price=None, **keys):
+    pools = DEV["pools"] | {pool: DEV["pools"][pool] | {"usd_per_hour": price}}
+    workspace.write("environments/dev.yaml", DEV | {"max_run_usd": limit, "pools": pools})
+    workspace.experiment(environments=["dev"], compute={"pool": pool, "max_hours": 10}, **keys)
+    try:
+        Workspace.load(workspace.root)
+    except BadInput as error:
+        return str(error)
+
+
+def test_the_limit_counts_the_whole_sweep_at_the_users_price(workspace):
+    sweep = {"train.seed": [1, 2, 3]}
+    assert limited(workspace, 60, price=2, sweep=sweep) is None
+    refusal = limited(workspace, 59, price=2, sweep=sweep)
+    assert "experiments/x.yaml:" in refusal and "$60.00 (3 runs x 10 h x $2.00" in refusal
+    assert "lower it to 9.83" in refusal
+
+
+def test_an_unknown_price_is_refused_only_under_a_limit(workspace):
+    assert "pools.t4.usd_per_hour" in limited(workspace, 500, "t4")
+    assert limited(workspace, None, "t4") is None
+    assert limited(workspace, 500, "t4", price=0) is None
+
+
+def test_a_script_is_held_to_the_limit_too(workspace):
+    workspace.write("program.py", "pass")
+    assert "max_run_usd" in limited(workspace, 5, script="program.py")
+
+
+def test_a_run_above_the_limit_can_still_be_found_and_so_stopped(workspace):
+    assert limited(workspace, 1)
+    assert Workspace(workspace.root).runs("dev") and workspace.load(env="dev")
+
+
+@pytest.mark.slow
+def test_the_limit_stops_up_and_plain_cdktf(workspace):
+    limited(workspace, 1)
+    assert "max_run_usd" in workspace.tunestack("up", "--env", "dev", "--yes", code=2).stderr
+    variables = os.environ | {"CDKTF_OUTDIR": "out"}
+    app = subprocess.run(
+        [sys.executable, ROOT / "main.py"], cwd=workspace.root, env=variables, capture_output=True, text=True
+    )
+    assert app.returncode == 2 and "max_run_usd" in app.stderr and not (workspace.root / "out").exists()

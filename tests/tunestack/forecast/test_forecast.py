@@ -1,0 +1,155 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from stacks.config.document import with_value
+from tests.fixtures.configs import LLAMA_1B, LLAMA_8B, LLAMA_70B
+from tests.fixtures.models import SMOLLM
+from tests.fixtures.workspace import DEV, ROOT
+from tunestack.forecast.remedies import remedies
+from tunestack.forecast.run import refusals
+
+GIB = 2**30
+
+
+def test_check_gives_memory_by_part_work_time_and_cost(workspace, forecast):
+    forecast(words=99, train={"epochs": 2}, compute={"nodes": 2, "max_hours": 10})
+    (run,) = json.loads(workspace.tunestack("check", "--json").stdout)["runs"]
+    assert (run["fit"], run["rows"], run["steps"], run["tokens"]) == ("fits", 40, 6, 8000)
+    assert run["device_bytes_by_part"]["weights"] == pytest.approx(8.03e9 * 2, rel=0.02)
+    assert sum(run["device_bytes_by_part"].values()) == run["device_bytes"]["needed"]
+    assert run["ceiling_usd"] == pytest.approx(2 * 10 * 1.12, abs=0.1)
+    assert 0 < run["expected_usd"][0] < run["expected_usd"][1] < run["ceiling_usd"]
+    shown = workspace.tunestack("check").stdout
+    assert f"at most ${run['ceiling_usd']:.2f}" in shown and "assuming" in shown and "2026-" in shown
+
+
+def test_the_forecast_needs_no_training_library(workspace, forecast):
+    forecast()
+    absent = (
+        "sys.modules.update(dict.fromkeys(['torch', 'transformers', 'datasets', 'trl', 'peft', 'numpy']))"
+    )
+    code = f"import sys; {absent}; from tunestack.cli import main; main()"
+    shown = subprocess.check_output([sys.executable, "-c", code, "check"], cwd=workspace.root, text=True)
+    assert "40 rows, 3 steps, 40,960 tokens" in shown
+
+
+@pytest.mark.slow
+def test_the_tokens_are_near_those_that_the_trainer_makes(workspace, forecast, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    from trainer.data import prepare
+    from trainer.sources import resolve_model
+    from trainer.tokenizer import load_tokenizer
+
+    hf_hub_download(SMOLLM, "tokenizer.json")
+    source = resolve_model(SMOLLM)
+    found = forecast(model=SMOLLM, data={"train": str(ROOT / "data/tickets.jsonl"), "eval_fraction": 0.1})
+    recipe = found.workload.run.recipe
+    lengths = [
+        len(row["input_ids"]) for row in prepare(recipe, load_tokenizer(recipe, source), tmp_path).train
+    ]
+    assert found.work.rows == len(lengths)
+    assert found.work.tokens == pytest.approx(sum(lengths), rel=0.1)
+    assert max(lengths) <= found.work.longest < 2 * max(lengths)
+
+
+def test_rows_past_the_sample_are_counted_and_taken_to_be_of_any_length(forecast):
+    work = forecast(rows=2500, words=9).work
+    assert (work.rows, work.tokens, work.longest) == (2500, 25_000, None)
+
+
+def test_data_elsewhere_is_not_read_and_its_length_is_a_stated_assumption(forecast):
+    unread = forecast(data={"train": "gs://ours/rows.jsonl"})
+    assert (unread.verdict, unread.work.steps, unread.duration) == ("fits", None, None)
+    bounded = forecast(data={"train": "gs://ours/rows.jsonl", "max_rows": 160})
+    assert bounded.work.steps == 10 and "max_length" in " ".join(bounded.duration.assumptions)
+
+
+def test_short_rows_fit_where_rows_of_max_length_would_not(forecast):
+    keys = {"train": {"max_length": 100_000, "global_batch_size": 2}, "rows": 2}
+    assert forecast(words=100, **keys).verdict == "fits"
+    assert forecast(words=100_000, **keys).verdict == "doesn't fit"
+
+
+def test_a_broken_row_is_refused_with_its_line(workspace, forecast):
+    workspace.write("data/broken.jsonl", '{"text": "a"}\n{"txet": "b"}\n')
+    (problem,) = refusals([forecast(data={"train": "data/broken.jsonl"})])
+    assert (problem.file, problem.line) == ("data/broken.jsonl", 2)
+
+
+def test_a_run_that_max_hours_would_cut_short_is_warned_of(forecast):
+    found = forecast(train={"max_steps": 100_000}, compute={"max_hours": 2})
+    assert [warning.key for warning in found.warnings()] == ["compute.max_hours"]
+    assert found.expected_usd == (found.ceiling_usd, found.ceiling_usd)
+
+
+def test_a_run_that_does_not_fit_is_refused_once_for_its_whole_sweep(workspace, forecast):
+    forecast()
+    keys = {"model": "model", "environments": ["dev"], "method": "full", "compute": {"pool": "l4"}}
+    workspace.experiment(**keys, sweep={"train.seed": [1, 2]})
+    done = workspace.tunestack("check", "--json", code=2)
+    report = json.loads(done.stdout)
+    assert [run["fit"] for run in report["runs"]] == ["doesn't fit"] * 2 and len(report["errors"]) == 1
+    assert "host memory" in done.stderr and "method: lora ($1.12 an hour, changes the result)" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "cheapest"),
+    [
+        (LLAMA_8B, {"compute": {"micro_batch_size": 8, "gradient_checkpointing": False}}, "remove compute."),
+        (LLAMA_8B, {"method": "full"}, "method: lora"),
+        (LLAMA_8B, {"compute": {"pool": "t4", "sharding": "ddp"}}, "compute.pool: l4"),
+        (LLAMA_70B, {"method": "full", "compute": {"pool": "t4"}}, "pools.larger.gpu"),
+    ],
+)
+def test_each_proposed_change_makes_it_fit_and_the_cheapest_is_first(
+    workspace, forecast, config, keys, cheapest
+):
+    proposed = remedies(forecast(config, **keys).fit)
+    assert str(proposed[0]).startswith(cheapest)
+    prices = [remedy.usd_per_hour for remedy in proposed if remedy.usd_per_hour]
+    assert prices == sorted(prices) and not all(remedy.changes_result for remedy in proposed)
+    for remedy in proposed:
+        files = {"pools": DEV, "other": keys}
+        for key, value in remedy.keys.items():
+            file = "pools" if key.startswith("pools.") else "other"
+            files[file] = with_value(files[file], tuple(key.split(".")), value)
+        workspace.write("environments/dev.yaml", files["pools"])
+        assert forecast(config, **files["other"]).verdict == "fits"
+
+
+def test_check_says_when_the_model_and_a_checkpoint_need_more_disk(workspace, forecast):
+    workspace.write(
+        "environments/dev.yaml", DEV | {"pools": {"a100": {"gpu": "a100-40gb", "gpus_per_node": 8}}}
+    )
+    found = forecast(method="full", compute={"pool": "a100"})
+    assert found.fit.shortages == [found.fit.disk]
+    assert found.fit.disk.needed == pytest.approx(8.03e9 * (2 + 12), rel=0.01)
+    assert "pools.a100.disk_gb: 300" in refusals([found])[0].message
+
+
+def test_checkpoints_must_fit_the_share(workspace, forecast):
+    workspace.write("environments/dev.yaml", DEV | {"nfs": {"size_gb": 1024}})
+    found = forecast(LLAMA_1B, method="full", checkpoint={"keep": 100}, compute={"storage": "nfs"})
+    assert found.fit.shortages == [found.fit.storage]
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"config": "{"}, "can't be read"),
+        ({"config": "[]"}, "model_type is None"),
+        ({"config": {"model_type": "mixtral"}}, "mixtral"),
+        ({"model": "gs://ours/model"}, "only on the cluster"),
+        ({"model": "org/model"}, "isn't asked offline"),
+        ({"script": "program.py"}, "a script"),
+    ],
+)
+def test_without_a_size_there_is_no_forecast_but_a_reason_and_a_ceiling(workspace, forecast, keys, reason):
+    workspace.write("program.py", "pass")
+    found = forecast(**keys)
+    assert reason in found.no_forecast and not refusals([found])
+    assert (found.fit, found.expected_usd) == (None, None) and found.ceiling_usd == pytest.approx(27, abs=0.1)

@@ -1,0 +1,135 @@
+"""Whether a run fits its nodes: in each device's memory, in the host's, and on the disk."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from stacks.workloads.placement import room
+from stacks.workloads.workload import Workload
+from trainer.memory import USABLE_SHARE, Footprint, Layout, Need
+from tunestack.forecast.models import Model
+
+GIB = 2**30
+CHECKPOINT_BYTES = 12  # for each trained parameter: itself and two moments, in fp32
+
+
+@dataclass(frozen=True)
+class Use:
+    """In bytes."""
+
+    what: str
+    needed: int
+    available: int | None
+    """None where the environment doesn't say."""
+
+    @property
+    def share(self) -> float:
+        return self.needed / self.available if self.available else 0
+
+    def __str__(self) -> str:
+        of = f" of {self.available / GIB:,.1f}" if self.available else ""
+        return f"{self.needed / GIB:,.1f}{of} GiB"
+
+
+@dataclass(frozen=True)
+class Fit:
+    workload: Workload
+    model: Model
+    longest: int | None
+    """Tokens in the longest row, if that is known."""
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        workload, experiment = self.workload, self.workload.run.experiment
+        gpu, precision = workload.node.gpu, experiment.train.precision
+        if gpu and precision == "auto":
+            precision = "bf16" if gpu.bf16 else "fp16"
+        elif not gpu and precision != "bf16":  # the catalog's processors all have bf16; others may not
+            precision = "bf16" if precision == "auto" and workload.node.machine else "fp32"
+        ranks = workload.compute.nodes * workload.processes
+        return Footprint(experiment, self.model.shape, ranks, precision, on_gpu=bool(gpu))
+
+    @cached_property
+    def layout(self) -> Layout:
+        """As the pod will choose it."""
+        return self.footprint.choose_layout(self._device_bytes)
+
+    @cached_property
+    def need(self) -> Need:
+        longest = self.longest and min(self.longest, self.workload.run.experiment.train.max_length)
+        return self.footprint.need(self.layout, longest)
+
+    @property
+    def device(self) -> Use:
+        gpu = self.workload.node.gpu
+        what = f"memory on each {gpu.name}" if gpu else "memory for each process"
+        return Use(what, self.need.device, self._device_bytes)
+
+    @property
+    def host(self) -> Use:
+        needed = (self.need.host or self.need.device) * self.workload.processes + self.need.saving
+        return Use("host memory on each node", needed, self._host_bytes)
+
+    @property
+    def disk(self) -> Use:
+        """The downloaded model, and a checkpoint, which is written here before it is copied."""
+        workload = self.workload
+        staged = self._checkpoint // (1 if self.layout.sharding == "ddp" else workload.compute.nodes)
+        gib = room(workload.target, workload.pool).disk_gib
+        available = None if gib is None else int(gib * self._node_share * GIB)
+        needed = self.model.stored_bytes + max(staged, self._result)
+        return Use("disk on each node, for the model and a checkpoint", needed, available)
+
+    @property
+    def storage(self) -> Use:
+        """A checkpoint is pruned only once the next is complete."""
+        experiment, nfs = self.workload.run.experiment, self.workload.target.environment.nfs
+        needed = (experiment.checkpoint.keep + 1) * self._checkpoint
+        available = nfs.size_gb * GIB if nfs and experiment.compute.storage == "nfs" else None
+        return Use("storage for the run's checkpoints", needed, available)
+
+    @property
+    def uses(self) -> dict[str, Use]:
+        return {"device": self.device, "host": self.host, "disk": self.disk, "storage": self.storage}
+
+    @property
+    def shortages(self) -> list[Use]:
+        on_gpu = self.footprint.on_gpu  # without one, the host is the device
+        return [use for name, use in self.uses.items() if use.share > 1 and (on_gpu or name != "host")]
+
+    @property
+    def verdict(self) -> str:
+        tight = max(self.device.share, self.host.share) > USABLE_SHARE
+        return "doesn't fit" if self.shortages else "tight" if tight else "fits"
+
+    @property
+    def choices(self) -> str:
+        layout = self.layout
+        more = ["offload"] * layout.offload + ["gradient checkpointing"] * layout.gradient_checkpointing
+        return ", ".join([self.footprint.precision, layout.sharding, *more])
+
+    @property
+    def _checkpoint(self) -> int:
+        return self.footprint.trained * CHECKPOINT_BYTES
+
+    @property
+    def _result(self) -> int:
+        footprint = self.footprint
+        return footprint.trained * (footprint.width if footprint.settings.method == "full" else 4)
+
+    @cached_property
+    def _host_bytes(self) -> int:
+        return int(room(self.workload.target, self.workload.pool).memory_gib * self._node_share * GIB)
+
+    @property
+    def _node_share(self) -> float:
+        workload = self.workload
+        if workload.node.gpus:
+            return workload.gpus / workload.node.gpus
+        return workload.placement.cpus / room(workload.target, workload.pool).cpus
+
+    @property
+    def _device_bytes(self) -> int:
+        gpu = self.workload.node.gpu
+        return int(gpu.usable_gib * GIB) if gpu else self._host_bytes // self.workload.processes

@@ -1,0 +1,127 @@
+"""A run's whole forecast, and what in it is refused or warned of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from stacks.config.run import Run
+from stacks.workloads import cost
+from stacks.workloads.target import Target
+from stacks.workloads.workload import Workload
+from trainer.errors import BadInput, Problem
+from tunestack.forecast.duration import Duration, duration_of
+from tunestack.forecast.fit import Fit
+from tunestack.forecast.models import Models, NoForecast
+from tunestack.forecast.remedies import remedies
+from tunestack.forecast.work import Work, work_of
+
+
+@dataclass(frozen=True)
+class Forecast:
+    workload: Workload
+    fit: Fit | None = None
+    work: Work | None = None
+    duration: Duration | None = None
+    no_forecast: str | None = None
+    """Why there is no `fit`. The ceiling needs none."""
+    data_problems: tuple[Problem, ...] = ()
+
+    @classmethod
+    def of(cls, workload: Workload, models: Models) -> Forecast:
+        run = workload.run
+        if not (run.experiment.uses_trainer and run.recipe):
+            program = "a script" if run.experiment.script else "torchtune"
+            return cls(workload, no_forecast=f"what {program} needs isn't known")
+        try:
+            model = models.of(run)
+            work = work_of(run, run.recipe, model.tokenizer)
+        except NoForecast as reason:
+            return cls(workload, no_forecast=str(reason))
+        except BadInput as error:
+            return cls(workload, no_forecast="its data can't be read", data_problems=tuple(error.problems))
+        fit = Fit(workload, model, work.longest)
+        return cls(workload, fit, work, None if fit.shortages else duration_of(fit, work))
+
+    @property
+    def verdict(self) -> str:
+        return self.fit.verdict if self.fit else "no forecast"
+
+    @property
+    def ceiling_usd(self) -> float | None:
+        return cost.ceiling_usd(self.workload)
+
+    @property
+    def expected_usd(self) -> tuple[float, float] | None:
+        rate, most = cost.usd_per_hour(self.workload), self.workload.compute.max_hours
+        if rate is None or not self.duration:
+            return None
+        low, high = (round(min(hours, most) * rate, 2) for hours in self.duration.hours)
+        return low, high
+
+    def warnings(self) -> Iterator[Problem]:
+        if self.fit and self.fit.verdict == "tight":
+            use = max(self.fit.device, self.fit.host, key=lambda use: use.share)
+            yield self._problem(f"may run out of {use.what}: it needs {use}")
+        if self.duration and self.duration.hours[0] > (most := self.workload.compute.max_hours):
+            message = (
+                f"stops it after {most:g} h, and it needs {self.duration.hours[0]:.3g} h or more; raise it"
+            )
+            yield replace(self._problem(message), key="compute.max_hours")
+
+    def as_json(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {
+            "fit": self.verdict,
+            "no_forecast": self.no_forecast,
+            "usd_per_hour": cost.usd_per_hour(self.workload),
+            "expected_usd": self.expected_usd,
+            "ceiling_usd": self.ceiling_usd,
+        }
+        if not (self.fit and self.work):
+            return facts
+        return facts | {
+            "layout": {"precision": self.fit.footprint.precision, **asdict(self.fit.layout)},
+            "device_bytes_by_part": self.fit.need.parts,
+            **{
+                f"{name}_bytes": {"needed": use.needed, "available": use.available}
+                for name, use in self.fit.uses.items()
+            },
+            "rows": self.work.rows,
+            "steps": self.work.steps,
+            "tokens": self.work.tokens,
+            **(asdict(self.duration) if self.duration else {"hours": None, "assumptions": []}),
+        }
+
+    def _problem(self, message: str) -> Problem:
+        return Problem(message, file=f"experiment {self.workload.run.name} in {self.workload.target.name}")
+
+    def _refusal(self, fit: Fit) -> Problem:
+        swept = ", ".join(f"{key}={value}" for key, value in self.workload.run.swept.items())
+        needs = ", and ".join(f"{use} of {use.what}" for use in fit.shortages)
+        changes = "".join(f"\n  - {remedy}" for remedy in remedies(fit))
+        fix = f"Any of these makes it fit:{changes}" if changes else "Use a smaller model, or larger nodes."
+        return self._problem(
+            f"doesn't fit{f' at {swept}' * bool(swept)}: with {fit.choices} it needs {needs}. {fix}"
+        )
+
+
+def forecasts_in(target: Target, runs: Iterable[Run], *, offline: bool = False) -> dict[str, Forecast]:
+    models = Models(offline=offline)
+    return {run.id: Forecast.of(Workload(target, run), models) for run in runs}
+
+
+def refusals(forecasts: Iterable[Forecast]) -> list[Problem]:
+    """Of a sweep, the run that is shortest of room stands for all."""
+    problems: list[Problem] = []
+    worst: dict[tuple[str, str], tuple[float, Forecast, Fit]] = {}
+    for forecast in forecasts:
+        problems += forecast.data_problems
+        if (fit := forecast.fit) and fit.shortages:
+            key, share = (
+                (fit.workload.target.name, fit.workload.run.name),
+                max(u.share for u in fit.shortages),
+            )
+            if key not in worst or share > worst[key][0]:
+                worst[key] = share, forecast, fit
+    return [*dict.fromkeys(problems), *(forecast._refusal(fit) for _, forecast, fit in worst.values())]

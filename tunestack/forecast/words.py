@@ -1,0 +1,73 @@
+"""A forecast in words, for the terminal and for the review."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from stacks.config.catalog import catalog
+from stacks.workloads import cost
+from stacks.workloads.workload import Workload
+from tunestack.forecast.fit import GIB
+from tunestack.forecast.run import Forecast
+
+
+def usd(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:,.2f}"
+
+
+def expected(forecast: Forecast) -> str:
+    return " to ".join(map(usd, forecast.expected_usd)) if forecast.expected_usd else "unknown"
+
+
+def time(forecast: Forecast) -> str:
+    if not forecast.duration:
+        return "unknown"
+    ends = (f"{h * 60:.0f} min" if h < 1.5 else f"{h:,.1f} h" for h in forecast.duration.hours)
+    return " to ".join(ends)
+
+
+def hardware(workload: Workload) -> str:
+    node, nodes = workload.node, workload.compute.nodes
+    each = f"{workload.gpus} {node.gpu.name}" if node.gpu else f"{workload.placement.cpus:g} CPUs"
+    capacity = workload.target.environment.pools[workload.pool].capacity
+    return f"{nodes} x " * (nodes > 1) + each + f", {capacity}" * (capacity != "on-demand")
+
+
+def total_ceiling(forecasts: Iterable[Forecast]) -> str:
+    ceilings = [forecast.ceiling_usd for forecast in forecasts]
+    known, unknown = usd(sum(filter(None, ceilings))), ceilings.count(None)
+    if unknown == len(ceilings):
+        return "an unknown amount"
+    return f"{known}, and {unknown} more at an unknown price" if unknown else known
+
+
+def prices() -> str:
+    return f"Node prices are list prices of {catalog().price_date}, unless a pool states its usd_per_hour."
+
+
+def details(forecast: Forecast) -> Iterator[tuple[str, str]]:
+    """Labelled lines."""
+    workload, fit, work = forecast.workload, forecast.fit, forecast.work
+    if workload.run.swept:
+        yield "Swept", ", ".join(f"{key}={value}" for key, value in workload.run.swept.items())
+    if fit and work:
+        parts = ", ".join(f"{name} {size / GIB:,.2f}" for name, size in fit.need.parts.items())
+        yield "Fit", f"{fit.verdict}, with {fit.choices}"
+        yield "Device", f"{fit.device} ({parts})"
+        yield "Node", f"memory {fit.host}, disk {fit.disk}; checkpoints in storage {fit.storage}"
+        counts = {"rows": work.rows, "steps": work.steps, "tokens": work.tokens}
+        known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        yield (
+            "Work",
+            known or "unknown: the data isn't in the workspace; set data.max_rows or train.max_steps",
+        )
+    else:
+        yield "Fit", f"no forecast: {forecast.no_forecast}"
+    if forecast.duration:
+        yield "Time", f"{time(forecast)}, assuming {'; '.join(forecast.duration.assumptions)}"
+    if (rate := cost.usd_per_hour(workload)) is None:
+        yield "Cost", f"unknown; state pools.{workload.pool}.usd_per_hour"
+    else:
+        likely = f"{expected(forecast)} expected; " * bool(forecast.expected_usd)
+        hours = workload.compute.max_hours
+        yield "Cost", f"{likely}at most {usd(forecast.ceiling_usd)} ({hours:g} h x {usd(rate)})"
