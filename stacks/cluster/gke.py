@@ -13,7 +13,7 @@ from constructs import Construct
 from stacks.cluster.identity import NodeAccount, TrainerIdentity
 from stacks.cluster.network import CONTROL_PLANE, Gateways
 from stacks.cluster.node_pools import NodePools, hardened
-from stacks.cluster.stack import Stack
+from stacks.cluster.stack import Stack, waive
 from stacks.purpose import Purpose
 from stacks.workloads.target import Target
 
@@ -70,6 +70,15 @@ class Gke(Construct):
             },
             depends_on=list(after),
             **mode(target, node_account),
+        )
+        always_on = {"CKV_GCP_69": "Autopilot always runs the metadata server, and takes no setting for it"}
+        waive(
+            self.cluster,
+            CKV_GCP_12="Dataplane V2 enforces network policies itself, and refuses this setting",
+            CKV_GCP_61="It only adds to flow logs, which are off",
+            CKV_GCP_65="Access is by IAM; groups would need a Google Workspace domain",
+            CKV_GCP_66="Users run their own images, which nobody attests",
+            **(always_on if target.environment.autopilot else {}),
         )
 
 

@@ -16,7 +16,7 @@ from cdktf_cdktf_provider_google.storage_bucket import StorageBucket, StorageBuc
 from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
 from constructs import Construct
 
-from stacks.cluster.stack import literal
+from stacks.cluster.stack import literal, waive
 from stacks.workloads.target import Target
 
 
@@ -34,6 +34,7 @@ class Images(Construct):
             format="DOCKER",
             depends_on=list(after),
         )
+        waive(registry, CKV_GCP_84="The images hold only open-source code, so Google's own keys suffice")
         # Apart from the results, which the build has no business with, and which any run can write to.
         sources = StorageBucket(
             self,
@@ -46,6 +47,8 @@ class Images(Construct):
             force_destroy=True,
             depends_on=list(after),
         )
+        scratch = "It holds only copies of the trainer's source, for a week"
+        waive(sources, CKV_GCP_62=scratch, CKV_GCP_78=scratch)
         # Without an account of its own, a build runs as the Compute default account.
         account = ServiceAccount(
             self,

@@ -15,6 +15,7 @@ from cdktf_cdktf_provider_google.compute_subnetwork import (
 )
 from constructs import Construct
 
+from stacks.cluster.stack import waive
 from stacks.workloads.target import Target
 
 NODES = "10.0.0.0/20"
@@ -43,6 +44,9 @@ class Network(Construct):
                 ComputeSubnetworkSecondaryIpRange(range_name=name, ip_cidr_range=addresses)
                 for name, addresses in SECONDARY_RANGES.items()
             ],
+        )
+        waive(
+            self.subnet, CKV_GCP_26="Flow logs are billed, and would only record ranks talking to each other"
         )
 
 

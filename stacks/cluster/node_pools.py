@@ -12,6 +12,7 @@ from cdktf_cdktf_provider_google.container_node_pool import (
 )
 from constructs import Construct
 
+from stacks.cluster.stack import waive
 from stacks.config.environment import SYSTEM_POOL, Pool
 from stacks.config.pool import DEFAULT_DISK_GB
 from stacks.workloads.placement import POOL_LABEL
@@ -63,7 +64,7 @@ class NodePools(Construct):
             management={"auto_repair": True, "auto_upgrade": True},
         )
         for name, pool in target.environment.pools.items():
-            node_pool(
+            nodes = node_pool(
                 name,
                 _machine(target, name) | _capacity(pool),
                 node_locations=list(pool.zones or pool.machine_type().zones(target.region) or [target.zone]),
@@ -77,6 +78,8 @@ class NodePools(Construct):
                 queued_provisioning={"enabled": True} if pool.queued else None,
                 depends_on=[system],  # GKE taints GPU nodes only if the cluster has a pool without GPUs.
             )
+            if pool.capacity == "flex-start":
+                waive(nodes, CKV_GCP_9="GKE refuses automatic repair on a flex-start pool")
 
 
 def _machine(target: Target, name: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from cdktf_cdktf_provider_google.storage_bucket import StorageBucket
 from constructs import Construct
 
 from stacks.cluster.network import Network
+from stacks.cluster.stack import waive
 from stacks.workloads.nfs import SHARE
 from stacks.workloads.target import Target
 
@@ -37,6 +38,11 @@ class Bucket(Construct):
             soft_delete_policy={"retention_duration_seconds": 0},
             force_destroy=not protected,
             depends_on=list(after),
+        )
+        waive(
+            self.bucket,
+            CKV_GCP_62="A mount makes a request for each look at a file, and logging those is billed",
+            CKV_GCP_78="A bucket with hierarchical namespace can't keep versions",
         )
 
 

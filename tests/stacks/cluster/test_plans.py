@@ -245,6 +245,7 @@ def test_the_share_is_made_writable_outside_the_restricted_namespace(plans):
     assert release["wait_for_jobs"] and '"chown"' in release["values"][0]
 
 
+@pytest.mark.conformance
 def test_every_stack_is_valid_under_opentofu(deployable, tmp_path):
     providers = TERRAFORM.prefix() / "plugins/registry.terraform.io"
     shutil.copytree(providers, tmp_path / "mirror/registry.opentofu.org", copy_function=os.symlink)

@@ -9,8 +9,12 @@ import threading
 
 import pytest
 
-from tests.fixtures.cluster import Site, control_plane, schemaless_crd
+from stacks.config.workspace import Workspace
+from stacks.errors import CloudError
+from stacks.workloads.target import Target
+from tests.fixtures.cluster import LOOPBACK_ONLY, Site, control_plane, schemaless_crd
 from tests.fixtures.google import PROJECT, google_cloud
+from tunestack.deploy.terraform import synthesized
 
 pytestmark = [pytest.mark.slow, pytest.mark.conformance, pytest.mark.usefixtures("deploy_tools")]
 
@@ -125,3 +129,27 @@ def test_from_an_empty_project_to_runs_and_back(gke):
     assert (BUCKET, f"runs/{ids['finished']}/result.json") in google.objects
     site.tunestack(*DOWN, "--purge", input="dev\n")
     assert list(google.resources) == [f"storage/b/{STATE}"]
+
+
+def test_terraform_alone_refuses_to_plan_runs_while_a_secret_has_no_value(cluster, tmp_path, monkeypatch):
+    site = Site(cluster, tmp_path, NAMESPACE)
+    site.write("environments/dev.yaml", ENVIRONMENT | {"state_bucket": None, "nfs": None, "operators": []})
+    site.experiment("tune")
+    with google_cloud(cluster) as (_, variables):
+        for name, value in (variables | LOOPBACK_ONLY).items():
+            monkeypatch.setenv(name, value)
+        target = Target("dev", Workspace(tmp_path).environment("dev"))
+        with synthesized(tmp_path, target, "deploy") as stacks, pytest.raises(CloudError, match="HF_TOKEN"):
+            stacks["workloads"].plan(lookups=["base"])
+
+
+def test_local_state_moves_into_a_state_bucket_that_is_set_later(site):
+    site.experiment("tune")
+    site.tunestack(*UP)
+    site.environment(state_bucket=STATE)
+    with google_cloud(site.cluster) as (google, variables):
+        google.resources[f"storage/b/{STATE}"] = {}
+        site.variables |= variables
+        assert "No changes." in site.tunestack(*UP).stdout
+    assert b"helm_release" in google.objects[STATE, "tunestack/dev-workloads/default.tfstate"]
+    assert not (site.root / "terraform.dev-workloads.tfstate").exists()
