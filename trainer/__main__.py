@@ -1,18 +1,16 @@
 """One rank of a run: `python -m trainer`, told what to do by the variables in `trainer.variables`."""
 
-import errno
 import os
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
 from trainer import interruption, variables
-from trainer.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, BadInput
-from trainer.recipe import Recipe
-from trainer.run_folder import RunFolder
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
+from trainer.run_folder import RunFolder, Superseded, storage_fault
 
-STORAGE_FAULTS = {errno.EDQUOT, errno.EIO, errno.ENOSPC, errno.ENOTCONN, errno.ESTALE}
 QUIET = {
     "DATASETS_VERBOSITY": "error",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
@@ -24,48 +22,57 @@ QUIET = {
 
 
 def main() -> int:
-    interruption.listen()
-    folder = RunFolder(Path(os.environ[variables.OUTPUT]))
-    if folder.finished:
-        return 0
+    environ = os.environ
+    output = Path(environ[variables.OUTPUT])
+    interruption.listen(output)
     for name, value in QUIET.items():
-        os.environ.setdefault(name, value)
+        environ.setdefault(name, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    try:
+        folder = RunFolder(output, environ.get(variables.RUN), int(environ.get(variables.START, 0)))
+        folder.description()  # which refuses a folder that isn't this run's
+        if not folder.finished:
+            _train(folder)
+    except Exception as error:
+        interruption.leave(*_ending(error))
+    return 0
 
-    from trainer import ranks  # after the variables above, which the libraries read when imported
+
+def _train(folder: RunFolder) -> None:
+    from trainer import ranks, watchdog  # after the variables above, which the libraries read when imported
 
     os.environ["DS_ACCELERATOR"] = ranks.device().type  # DeepSpeed would guess, aloud
+    from trainer.recipe import Recipe
     from trainer.run import run
 
-    try:
-        ranks.join()
-        recipe = Recipe.model_validate_json(os.environ[variables.RECIPE])
-        scratch = Path(os.environ.get(variables.SCRATCH) or tempfile.gettempdir())
-        scratch.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="rank-", dir=scratch) as own_scratch:
-            run(recipe, folder, Path(own_scratch))
-    except BadInput as error:
-        print(error, file=sys.stderr)  # on every rank: the first to exit may end the others
-        return EXIT_BAD_INPUT
-    except interruption.Interrupted as reason:
-        ranks.say(str(reason))
-        return EXIT_INTERRUPTED
-    except OSError as error:
-        if error.errno not in STORAGE_FAULTS:
-            raise
-        print(
-            f"the storage failed, so the run stops; it resumes from its last checkpoint: {error}",
-            file=sys.stderr,
-        )
-        return EXIT_INTERRUPTED
-    except RuntimeError as error:
-        if not ranks.lost_a_peer(error):
-            raise
-        print(f"rank {ranks.rank()} stops, because another rank has gone: {error}", file=sys.stderr)
-        return EXIT_INTERRUPTED
+    ranks.join()
+    watchdog.start()
+    recipe = Recipe.model_validate_json(os.environ[variables.RECIPE])
+    scratch = Path(os.environ.get(variables.SCRATCH) or tempfile.gettempdir())
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="rank-", dir=scratch, ignore_cleanup_errors=True) as own_scratch:
+        run(recipe, folder, Path(own_scratch))
     ranks.leave()
-    return 0
+
+
+def _ending(error: Exception) -> tuple[int, str]:
+    """The exit code, and what to say."""
+    if isinstance(error, BadInput):
+        return EXIT_BAD_INPUT, str(error)
+    if isinstance(error, interruption.Interrupted | Superseded):
+        return EXIT_INTERRUPTED, str(error)
+    if storage_fault(error):
+        message = f"the storage failed, so the run stops; it resumes from its last checkpoint: {error}"
+        return EXIT_INTERRUPTED, message
+    if isinstance(error, RuntimeError):
+        from trainer import out_of_memory, ranks
+
+        if ending := out_of_memory.ending(error):
+            return ending
+        if ranks.lost_a_peer(error):
+            return EXIT_INTERRUPTED, f"the run stops, because another rank has gone: {error}"
+    return EXIT_FAILED, traceback.format_exc().rstrip()
 
 
 if __name__ == "__main__":

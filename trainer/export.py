@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 
 from trainer import ranks, sharding
 from trainer.recipe import Recipe
-from trainer.run_folder import copy_files
+from trainer.storage.place import Place
 
 
 def export(
-    model: Any, tokenizer: Any, card: ModelCard, dtype: torch.dtype, target: Path, scratch: Path
+    model: Any, tokenizer: Any, card: ModelCard, dtype: torch.dtype, place: Place, scratch: Path
 ) -> None:
     """Every rank must call this."""
     weights = _gather(model, torch.float32 if isinstance(model, PeftModel) else dtype)
@@ -28,9 +27,8 @@ def export(
             (_save_adapter if isinstance(model, PeftModel) else _save_model)(model, weights, staging)
         tokenizer.save_pretrained(staging)
         card.save(staging / "README.md")
-        if target.exists():  # of an attempt that got no further
-            shutil.rmtree(target)
-        copy_files(staging, target)
+        place.remove_all("model")  # of an attempt that got no further
+        place.put_all("model", staging)
 
     ranks.on_first(write)
 

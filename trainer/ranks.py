@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from trainer.errors import BadInput
 
 T = TypeVar("T")
 
-TIMEOUT = timedelta(hours=1)  # ranks wait for each other's downloads and saves
+TIMEOUT = timedelta(hours=1)  # ranks wait for each other's downloads; the watchdog is less patient
 
 
 def rank() -> int:
@@ -41,7 +42,7 @@ def device() -> torch.device:
 def say(message: str) -> None:
     """A line of progress, once for the whole run."""
     if rank() == 0:
-        print(message, file=sys.stderr, flush=True)
+        print(f"{message}\n", end="", file=sys.stderr, flush=True)  # in one write: threads speak too
 
 
 def join() -> None:
@@ -59,9 +60,24 @@ def join() -> None:
             )
         torch.cuda.set_device(device())
     if world_size() > 1:
-        dist.init_process_group(_backend(), timeout=TIMEOUT)
+        dist.init_process_group(
+            _backend(), timeout=TIMEOUT, store=_store(), rank=rank(), world_size=world_size()
+        )
     else:
         os.environ.pop("LOCAL_RANK", None)  # or accelerate would wrap a lone process in DDP
+
+
+@cache
+def board() -> Any:
+    """Keys and values that all ranks share, for threads that can't take part in collectives."""
+    return _store().clone() if world_size() > 1 else dist.HashStore()  # type: ignore[attr-defined]
+
+
+@cache
+def _store() -> Any:
+    """torchrun's store outlives ranks that are started again, so each time has its own keys."""
+    store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))  # type: ignore[attr-defined]
+    return dist.PrefixStore(f"tunestack/{os.environ.get(variables.HALVINGS, 0)}", store)  # type: ignore[attr-defined]
 
 
 def require_group() -> None:

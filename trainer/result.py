@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+from pathlib import Path
 from typing import Any
 
-from trainer import answers
+from trainer import answers, variables
 from trainer.progress import History
-from trainer.run_folder import RunFolder
+from trainer.run_folder import RunFolder, write_json
+from trainer.storage.place import files_in
 
 
-def report_result(folder: RunFolder, history: History, samples: list[dict[str, str]]) -> None:
+def report_result(folder: RunFolder, history: History, samples: list[dict[str, str]], scratch: Path) -> None:
     result: dict[str, Any] = {
         "steps": len(history.steps),
         "tokens": sum(line["tokens"] for line in history.steps),
@@ -23,5 +27,28 @@ def report_result(folder: RunFolder, history: History, samples: list[dict[str, s
             result |= {f"{name}_before": before, f"{name}_after": after}
             lines.append(f"held-out {name.removeprefix('eval_')}: {before:.4f} before, {after:.4f} after")
     lines.append(f"trained for {result['steps']} steps; the result is in {folder.model}")
-    folder.finish({**result, "samples": samples})
+    result["samples"] = samples
+    if url := os.environ.get(variables.COPY_URL):  # first, so that a copy that fails is tried again
+        _copy_to_bucket(folder, result, url, scratch / "copy")
+        lines.append(f"it was copied to {url}")
+    folder.write("result.json", result)
     print("\n".join(lines), flush=True)
+
+
+def _copy_to_bucket(folder: RunFolder, result: dict[str, Any], url: str, staging: Path) -> None:
+    """All but the checkpoints."""
+    from trainer.storage.bucket import Bucket
+
+    bucket = Bucket(folder, url)
+    bucket.remove_all("model")
+    bucket.put_all("model", folder.model)
+    bucket.put_all("tensorboard", folder.path / "tensorboard")
+    staging.mkdir()
+    for name in files_in(folder.logs):  # the launchers are still writing these
+        shutil.copyfile(folder.logs / name, staging / name)
+    bucket.put_all("logs", staging)
+    for name in "run.json", "metrics.jsonl":
+        bucket.put(name, folder.path / name)
+    bucket.remove("ended.json")
+    write_json(staging / "result.json", result)
+    bucket.put("result.json", staging / "result.json")

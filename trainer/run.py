@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from trainer import answers, interruption, ranks, sharding, tracking, variables
+from trainer import answers, interruption, ranks, sharding, tracking, variables, watchdog
 from trainer.arguments import trl_arguments
 from trainer.batches import RowOrder
 from trainer.checkpoints.saver import Saver, saved_history
@@ -24,6 +24,7 @@ from trainer.progress import Progress
 from trainer.recipe import Recipe
 from trainer.result import report_result
 from trainer.run_folder import RunFolder
+from trainer.storage.place import place_of
 from trainer.tasks.assembly import make_task
 from trainer.tasks.base import Task
 from trainer.tokenizer import load_tokenizer
@@ -34,10 +35,12 @@ LIBRARIES = "accelerate", "bitsandbytes", "datasets", "deepspeed", "peft", "torc
 def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     if problems := list(recipe.problems()):
         raise BadInput(*problems)
-    store = Store(folder.checkpoints)
+    folder.start = ranks.on_first(lambda: folder.start)  # only the first node's launcher knows it
     ranks.on_first(lambda: _require_same_run(recipe, folder))
-    steps_done = ranks.on_first(store.newest)
-    resumed = RunFolder(store.folder(steps_done)).description() if steps_done else {}
+    store = Store(place_of(folder), scratch.with_name("resumed"))
+    checkpoint = store.newest()
+    steps_done = checkpoint.step if checkpoint else 0
+    resumed = RunFolder(checkpoint.folder).description() if checkpoint else {}
 
     origin = find_origin(recipe.model, recipe.trust_remote_code, resumed.get("model_revision"))
     require_positions(recipe, origin)
@@ -48,7 +51,6 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
         message = "has changed since this run began; restore it, or start a new run in another folder"
         raise BadInput(Problem(message, "data"))
     setup = choose_setup(recipe, origin.config, resumed.get("precision"))
-    _stop_if_asked()
 
     steps = RowOrder(len(data.train), recipe.train).steps
     arguments = trl_arguments(recipe, setup, origin.config, steps, scratch) | tracking.prepare(
@@ -56,7 +58,7 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     )
     task = make_task(recipe, setup, origin, tokenizer, data, arguments, steps_done)
     description = {
-        "run": os.environ.get(variables.RUN),
+        "run": folder.run,
         "recipe": recipe.model_dump(mode="json"),
         "steps": steps,
         "model_revision": origin.source.revision,
@@ -67,31 +69,41 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
         "precision": setup.precision,
         "attention": task.model.config._attn_implementation,
         **asdict(setup.layout),
+        "micro_batch_halvings": int(os.environ.get(variables.HALVINGS, 0)),
     }
-    progress = Progress(task, folder, saved_history(store, steps_done))
-    saver, events = Saver(task, store, description, progress, scratch), tracking.EventCopier(folder, scratch)
-    for callback in _Begin(task, folder, description), progress, saver, events:
+    progress = Progress(task, folder, saved_history(checkpoint))
+    saver = Saver(task, store, checkpoint, description, progress.history, scratch)
+    events = tracking.EventCopier(folder, scratch)
+    for callback in _Begin(task, folder, description), saver, progress, events:
         task.add_callback(callback)
-    _stop_if_asked()
     try:
-        task.train()
-    finally:
-        events.copy()
+        with task.model.get_input_embeddings().register_forward_pre_hook(watchdog.pulse):
+            task.train()
+            after = progress.answer()
+        task.stop_if_asked()
+    except interruption.Interrupted:
+        saver.save_before_stopping()
+        ranks.on_first(progress.write)
+        ranks.on_first(events.copy)
+        message = f"stopped after step {task.state.global_step}; start it again to resume"
+        raise interruption.Interrupted(message) from None
+    saver.wait()
+    watchdog.training.clear()
 
-    samples = answers.samples(
-        tokenizer, progress.questions, progress.history.answers_before, progress.answer()
-    )
+    samples = answers.samples(tokenizer, progress.questions, progress.history.answers_before, after)
     card = model_card(recipe, origin.hub_id, steps)
-    export(task.model, tokenizer, card, setup.dtype, folder.model, scratch)
+    export(task.model, tokenizer, card, setup.dtype, store.place, scratch)
     ranks.on_first(progress.write)
-    ranks.on_first(lambda: report_result(folder, progress.history, samples))
+    ranks.on_first(events.copy)
+    ranks.on_first(lambda: report_result(folder, progress.history, samples, scratch))
+    watchdog.retire()
     tracking.finish()
 
 
 def _require_same_run(recipe: Recipe, folder: RunFolder) -> None:
     """A run's id counts files by their content, so under one id the recipe's paths may differ."""
     earlier = folder.description()
-    same_id = earlier.get("run") and earlier["run"] == os.environ.get(variables.RUN)
+    same_id = earlier.get("run") and earlier["run"] == folder.run
     if (
         earlier
         and not same_id
@@ -99,11 +111,6 @@ def _require_same_run(recipe: Recipe, folder: RunFolder) -> None:
     ):
         message = "holds a run with other settings; choose another folder"
         raise BadInput(Problem(message, file=str(folder.path)))
-
-
-def _stop_if_asked() -> None:
-    if ranks.total(interruption.requested.is_set()):
-        raise interruption.Interrupted("stopped before training began")
 
 
 class _Begin(TrainerCallback):
@@ -124,3 +131,6 @@ class _Begin(TrainerCallback):
         )
         if task.steps_done:
             ranks.say(f"resuming after step {task.steps_done}")
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        watchdog.training.set()

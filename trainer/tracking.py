@@ -15,7 +15,8 @@ from transformers import TrainerCallback
 from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe
-from trainer.run_folder import RunFolder, copy_files
+from trainer.run_folder import RunFolder
+from trainer.storage.disk import Disk
 
 COPY_SECONDS = 60
 
@@ -56,14 +57,14 @@ class EventCopier(TrainerCallback):
     """TensorBoard appends to its files, which a bucket can't do: they grow on local disk, and are copied."""
 
     def __init__(self, folder: RunFolder, scratch: Path) -> None:
-        self.source, self.target, self.copy_at = scratch / "tensorboard", folder.path / "tensorboard", 0.0
+        self.source, self.place, self.copy_at = scratch / "tensorboard", Disk(folder), 0.0
 
     def on_log(self, *_: Any, **__: Any) -> None:
         if time.monotonic() >= self.copy_at:
             self.copy()
 
     def copy(self) -> None:
-        copy_files(self.source, self.target)
+        self.place.put_all("tensorboard", self.source)
         self.copy_at = time.monotonic() + COPY_SECONDS
 
 

@@ -9,6 +9,11 @@ from pathlib import Path
 RUN = "TUNESTACK_RUN"  # NAME/HASH
 RECIPE = "TUNESTACK_RECIPE"  # the Recipe, as JSON
 OUTPUT = "TUNESTACK_OUTPUT"  # the run folder, as a path
+OUTPUT_URL = "TUNESTACK_OUTPUT_URL"  # the same as gs://, if it is a mounted bucket
+COPY_URL = "TUNESTACK_COPY_URL"  # gs://: where a run on NFS copies its result
+NOTICE = "TUNESTACK_NOTICE"  # seconds from SIGTERM to the node's end, if fewer than the pod asks for
+START = "TUNESTACK_START"  # from the launcher: the N of its logs/start-N.json
+HALVINGS = "TUNESTACK_HALVINGS"  # from the launcher: how often this pod's ranks have run out of memory
 PATHS = "TUNESTACK_PATHS"  # JSON: each location, as the user wrote it -> its path in the pod
 SCRATCH = "TUNESTACK_SCRATCH"  # local disk, shared by the ranks of one node and lost with the pod
 SECRETS = "TUNESTACK_SECRETS"  # a folder with a file for each secret

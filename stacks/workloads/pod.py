@@ -12,7 +12,7 @@ from stacks.workloads.placement import Placement, light_placement
 from stacks.workloads.workload import Manifest, Workload
 from trainer import variables
 from trainer.launch import ssh
-from trainer.launch.options import GRACE_SECONDS, Options
+from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, Options
 
 USER = 1000
 PORT = 29500
@@ -101,6 +101,16 @@ def run_variables(workload: Workload) -> dict[str, str]:
     }
 
 
+def _trainer_variables(workload: Workload) -> dict[str, str]:
+    target, values = workload.target, {}
+    if target.on_gke:
+        name = variables.OUTPUT_URL if workload.compute.storage == "bucket" else variables.COPY_URL
+        values[name] = f"gs://{target.bucket}/runs/{workload.run.id}"
+    if target.environment.pools[workload.pool].capacity == "spot":
+        values[variables.NOTICE] = str(SPOT_SECONDS)
+    return values
+
+
 def pod(
     workload: Workload,
     via: str = "torchrun",
@@ -126,6 +136,8 @@ def pod(
     place = light_placement(workload.target, workload.pool) if light else workload.placement
     values = run_variables(workload)
     values |= {variables.GPUS: str(0 if light else workload.gpus), variables.CPUS: f"{place.cpus:g}"}
+    if experiment.uses_trainer:
+        values |= _trainer_variables(workload)
     if master:
         values |= {"MASTER_ADDR": master, "MASTER_PORT": str(PORT)}
     if options.mpi:

@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from tests.fixtures.training import assert_same_run, chats, preferences, start, write_rows
-from trainer.checkpoints.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +74,8 @@ def test_a_full_disk_leaves_the_run_resumable(recipe, whole, tmp_path):
     (folder / "metrics.jsonl").symlink_to("/dev/full")
     run = start(folder, recipe, 2).wait()
     assert run.codes == [75, 75], run.output
-    assert Store(folder / "checkpoints").newest() == 4
+    (folder / "metrics.jsonl").unlink()
+    assert "resuming after step 4" in start(folder, recipe).succeeded().output
 
 
 def test_a_run_killed_after_its_last_step_only_saves_its_model(recipe, whole, tmp_path):

@@ -5,102 +5,123 @@ from __future__ import annotations
 import json
 import shutil
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from trainer import interruption, ranks
-from trainer.checkpoints.store import Store
+from trainer.checkpoints.store import Checkpoint, Store
 from trainer.checkpoints.tensors import TrainedTensors
-from trainer.progress import History, Progress
-from trainer.run_folder import RunFolder, write_json
+from trainer.checkpoints.upload import Upload
+from trainer.progress import History
+from trainer.run_folder import RunFolder
 from trainer.tasks.base import Task
 
 DEFAULT_MINUTES = 10
 STATE = "state.json"
 
 
-def saved_history(store: Store, step: int) -> History:
-    return History(**_state(store, step)["history"]) if step else History()
+def saved_history(checkpoint: Checkpoint | None) -> History:
+    return History(**_state(checkpoint)["history"]) if checkpoint else History()
 
 
-def _state(store: Store, step: int) -> Any:
-    return json.loads((store.folder(step) / STATE).read_bytes())
+def _state(checkpoint: Checkpoint) -> Any:
+    return json.loads((checkpoint.folder / STATE).read_bytes())
 
 
 class Saver(TrainerCallback):
-    """Saves between steps, when a step's metrics and evaluation are in the history."""
+    """Saves between steps, when a step's metrics and evaluation are in the history. One upload at a time."""
 
     def __init__(
-        self, task: Task, store: Store, description: dict[str, Any], progress: Progress, scratch: Path
+        self,
+        task: Task,
+        store: Store,
+        resumed: Checkpoint | None,
+        description: dict[str, Any],
+        history: History,
+        scratch: Path,
     ) -> None:
-        self.task, self.store, self.progress, self.staging = task, store, progress, scratch / "checkpoint"
-        self.description = description
+        self.task, self.store, self.resumed, self.staging = task, store, resumed, scratch / "checkpoint"
+        self.description, self.history = description, history
         self.saved_step, self.saved_at = task.steps_done, time.monotonic()
+        self.upload: Upload | None = None
+        self.writing_seconds = 0.0
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         task = self.task
         self.tensors = TrainedTensors(task.model, task.optimizer, task.setup.layout.sharding)
-        self.saved_at = time.monotonic()
-        if task.steps_done:
-            state = _state(self.store, task.steps_done)
-            self.tensors.load(self.store.folder(task.steps_done), state["updates"])
+        if self.resumed:
+            state = _state(self.resumed)
+            self.tensors.load([self.resumed.folder / name for name in self.resumed.names], state["updates"])
             task.lr_scheduler.last_epoch = state["updates"] - 1
             task.lr_scheduler.step()
             if state["loss_scale"] and task.setup.precision == "fp16":
                 self._set_loss_scale(state["loss_scale"])
+        ranks.on_first(self.store.remove_unfinished)  # after which all ranks have read what they need
+        shutil.rmtree(self.store.cache, ignore_errors=True)
+        self.saved_at = time.monotonic()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._stop_if_asked()
-        if self._due():
-            self._save()
-
-    def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        self._stop_if_asked()
+        interruption.worth_saving.set()
+        self._save_if_due()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._due():
-            self._save()
+        self._save_if_due()
 
-    def _stop_if_asked(self) -> None:
-        if ranks.total(interruption.requested.is_set()):
-            self._save()
-            raise interruption.Interrupted(f"stopped after step {self.saved_step}; start it again to resume")
+    def wait(self) -> None:
+        """Until the checkpoint that is under way is complete. Every rank must call this."""
+        if self.upload:
+            self.upload.join()
+            self.upload.check()
+            ranks.total(0)
 
-    def _due(self) -> bool:
+    def save_before_stopping(self) -> None:
+        """If it would take no longer than is left, going by the last save. A first one is always tried."""
+        self.wait()
+        needed = self.writing_seconds + self.upload.seconds if self.upload else 0
+        needed, left = max(ranks.gather(needed)), min(ranks.gather(interruption.seconds_left()))
+        if needed < left:
+            self._save()
+            self.wait()
+        elif self.task.state.global_step > self.saved_step:
+            ranks.say(f"not saving again: that takes {needed:.0f} s, and {max(0, left):.0f} s are left")
+
+    def _save_if_due(self) -> None:
+        if self.upload:
+            self.upload.check()
         every = self.task.recipe.checkpoint
         if steps := every.every_steps or (every.every_epochs or 0) * self.task.order.steps_per_epoch:
-            return bool(self.task.state.global_step % steps == 0)
-        minutes = (time.monotonic() - self.saved_at) / 60
-        return bool(ranks.total(minutes >= (every.every_minutes or DEFAULT_MINUTES)))
+            due = self.task.state.global_step % steps == 0
+        else:  # Rank 0's upload is the last to end, so it knows whether training would have to wait.
+            late = (time.monotonic() - self.saved_at) / 60 >= (every.every_minutes or DEFAULT_MINUTES)
+            due = ranks.total(ranks.rank() == 0 and late and not (self.upload and self.upload.is_alive()))
+        if due:
+            self._save()
 
     def _save(self) -> None:
-        step = self.task.state.global_step
-        if step == self.saved_step:
+        step, began = self.task.state.global_step, time.monotonic()
+        if step <= self.saved_step:
             return
-        ranks.on_first(lambda: self.store.remove(step))
-        files = {name: entry for own in ranks.on_each(self._write_files) for name, entry in own.items()}
-        ranks.on_first(lambda: self.store.complete(step, files, self.task.recipe.checkpoint.keep))
-        ranks.on_first(self.progress.write)
+        self.wait()
         self.saved_step, self.saved_at = step, time.monotonic()
-        ranks.say(f"saved checkpoint step-{step}")
+        self._write_files()
+        now = time.monotonic()
+        self.writing_seconds = now - self.saved_at
+        self.upload = Upload(self.store, step, self.staging, self.task.recipe.checkpoint.keep, now - began)
+        self.upload.start()
 
-    def _write_files(self) -> dict[str, Any]:
+    def _write_files(self) -> None:
         self.staging.mkdir()
         self.tensors.save(self.staging)
         if ranks.rank() == 0:
             state = {
                 "updates": self.task.lr_scheduler.last_epoch,  # fp16 skips a step whose gradient overflows
                 "loss_scale": self._loss_scale(),
-                "history": asdict(self.progress.history),
+                "history": vars(self.history),
             }
-            write_json(self.staging / STATE, state)
+            (self.staging / STATE).write_text(json.dumps(state))  # unindented, which is far quicker
             RunFolder(self.staging).describe(self.description)  # the run's own may be torn by a later attempt
-        files = self.store.add_files(self.task.state.global_step, self.staging)
-        shutil.rmtree(self.staging)
-        return files
 
     def _loss_scale(self) -> float | None:
         if self.task.setup.precision != "fp16":

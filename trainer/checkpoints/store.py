@@ -3,69 +3,111 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
-import shutil
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import ranks
-from trainer.run_folder import copy_files, write_json
-
-MARKER = "complete.json"
+from trainer import ranks, watchdog
+from trainer.run_folder import MARKER, read_json, write_json
+from trainer.storage.place import Place, in_parallel
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """One that has been checked, and can be read on this node."""
+
+    step: int
+    folder: Path
+    names: list[str]
+    """As the marker has them. An attempt with more ranks may have left further files in the folder."""
+
+
 class Store:
-    path: Path
+    def __init__(self, place: Place, cache: Path) -> None:
+        """`cache` is on local disk, and the same for all ranks of a node."""
+        self.place, self.cache = place, cache
+        self.passed_over: set[int] = set()
 
-    def folder(self, step: int) -> Path:
-        return self.path / f"step-{step}"
+    def steps(self) -> dict[int, list[str]]:
+        """The files of each step, newest first, complete or not."""
+        steps = defaultdict(list)
+        for name in self.place.names("checkpoints"):
+            if match := re.fullmatch(r"step-([1-9][0-9]*)/(.+)", name):
+                steps[int(match[1])].append(match[2])
+        return dict(sorted(steps.items(), reverse=True))
 
-    def steps(self) -> list[int]:
-        """Newest first, complete or not."""
-        names = (re.fullmatch(r"step-([1-9][0-9]*)", entry.name) for entry in self.path.glob("step-*"))
-        return sorted((int(name[1]) for name in names if name), reverse=True)
-
-    def newest(self) -> int:
-        """The step of the newest sound checkpoint, or 0."""
-        for step in self.steps():
-            if not (damage := self._damage(step)):
-                return step
-            ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
-        return 0
-
-    def remove(self, step: int) -> None:
-        if self.folder(step).exists():
-            (self.folder(step) / MARKER).unlink(missing_ok=True)
-            shutil.rmtree(self.folder(step))
+    def newest(self) -> Checkpoint | None:
+        """The newest sound one. Every rank must call this; they share the reading."""
+        for step in ranks.on_first(self.steps):
+            if checkpoint := self._checked(step):
+                return checkpoint
+            self.passed_over.add(step)
+        return None
 
     def add_files(self, step: int, source: Path) -> dict[str, Any]:
-        """Copy one rank's files from local disk, and return their entries for the marker."""
-        copy_files(source, self.folder(step))
-        return {file.name: _entry(file) for file in source.iterdir()}
+        """Send one rank's files from local disk, and return their entries for the marker."""
 
-    def complete(self, step: int, files: dict[str, Any], keep: int) -> None:
-        """Write the marker. Only then do others go: the old, the torn, and later ones passed over."""
-        write_json(self.folder(step) / MARKER, {"step": step, "files": files})
+        def add(name: str) -> dict[str, Any]:
+            self.place.put(f"{_prefix(step)}/{name}", source / name)
+            return _entry(source / name)
+
+        return in_parallel(add, sorted(file.name for file in source.iterdir()))
+
+    def complete(self, step: int, files: dict[str, Any]) -> None:
+        write_json(self.cache / MARKER, {"step": step, "files": files})
+        self.place.put(f"{_prefix(step)}/{MARKER}", self.cache / MARKER)
+        self.passed_over.discard(step)
+
+    def prune(self, step: int, files: dict[str, Any], keep: int) -> None:
+        """Once `step` is complete, remove the old, the torn, and those that were passed over."""
         steps = self.steps()
-        kept = [other for other in steps if other <= step and (self.folder(other) / MARKER).exists()][:keep]
-        for other in set(steps) - set(kept):
-            self.remove(other)
+        sound = [other for other in steps if MARKER in steps[other] and other not in self.passed_over]
+        for other in steps.keys() - [other for other in sound if other <= step][:keep]:
+            self._remove(other)
+        for name in set(steps[step]) - {MARKER, *files}:
+            self.place.remove(f"{_prefix(step)}/{name}")
 
-    def _damage(self, step: int) -> str:
-        try:
-            files = json.loads((self.folder(step) / MARKER).read_bytes())["files"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return "it was not written to its end"
-        for name, entry in files.items():
-            file = self.folder(step) / name
-            if not file.exists() or _entry(file) != entry:
-                return f"{name} is missing or damaged"
-        return ""
+    def remove_unfinished(self) -> None:
+        """While nothing is being saved. Otherwise a run that is killed in each save would fill its disk."""
+        for step, names in self.steps().items():
+            if MARKER not in names:
+                self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        self.place.remove(f"{_prefix(step)}/{MARKER}")
+        self.place.remove_all(_prefix(step))
+
+    def _fetch(self, step: int, name: str) -> Path:
+        return self.place.fetch(f"{_prefix(step)}/{name}", self.cache)
+
+    def _checked(self, step: int) -> Checkpoint | None:
+        files = ranks.on_first(lambda: (read_json(self._fetch(step, MARKER)) or {}).get("files"))
+        damage = "it was not written to its end"
+        if files and isinstance(files, dict):
+            readers = ranks.on_this_node() if self.place.downloads else ranks.world_size()
+            own = sorted(files)[ranks.rank() % readers :: readers]
+            found = ranks.on_each(lambda: in_parallel(lambda name: _entry(self._fetch(step, name)), own))
+            wrong = [name for entries in found for name in entries if entries[name] != files[name]]
+            if not wrong:
+                root = self.cache if self.place.downloads else self.place.folder.path
+                return Checkpoint(step, root / _prefix(step), list(files))
+            if self.place.downloads:  # to make room for the one before
+                for name in own:
+                    (self.cache / _prefix(step) / name).unlink(missing_ok=True)
+            damage = f"{wrong[0]} is missing or damaged"
+        ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
+        return None
+
+
+def _prefix(step: int) -> str:
+    return f"checkpoints/step-{step}"
 
 
 def _entry(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        return {}
+    watchdog.pulse()
     with file.open("rb") as content:
         return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(content, "sha256").hexdigest()}

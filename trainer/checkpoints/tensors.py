@@ -7,6 +7,7 @@ the ranges that it needs from whichever files have them, so no rank ever gathers
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from trainer import ranks
+from trainer import ranks, watchdog
 from trainer.checkpoints.moments import NAMES, read_moment, write_moment
 from trainer.checkpoints.pieces import Piece, local_pieces, trained_parameters
 from trainer.sharding import gathered
+
+FILE_BYTES = 2**30  # then the next file begins: they are held in memory one by one, and sent in parallel
 
 
 class TrainedTensors:
@@ -33,18 +36,27 @@ class TrainedTensors:
         if self.sharding == "ddp" and ranks.rank() > 0:
             return  # all ranks hold the same
         for order, kind in {0: "weights", **NAMES}.items():
-            tensors = {}
-            for buffer, pieces in self.buffers.items():
-                values = read_moment(self.adamw, buffer, order) if order else buffer
-                for piece in pieces:
-                    tensors[f"{piece.name}@{piece.start}"] = piece.of(values).to(
-                        "cpu", torch.float32, copy=True
-                    )
-            save_file(tensors, folder / f"{kind}-{ranks.rank()}.safetensors")
+            for part, tensors in enumerate(self._parts(order)):
+                save_file(tensors, folder / f"{kind}-{ranks.rank()}{f'.{part}' if part else ''}.safetensors")
+                tensors.clear()
+                watchdog.pulse()
+
+    def _parts(self, order: int) -> Iterator[dict[str, torch.Tensor]]:
+        tensors: dict[str, torch.Tensor] = {}
+        size = 0
+        for buffer, pieces in self.buffers.items():
+            values = read_moment(self.adamw, buffer, order) if order else buffer
+            for piece in pieces:
+                if size >= FILE_BYTES:
+                    yield tensors
+                    tensors, size = {}, 0
+                tensors[f"{piece.name}@{piece.start}"] = piece.of(values).to("cpu", torch.float32, copy=True)
+                size += 4 * piece.size
+        yield tensors
 
     @torch.no_grad()
-    def load(self, folder: Path, updates: int) -> None:
-        weights = _Reader(folder, "weights")
+    def load(self, files: list[Path], updates: int) -> None:
+        weights = _Reader(files, "weights")
         if self.sharding != "ddp":  # ZeRO computes with copies of the weights that it updates
             for name, parameter in trained_parameters(self.model):
                 with gathered(parameter, modify=True):
@@ -53,7 +65,7 @@ class TrainedTensors:
         for buffer, pieces in self.buffers.items():
             weights.fill_pieces(buffer, pieces)
         for order, kind in NAMES.items():
-            moments = _Reader(folder, kind)
+            moments = _Reader(files, kind)
             for buffer, pieces in self.buffers.items():
                 moment = torch.zeros_like(buffer)
                 moments.fill_pieces(moment, pieces)
@@ -61,9 +73,9 @@ class TrainedTensors:
 
 
 class _Reader:
-    def __init__(self, folder: Path, kind: str) -> None:
+    def __init__(self, files: list[Path], kind: str) -> None:
         self.stored: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-        for path in folder.glob(f"{kind}-*.safetensors"):
+        for path in (path for path in files if path.name.startswith(f"{kind}-")):
             file: Any = safe_open(path, framework="pt")
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 name, _, start = key.rpartition("@")

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import asdict, dataclass, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trainer.errors import EXIT_FAILED
-from trainer.launch.folder import RunFolder, read_json, write_json
+from trainer.launch.folder import AttemptFolder
+from trainer.run_folder import read_json
 
 BEAT_SECONDS = 10
 SILENCE_SECONDS = 45  # after which a start that never recorded its end counts as dead
@@ -47,49 +49,59 @@ def _running(pid: int) -> bool:
         return False
 
 
+def _name(number: int) -> str:
+    return f"logs/start-{number:05}.json"
+
+
+def _read(path: Path) -> Start | None:
+    with suppress(TypeError):
+        return Start(**(read_json(path) or {}))
+    return None
+
+
 class Ledger:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: AttemptFolder) -> None:
         self.folder = folder
         self._clock = time.monotonic()
-        self._current: tuple[Path, Start] | None = None
+        self._current: Start | None = None
+        self._last_seen = 0
         self._earlier: list[Start] = []
 
-    def _files(self) -> list[Path]:
-        return sorted(self.folder.logs.glob("start-*.json"))
-
-    def starts(self) -> list[Start]:
-        names = [field.name for field in fields(Start)]
-        records = filter(None, map(read_json, self._files()))
-        return [Start(**{name: record[name] for name in names}) for record in records]
-
-    def unfinished(self) -> Start | None:
-        """The last start, if it may still be running."""
-        last = next(reversed(self.starts()), None)
-        if last is None or last.exit_code is not None:
+    def pulse(self) -> tuple[int, float] | None:
+        """The last start's number and age, if it may still be running. An unreadable one may be mid-write."""
+        starts = self.folder.starts()
+        self._last_seen = max(starts, default=0)
+        if not starts:
             return None
-        return None if last.machine and last.machine == _machine() and not _running(last.pid) else last
+        last = _read(starts[self._last_seen])
+        if last is None:
+            return self._last_seen, 0
+        dead = last.machine and last.machine == _machine() and not _running(last.pid)
+        return None if dead or last.exit_code is not None else (self._last_seen, last.seconds)
 
     def begin(self) -> bool:
-        """Record this start. False if another has just taken its number."""
-        folder = self.folder
-        self._earlier = [s for s in self.starts() if (s.run, s.attempt) == (folder.run, folder.attempt)]
-        number = max((int(path.stem.removeprefix("start-")) for path in self._files()), default=0) + 1
-        path = folder.logs / f"start-{number:05}.json"
+        """Record this start, as the one after the last that `pulse` saw. False if another was quicker."""
+        folder, number = self.folder, self._last_seen + 1
+        earlier = filter(None, map(_read, folder.starts().values()))
+        self._earlier = [s for s in earlier if (s.run, s.attempt) == (folder.run, folder.attempt)]
+        start = Start(folder.run, folder.attempt, folder.saved_step(), time.time(), _machine(), os.getpid())
         folder.logs.mkdir(parents=True, exist_ok=True)
         try:
-            path.touch(exist_ok=False)
+            (folder.path / _name(number)).touch(exist_ok=False)
         except FileExistsError:
             return False
-        start = Start(folder.run, folder.attempt, folder.saved_step(), time.time(), _machine(), os.getpid())
-        self._current = path, start
-        self.beat()
+        folder.start, self._current = number, start
+        try:
+            self.beat()
+        except OSError:  # an empty record would make the next start wait
+            (folder.path / _name(number)).unlink()
+            raise
         return True
 
     def beat(self, exit_code: int | None = None) -> None:
-        if self._current:
-            path, start = self._current
+        if start := self._current:
             start.seconds, start.exit_code = round(time.monotonic() - self._clock, 3), exit_code
-            write_json(path, asdict(start))
+            self.folder.write(_name(self.folder.start), asdict(start))
 
     def hours(self) -> float:
         """Of this attempt, this start included."""
@@ -97,7 +109,7 @@ class Ledger:
 
     def failures(self, *, expect_progress: bool) -> int:
         """Earlier starts that failed, and those that were interrupted, again, without a new checkpoint."""
-        steps = [start.step for start in self._earlier] + [self._current[1].step if self._current else 0]
+        steps = [start.step for start in self._earlier] + [self._current.step if self._current else 0]
         count, stalled_before = 0, False
         for start, next_step in zip(self._earlier, steps[1:], strict=True):
             stalled = expect_progress and next_step <= start.step

@@ -12,11 +12,14 @@ from contextlib import suppress
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.launch import node, ssh, starters, worker
-from trainer.launch.folder import RunFolder
+from trainer.launch.folder import AttemptFolder
 from trainer.launch.ledger import BEAT_SECONDS, SILENCE_SECONDS, Ledger
 from trainer.launch.log import Log
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
 from trainer.launch.ranks import Ranks
+from trainer.run_folder import Superseded, storage_fault
+
+LAST_RECORD_SECONDS = 10  # a mount that hangs must not keep the pod
 
 
 def main(arguments: list[str]) -> int:
@@ -24,20 +27,24 @@ def main(arguments: list[str]) -> int:
     interrupted = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: interrupted.set())
-    folder = RunFolder.of_pod(options.attempt)
-    node.prepare(options)
-    if options.worker:
-        return worker.serve(folder, interrupted)
+    folder = AttemptFolder.of_pod(options.attempt)
     try:
-        folder.check()
+        node.prepare(options)
+        if options.worker:
+            return worker.serve(folder, interrupted)
+        folder.description()  # which refuses a folder that isn't this run's, before anything is written
+        return Pod(options, folder, interrupted).run()
     except BadInput as error:
         print(error, file=sys.stderr)
         return EXIT_BAD_INPUT
-    return Pod(options, folder, interrupted).run()
+    except (OSError, Superseded) as error:
+        # A start that leaves no record escapes max_hours, so it must not be restarted for free.
+        print(f"error: can't start {folder.run}: {error}", file=sys.stderr)
+        return EXIT_FAILED
 
 
 class Pod:
-    def __init__(self, options: Options, folder: RunFolder, interrupted: threading.Event) -> None:
+    def __init__(self, options: Options, folder: AttemptFolder, interrupted: threading.Event) -> None:
         self.options, self.folder, self.interrupted = options, folder, interrupted
         self.node = starters.node_rank()
         self.leads = self.node == 0
@@ -45,6 +52,9 @@ class Pod:
         self.log = Log(folder.logs, options.attempt, self.node)
         self.ledger = Ledger(folder)
         self.done = threading.Event()
+        self.code = EXIT_FAILED
+        self.ended = False
+        self.superseded: Superseded | None = None
 
     def run(self) -> int:
         if (code := self._already_over()) is not None:
@@ -57,14 +67,19 @@ class Pod:
                 return 0
         keeper = threading.Thread(target=self._keep_records, daemon=True)
         keeper.start()
-        code = EXIT_FAILED
         try:
-            code = self._settle(self._run_ranks())
+            self.code = self._settle(self._run_ranks())
+        except Superseded as error:
+            self.log.say(f"error: {error}")
+        except OSError as error:
+            if not storage_fault(error):
+                raise
+            self.log.say(f"the storage failed, so the pod stops: {error}")
+            self.code = EXIT_BAD_INPUT if self.ended else EXIT_INTERRUPTED
         finally:
             self.done.set()
-            keeper.join()
-            self._record(code)
-        return code
+            keeper.join(LAST_RECORD_SECONDS)
+        return self.code
 
     def _already_over(self) -> int | None:
         if self.folder.finished:
@@ -77,14 +92,14 @@ class Pod:
 
     def _take_the_lead(self) -> bool:
         """Wait for the last start to end, or to fall silent. A replaced pod may still be saving."""
-        seen, heard = self.ledger.unfinished(), time.monotonic()
+        seen, heard = self.ledger.pulse(), time.monotonic()
         patience = heard + (0 if self.by_hand else GRACE_SECONDS + BEAT_SECONDS)
         if seen:
             print("Waiting to see whether this run's last start is still alive.", file=sys.stderr)
         while seen and time.monotonic() - heard < SILENCE_SECONDS:
             if self.interrupted.wait(1):
                 return False
-            if (now := self.ledger.unfinished()) != seen:
+            if (now := self.ledger.pulse()) != seen:
                 seen, heard = now, time.monotonic()
                 if seen and heard > patience:
                     break
@@ -97,15 +112,25 @@ class Pod:
     def _keep_records(self) -> None:
         while not self.done.wait(BEAT_SECONDS):
             self._record(None)
+        self._record(self.code)
 
     def _record(self, exit_code: int | None) -> None:
-        with suppress(OSError):  # a failing mount; the trainer will notice
-            self.ledger.beat(exit_code)
-        self.log.save()
+        try:
+            with suppress(OSError):  # a failing mount; the trainer will notice
+                self.ledger.beat(exit_code)
+        except Superseded as error:
+            self.superseded = error
+        self.log.save()  # to a file that no other start writes
 
-    def _end(self, reason: str, message: str) -> None:
-        self.folder.end(reason, message)
-        self.log.say(f"error: {message}")
+    def _end(self, reason: str, message: str, *, say: bool = True) -> None:
+        """The attempt is over even if that can't be written down."""
+        self.ended = True
+        if say:
+            self.log.say(f"error: {message}")
+        try:
+            self.folder.end(reason, message)
+        except OSError as error:
+            self.log.say(f"warning: can't write ended.json: {error}")
 
     def _out_of_time(self) -> bool:
         if not self.leads or self.ledger.hours() < self.options.max_hours:
@@ -130,19 +155,24 @@ class Pod:
             if self.folder.ended or self._out_of_time() or self._out_of_restarts(False):
                 return EXIT_BAD_INPUT
         if options.script:
-            self.folder.script_node(self.node).unlink(missing_ok=True)
+            (self.folder.path / self.folder.script_node(self.node)).unlink(missing_ok=True)
             if self.leads:
                 self.folder.start_script(options.script, options.args)
         if options.mpi and (code := self._wait_for_workers()):
             return code
+        os.environ[variables.START] = str(self.folder.start)
         ranks, stopping = Ranks(options, self.log), False
         while (outcome := ranks.poll()) is None:
+            if self.superseded:
+                raise self.superseded  # the ranks die with this process, and get no time to save
             if not stopping and (self.interrupted.is_set() or self._out_of_time()):
                 stopping = True
                 ranks.stop()
             time.sleep(0.1)
         if outcome == EXIT_BAD_INPUT and not self.folder.ended:
-            self.folder.end("bad input", "\n".join(dict.fromkeys(ranks.errors)) or "the program exited 2")
+            self._end(
+                "bad input", "\n".join(dict.fromkeys(ranks.errors)) or "the program exited 2", say=False
+            )
         return outcome
 
     def _wait_for_workers(self) -> int:
@@ -169,7 +199,7 @@ class Pod:
             self.folder.reopen()
         if code == 0 or self.folder.finished:
             return 0
-        if self.folder.ended:
+        if self.ended or self.folder.ended:
             return EXIT_BAD_INPUT
         if code == EXIT_FAILED:
             self._out_of_restarts(True)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainer import variables
-from trainer.errors import EXIT_INTERRUPTED
+from trainer.errors import EXIT_HALVE, EXIT_INTERRUPTED
 from trainer.launch import node
 from trainer.launch.options import Options
 
@@ -37,7 +37,8 @@ _MPI_VARIABLES = ("OMPI_", "PMI_", "PMIX_", "MPI_", "I_MPI_", "MV2_")
 def command(master: str = "") -> list[str]:
     """Starts this module on any node of the run, which all have the same image."""
     root = str(Path(__file__).absolute().parents[2])
-    code = f"import sys; sys.path.insert(0, {root!r}); from trainer.launch.rank import main; main({master!r})"
+    call = f"main({master!r}, {os.environ.get(variables.START, '0')!r})"
+    code = f"import sys; sys.path.insert(0, {root!r}); from trainer.launch.rank import main; {call}"
     return [sys.executable, "-c", code]
 
 
@@ -69,14 +70,26 @@ def _path(location: str) -> str:
     return str(variables.mounted(location) or location)
 
 
-def main(master: str) -> None:
+def main(master: str, start: str) -> None:
     options = Options.parse(json.loads(os.environ[node.OPTIONS]))
-    environ = environment(options, master, os.environ)
+    environ = environment(options, master, os.environ) | {variables.START: start}
     program = [_path(options.script), *options.args] if options.script else ["-m", "trainer"]
     starter, busy = os.getppid(), node.busy_file()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: node.stop_file().touch())
     busy.touch()
+    code, told = _run(program, environ, starter)
+    while code == EXIT_HALVE and not options.script:
+        environ[variables.HALVINGS] = str(int(environ.get(variables.HALVINGS, 0)) + 1)
+        code, told = (EXIT_INTERRUPTED, told) if told else _run(program, environ, starter)
+    busy.unlink(missing_ok=True)
+    # A script that is told to stop may well exit 0, without being done.
+    code = code or (EXIT_INTERRUPTED if told and options.script else 0)
+    os.write(2, f"\x1etunestack rank {environ['RANK']} exit {code}\n".encode())
+
+
+def _run(program: list[str], environ: dict[str, str], starter: int) -> tuple[int, bool]:
+    """The program's exit code, and whether it was told to stop."""
     # Intel MPI talks to a script through a descriptor that it inherits.
     child = subprocess.Popen(
         [sys.executable, *program],
@@ -93,7 +106,4 @@ def main(master: str) -> None:
             told = True
         with suppress(subprocess.TimeoutExpired):
             child.wait(0.2)
-    busy.unlink(missing_ok=True)
-    # A script that is told to stop may well exit 0, without being done.
-    code = child.returncode or (EXIT_INTERRUPTED if told and options.script else 0)
-    os.write(2, f"\x1etunestack rank {environ['RANK']} exit {code}\n".encode())
+    return child.returncode, told

@@ -6,17 +6,24 @@ import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.launch import node, ssh
-from trainer.launch.folder import RunFolder
+from trainer.launch.folder import AttemptFolder
 from trainer.launch.options import SAVE_SECONDS
 
 # The launcher pod is created once all workers are ready, and it alone can end the workload properly.
 LINGER_SECONDS = 120
 
 
-def serve(folder: RunFolder, interrupted: threading.Event) -> int:
+def _over(folder: AttemptFolder) -> bool:
+    with suppress(OSError):  # a failing mount; the launcher will notice
+        return folder.finished or bool(folder.ended)
+    return False
+
+
+def serve(folder: AttemptFolder, interrupted: threading.Event) -> int:
     """Serve until told to stop, or until the run is over, so that no operator's retries keep the GPUs."""
     sshd = subprocess.Popen(
         ssh.server_command(), preexec_fn=lambda: node.signal_when_orphaned(signal.SIGTERM)
@@ -26,7 +33,7 @@ def serve(folder: RunFolder, interrupted: threading.Event) -> int:
         while not interrupted.wait(5):
             if sshd.poll() is not None:
                 return EXIT_FAILED
-            if node.busy() or not (folder.finished or folder.ended):
+            if node.busy() or not _over(folder):
                 last_needed = time.monotonic()
             elif time.monotonic() - last_needed > LINGER_SECONDS:
                 return 0 if folder.finished else EXIT_BAD_INPUT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from transformers import PrinterCallback, TrainerControl, set_seed
 from trl.models import unwrap_model_for_generation
 
-from trainer import ranks
+from trainer import interruption, out_of_memory, ranks
 from trainer.batches import Hand, RowOrder, deal
 from trainer.hardware import Setup
 from trainer.origin import Origin
@@ -29,6 +30,7 @@ Row = dict[str, Any]
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: dict[str, Any]
+    rows: int
     units: int  # what TRL's loss is a mean over here: labelled tokens, or rows. 0 in filler.
     tokens: int
 
@@ -94,7 +96,7 @@ class Task(TrlTrainer):  # type: ignore[misc]
     def _collate(self, hand: Hand[Row]) -> MicroBatch:
         counted = [] if hand.filler else hand.rows
         units, tokens = sum(map(self.units, counted)), sum(map(self.length, counted))
-        return MicroBatch(self.data_collator(hand.rows), units, tokens)
+        return MicroBatch(self.data_collator(hand.rows), len(hand.rows), units, tokens)
 
     @property
     def seat(self) -> tuple[int, int]:
@@ -103,7 +105,17 @@ class Task(TrlTrainer):  # type: ignore[misc]
     def capacity(self, length: int) -> int:
         """How many rows of this length a device takes at a time."""
         tokens = self.setup.micro_batch_tokens
-        return max(1, tokens // length) if tokens else self.setup.layout.micro_batch_size
+        rows = tokens // length if tokens else self.setup.layout.micro_batch_size
+        return out_of_memory.lowered(min(rows, self.rows_per_rank))
+
+    @property
+    def rows_per_rank(self) -> int:
+        return math.ceil(self.recipe.train.global_batch_size / ranks.world_size())
+
+    def stop_if_asked(self) -> None:
+        """Before each micro-batch. The weights change only after a step's last, so a step can be given up."""
+        if ranks.total(interruption.requested.is_set()):
+            raise interruption.Interrupted
 
     def training_step(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
         model.train()
@@ -113,10 +125,14 @@ class Task(TrlTrainer):  # type: ignore[misc]
         self.step_tokens = int(ranks.total(sum(batch.tokens for batch in batches)))
         loss = 0.0
         for batch in batches:
+            self.stop_if_asked()
             last = self.accelerator.sync_gradients = batch is batches[-1]
             # Gradients and losses are averaged over the ranks later, where we want their sum.
             weighted = {**batch.inputs, "weight": batch.units / units * ranks.world_size()}
-            with nullcontext() if last else self.accelerator.no_sync(model):
+            with (
+                out_of_memory.holding(batch.rows),
+                nullcontext() if last else self.accelerator.no_sync(model),
+            ):
                 loss += super().training_step(model, weighted, None)
         return loss
 
@@ -133,8 +149,10 @@ class Task(TrlTrainer):  # type: ignore[misc]
             rows = [self.eval_dataset[row] for row in range(start, min(start + size, len(self.eval_dataset)))]
             with torch.no_grad(), self.compute_loss_context_manager():
                 for batch in self.micro_batches(rows):
+                    self.stop_if_asked()
                     inputs = self._prepare_inputs({**batch.inputs, "weight": batch.units})
-                    loss += self.compute_loss(self.model_wrapped, inputs).item()
+                    with out_of_memory.holding(batch.rows):
+                        loss += self.compute_loss(self.model_wrapped, inputs).item()
                     units += batch.units
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {"eval_loss": ranks.total(loss) / max(1, ranks.total(units))}

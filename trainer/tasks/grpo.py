@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer
 from trl import GRPOConfig, GRPOTrainer
 
-from trainer import ranks
+from trainer import out_of_memory, ranks
 from trainer.batches import Hand, deal
 from trainer.errors import BadInput, Problem
 from trainer.hardware import Setup
@@ -51,15 +51,22 @@ class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
         (prompt,), *_ = self._tokenize_prompts([row["prompt"]])
         return len(prompt)
 
+    @property
+    def rows_per_rank(self) -> int:
+        return super().rows_per_rank * int(self.num_generations)
+
     def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
         """A group stays on one rank, where TRL samples it, scores it and compares its rewards."""
         group = self.num_generations
-        prompts = max(1, self.setup.layout.micro_batch_size * SAMPLED_PER_TRAINED // group)
+        sampled = min(self.setup.layout.micro_batch_size * SAMPLED_PER_TRAINED, self.rows_per_rank)
+        prompts = out_of_memory.lowered(sampled // group)
         batches = []
         for hand in deal(rows, self.length, lambda _: prompts, *self.seat):
-            scored = self._generate_and_score_completions(
-                [dict(row) for row in hand.rows for _ in range(group)]
-            )
+            self.stop_if_asked()
+            with out_of_memory.holding(len(hand.rows)):
+                scored = self._generate_and_score_completions(
+                    [dict(row) for row in hand.rows for _ in range(group)]
+                )
             del scored["num_items_in_batch"]
             self._count_rewards(hand)
             width = scored["prompt_ids"].shape[1] + scored["completion_ids"].shape[1]
@@ -82,11 +89,11 @@ class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
         self._metrics["train" if self.model.training else "eval"]["reward"][-1:] = totals.tolist()
 
     def _weigh(self, inputs: dict[str, torch.Tensor], filler: bool) -> MicroBatch:
-        sampled = inputs["completion_mask"].sum()
-        units = int(sampled) if self.loss_type in MEANS_OVER_TOKENS else len(inputs["completion_mask"])
+        rows, sampled = len(inputs["completion_mask"]), inputs["completion_mask"].sum()
+        units = int(sampled) if self.loss_type in MEANS_OVER_TOKENS else rows
         tokens = int(sampled + inputs["prompt_mask"].sum())
         inputs["num_items_in_batch"] = sampled * ranks.world_size()  # which makes TRL's loss a plain mean
-        return MicroBatch(inputs, 0, 0) if filler else MicroBatch(inputs, units, tokens)
+        return MicroBatch(inputs, rows, 0, 0) if filler else MicroBatch(inputs, rows, units, tokens)
 
     def _prepare_inputs(self, inputs: Row) -> Any:
         return Trainer._prepare_inputs(self, inputs)  # sampled already

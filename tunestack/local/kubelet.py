@@ -35,6 +35,8 @@ def process(pod: Pod, folder: Path, python: str, inherited: dict[str, str], loca
     command = [python, *(expand(word, environ) for word in container["command"][1:] + container["args"])]
     environ |= pod.injected | {variables.SCRATCH: str(folder / "scratch"), variables.POD_IP: pod.address}
     environ.pop(variables.SECRETS, None)  # Here they come from the user's own variables.
+    for name in variables.OUTPUT_URL, variables.COPY_URL:  # A rehearsal leaves the bucket alone.
+        environ.pop(name, None)
 
     files = {}
     if launcher_source.MOUNT in command:

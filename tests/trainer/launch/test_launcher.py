@@ -12,22 +12,37 @@ from pathlib import Path
 import pytest
 
 from tests.fixtures.cluster import eventually
-from trainer.launch.folder import RunFolder
+from trainer.launch.folder import AttemptFolder
 from trainer.launch.ledger import Ledger
 from trainer.launch.ranks import verdict
+from trainer.run_folder import write_json
 
 WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"
+HASTY = "from trainer.launch import ledger; ledger.BEAT_SECONDS, ledger.SILENCE_SECONDS = 0.1, 1"
+# Once the file `broken` exists, the launcher can write no JSON.
+FAILING = """
+import errno, os, trainer.run_folder as module
+def write(path, content, real=module.write_json):
+    if os.path.exists('broken'):
+        raise OSError(errno.{0}, os.strerror(errno.{0}))
+    real(path, content)
+module.write_json = write
+"""
+BREAK = "open('broken', 'w')"
 
 
 class Pod:
     def __init__(self, root):
         self.root, self.output = root, root / "output"
 
-    def start(self, source, *flags, **variables):
+    def start(self, source, *flags, patch="", script=True, **variables):
         (self.root / "program.py").write_text(f"open('starts', 'a').write('x')\n{source}")
         own = {"TUNESTACK_RUN": "x/1", "TUNESTACK_OUTPUT": str(self.output)}
         own["TUNESTACK_SCRATCH"] = str(self.root / f"scratch-{time.monotonic_ns()}")
-        command = [sys.executable, "-m", "trainer.launch", "--script=program.py", *flags]
+        launcher = ["-m", "trainer.launch"]
+        if patch:
+            launcher = ["-c", f"{patch}\nimport runpy; runpy.run_module('trainer.launch', alter_sys=True)"]
+        command = [sys.executable, *launcher, *["--script=program.py"] * script, *flags]
         environ = os.environ | own | variables
         return subprocess.Popen(command, cwd=self.root, env=environ, stderr=subprocess.PIPE, text=True)
 
@@ -88,9 +103,10 @@ def test_failures_use_up_the_restarts_and_interruptions_do_not(pod):
 )
 def test_repeated_interruptions_that_gain_no_step_are_counted(tmp_path, steps, failures):
     for step in steps:
-        (tmp_path / f"checkpoints/step-{step}").mkdir(parents=True, exist_ok=True)
-        ledger = Ledger(RunFolder(tmp_path, "x/1", 1))
-        ledger.begin()
+        write_json(tmp_path / f"checkpoints/step-{step}/complete.json", {})
+        (tmp_path / "checkpoints/step-99").mkdir(exist_ok=True)  # a save that never ends is no progress
+        ledger = Ledger(AttemptFolder(tmp_path, "x/1"))
+        assert ledger.pulse() is None and ledger.begin()
         ledger.beat(75)
     assert ledger.failures(expect_progress=True) == failures
 
@@ -133,10 +149,75 @@ def test_a_second_start_is_refused_while_the_first_is_alive(pod):
     assert pod.starts == 1
 
 
+@pytest.mark.slow
+def test_a_start_that_was_taken_for_dead_and_wakes_up_writes_nothing(pod):
+    first = pod.start(WAIT, patch=HASTY)
+    program = Path(f"/proc/{pod.program()}/stat")
+    first.send_signal(signal.SIGSTOP)
+    try:
+        assert pod.run("exit(75)", patch=HASTY) == 75
+        files = {path: path.read_bytes() for path in pod.output.rglob("*.json")}
+    finally:
+        first.send_signal(signal.SIGCONT)
+    assert "a later start has taken over" in first.communicate(timeout=60)[1]
+    assert first.returncode == 1
+    eventually(lambda: not program.exists() or ") Z" in program.read_text())
+    assert files == {path: path.read_bytes() for path in pod.output.rglob("*.json")}
+
+
+def test_of_two_starts_that_find_the_folder_free_one_gets_it(tmp_path):
+    ledgers = [Ledger(AttemptFolder(tmp_path, "x/1")) for _ in range(2)]
+    assert [ledger.pulse() for ledger in ledgers] == [None, None]
+    assert [ledger.begin() for ledger in ledgers] == [True, False]
+
+
+def test_a_record_caught_while_it_is_written_counts_as_alive(pod):
+    assert pod.run("exit(75)") == 75
+    (pod.output / "logs/start-00002.json").write_text('{"run": "x/1", "att')
+    assert Ledger(AttemptFolder(pod.output, "x/1")).pulse()
+
+
+def test_a_torn_result_does_not_count(pod):
+    assert pod.run("pass") == 0
+    (pod.output / "result.json").write_text('{"ru')
+    assert (pod.run("pass"), pod.starts) == (0, 2)
+    assert json.loads((pod.output / "result.json").read_text()) == {"run": "x/1"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "source", "code"),
+    [
+        ("ENOSPC", BREAK, 75),
+        ("ENOTCONN", BREAK, 75),
+        ("ENOTCONN", f"{BREAK}; exit(2)", 2),
+    ],
+)
+def test_storage_that_fails_under_the_launcher_gives_an_exit_code(pod, fault, source, code):
+    assert pod.run(source, patch=FAILING.format(fault)) == code
+    assert "Traceback" not in pod.stderr
+    assert pod.run("pass", patch=FAILING.format(fault)) == 1  # unrecorded, so the operator must count it
+    assert "can't start x/1" in pod.stderr
+    assert (pod.run("pass"), pod.starts) == (0, 2)
+    assert "Waiting" not in pod.stderr
+
+
+def test_a_rank_that_ran_out_of_memory_is_started_again_in_the_same_pod(pod):
+    (pod.root / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if sys.orig_argv[1:] == ['-m', 'trainer']:\n"
+        "    told = [os.environ.get(f'TUNESTACK_{name}', '0') for name in ('START', 'HALVINGS')]\n"
+        "    print(*told, flush=True)\n"
+        "    os._exit(0 if told[1] == '2' else 76)\n"
+    )
+    assert pod.run("", script=False, PYTHONPATH=str(pod.root)) == 0
+    assert pod.stderr.splitlines() == ["1 0", "1 1", "1 2"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
         ("thesis.tex", "", "holds something other than a run"),
+        ("result.json", "{}", "holds something other than a run"),
         ("run.json", '{"name": "of another tool"}', "holds something other than a run"),
         ("run.json", '{"format": 1, "run": "x/2"}', "holds the run x/2"),
         ("run.json", '{"format": 99, "run": "x/1"}', "written by a newer tunestack"),

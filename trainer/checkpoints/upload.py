@@ -1,0 +1,67 @@
+"""A checkpoint's way from local disk to the run folder, while training goes on."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer import ranks
+from trainer.checkpoints.store import Store
+
+
+class Upload(threading.Thread):
+    """One on each rank. Rank 0's waits for the others, and writes the marker."""
+
+    def __init__(self, store: Store, step: int, staging: Path, keep: int, pause: float) -> None:
+        """`pause` is how long training has waited for this checkpoint."""
+        super().__init__(daemon=True)
+        self.store, self.step, self.staging, self.keep, self.pause = store, step, staging, keep, pause
+        self.seconds = 0.0
+        """From its start to the marker."""
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._send()
+        except Exception as error:
+            self.error = error
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def _send(self) -> None:
+        began = time.monotonic()
+        files = self._add_files()
+        shutil.rmtree(self.staging)
+        # Collectives belong to the main thread, so the ranks report on the board.
+        board, keys = ranks.board(), [f"files/{self.step}/{rank}" for rank in range(ranks.world_size())]
+        if ranks.rank() > 0:
+            board.set(keys[ranks.rank()], json.dumps(files))
+            return
+        for key in keys[1:]:
+            while not board.check([key]):
+                time.sleep(0.02)
+            files |= json.loads(board.get(key))
+            board.delete_key(key)
+        self.store.complete(self.step, files)
+        self.seconds = time.monotonic() - began
+        ranks.say(
+            f"saved checkpoint step-{self.step}: training waited {self.pause:.2f} s, "
+            f"and the upload took {self.seconds:.1f} s"
+        )
+        self.store.prune(self.step, files, self.keep)
+
+    def _add_files(self) -> dict[str, Any]:
+        try:
+            return self.store.add_files(self.step, self.staging)
+        except OSError:
+            if not self.store.place.downloads:  # on a full disk, the next start needs the room
+                with suppress(OSError):
+                    self.store.remove_unfinished()
+            raise

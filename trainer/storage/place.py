@@ -1,0 +1,87 @@
+"""What a folder and a bucket have in common. Names are relative to the run folder."""
+
+from __future__ import annotations
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from trainer import variables, watchdog
+from trainer.run_folder import RunFolder
+
+T = TypeVar("T")
+
+AT_ONCE = 8
+
+
+def in_parallel(work: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
+    names = list(names)
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return dict(zip(names, pool.map(work, names), strict=True))
+
+
+def files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+
+def place_of(folder: RunFolder) -> Place:
+    """A mounted bucket is slow and checks nothing, so it is passed by."""
+    if url := os.environ.get(variables.OUTPUT_URL):
+        from trainer.storage.bucket import Bucket
+
+        return Bucket(folder, url)
+    from trainer.storage.disk import Disk
+
+    return Disk(folder)
+
+
+class Place(ABC):
+    """Its failures are OSErrors. It changes nothing once a later start has taken over the run."""
+
+    downloads = False
+    """Whether `fetch` makes a copy, which each node then needs its own of."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+
+    @abstractmethod
+    def names(self, prefix: str) -> list[str]:
+        """The files under a folder, relative to it."""
+
+    @abstractmethod
+    def fetch(self, name: str, cache: Path) -> Path:
+        """The file on this machine; under `cache`, if it isn't here already. It may not exist."""
+
+    def put(self, name: str, source: Path) -> None:
+        self.folder.require_lead()
+        with _Pulsing(io.FileIO(source)) as content:
+            self._put(name, content, source.stat().st_size)
+
+    def put_all(self, prefix: str, source: Path) -> None:
+        in_parallel(lambda name: self.put(f"{prefix}/{name}", source / name), files_in(source))
+
+    def remove(self, name: str) -> None:
+        """The file need not exist."""
+        self.folder.require_lead()
+        self._remove(name)
+
+    def remove_all(self, prefix: str) -> None:
+        in_parallel(lambda name: self.remove(f"{prefix}/{name}"), self.names(prefix))
+
+    @abstractmethod
+    def _put(self, name: str, content: BinaryIO, size: int) -> None: ...
+
+    @abstractmethod
+    def _remove(self, name: str) -> None: ...
+
+
+class _Pulsing(io.BufferedReader):
+    """So that a slow transfer isn't taken for a hang."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        watchdog.pulse()
+        return super().read(size)
