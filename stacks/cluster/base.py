@@ -8,6 +8,7 @@ from cdktf_cdktf_provider_google.project_service import ProjectService
 from cdktf_cdktf_provider_google.secret_manager_secret import SecretManagerSecret
 from constructs import Construct
 
+from stacks.cluster.github import GitHubIdentities
 from stacks.cluster.image import Images
 from stacks.cluster.network import Network
 from stacks.cluster.stack import Stack
@@ -42,7 +43,7 @@ class BaseStack(Stack):
             for api in APIS
         ]
         network = Network(self, "network", target, after=apis)
-        Bucket(self, "results", target, protected=purpose != "purge", after=apis)
+        results = Bucket(self, "results", target, protected=purpose != "purge", after=apis)
         if environment.nfs:
             Filestore(self, "nfs", target, network, protected=purpose != "purge")
         for name in environment.secrets:
@@ -53,5 +54,7 @@ class BaseStack(Stack):
                 replication={"auto": {}},
                 depends_on=apis,
             )
+        if environment.github:
+            GitHubIdentities(self, "github", target, results.bucket.name, after=apis)
         if not environment.image:
             Images(self, "image", target, after=apis)

@@ -13,6 +13,7 @@ def down(
     forget: Annotated[
         bool, typer.Option("--forget", help="An existing cluster is gone for good: only empty the state.")
     ] = False,
+    if_idle: Annotated[bool, typer.Option("--if-idle", help="Do nothing while a run is active.")] = False,
 ) -> None:
     """Remove an environment's runs, operators and cluster, and keep its results."""
     from stacks.config.workspace import Workspace
@@ -23,4 +24,4 @@ def down(
 
     from tunestack.deploy.down import down
 
-    print(down(root, target, yes=yes, purge=purge, forget=forget))
+    print(down(root, target, yes=yes, purge=purge, forget=forget, if_idle=if_idle))

@@ -23,19 +23,25 @@ def plan(
     from stacks.workloads.target import Target
 
     root = Path.cwd()
-    target = Target(env, Workspace.load(root, only=env).environment(env))
+    workspace = Workspace.load(root, only=env)
+    target = Target(env, workspace.environment(env))
 
-    from tunestack.deploy import review, state
+    from tunestack.deploy import state
+    from tunestack.deploy.planning import plan_all
     from tunestack.deploy.terraform import synthesized
     from tunestack.deploy.up import look_ahead
+    from tunestack.forecast.run import forecasts_in, refusals
+    from tunestack.review.markdown import Review
 
     if not offline and state.stranded(root, target):
         raise BadInput(f"the state of {env} is still in the workspace; `up` moves it into the state bucket")
+    forecasts = forecasts_in(target, workspace.runs(env), offline=offline)
     offline = offline or state.bucket_is_missing(target)
     with synthesized(root, target, "offline" if offline else "deploy") as stacks:
-        plans, interrupted = (
-            (review.plan_all(stacks, new=True), {}) if offline else look_ahead(target, stacks)
-        )
-    print(review.summary(target, plans, interrupted))
+        plans, interrupted = (plan_all(stacks, new=True), {}) if offline else look_ahead(target, stacks)
+    review = Review(target, plans, interrupted, forecasts)
+    print(review.markdown())
     if offline:
         print(OFFLINE_NOTE)
+    if refused := refusals(review.starting):
+        raise BadInput(*refused)

@@ -12,15 +12,25 @@ def up(
     interrupt: Annotated[
         bool, typer.Option("--interrupt", help="Go ahead even if an active run is stopped.")
     ] = False,
+    if_up: Annotated[bool, typer.Option("--if-up", help="Do nothing if the environment is down.")] = False,
+    no_forecast: Annotated[
+        bool, typer.Option("--no-forecast", help="Start runs even if they wouldn't fit by the forecast.")
+    ] = False,
 ) -> None:
     """Create or update an environment, and start its runs. After a failure, run it again."""
     from stacks.config.workspace import Workspace
     from stacks.workloads.target import Target
 
     root = Path.cwd()
-    target = Target(env, Workspace.load(root, only=env).environment(env))
+    workspace = Workspace.load(root, only=env)
+    target = Target(env, workspace.environment(env))
 
-    from tunestack.deploy.up import up
+    from tunestack.deploy.up import is_up, up
+    from tunestack.forecast.run import forecasts_in
 
-    changed = up(root, target, yes=yes, interrupt=interrupt)
+    if if_up and not is_up(root, target):
+        print(f"{env} is down, and stays down.")
+        return
+    forecasts = {} if no_forecast else forecasts_in(target, workspace.runs(env))
+    changed = up(root, target, forecasts, yes=yes, interrupt=interrupt)
     print(f"{env} is up." if changed else f"{env} is up. No changes.")

@@ -22,7 +22,7 @@ PROTECTIONS = {
 }
 
 
-def down(root: Path, target: Target, *, yes: bool, purge: bool, forget: bool) -> str:
+def down(root: Path, target: Target, *, yes: bool, purge: bool, forget: bool, if_idle: bool) -> str:
     """What is left, in words."""
     _check(target, purge=purge, forget=forget)
     if state.bucket_is_missing(target):
@@ -32,6 +32,8 @@ def down(root: Path, target: Target, *, yes: bool, purge: bool, forget: bool) ->
         held = {part: stack.resources() for part, stack in stacks.items()}
         cluster = None if forget else standing_cluster(target, stacks)
         deployed = runs.Deployed.among(held["workloads"].values())
+        if if_idle and cluster and "active" in cluster.workloads().values():
+            return f"{target.name} has an active run, and stays up."
         _ask(target, cluster, deployed, yes=yes, purge=purge)
         if cluster and deployed:
             runs.note_ended(cluster, deployed)

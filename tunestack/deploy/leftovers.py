@@ -72,4 +72,4 @@ def remove(cluster: Cluster, part: str) -> None:
 
 
 def _release(record: Any) -> dict[str, Any]:
-    return {"config": {}} | json.loads(gzip.decompress(base64.b64decode(record.data["release"])))
+    return {"config": {}, **json.loads(gzip.decompress(base64.b64decode(record.data["release"])))}

@@ -32,7 +32,7 @@ class Deployed:
 
 def interrupted(plans: Mapping[str, Plan], states: Mapping[str, str]) -> dict[str, str]:
     """Each active run that applying these plans would stop, with the cause."""
-    causes = {}
+    causes: dict[str, str] = {}
     deployed = Deployed.among(change.before for change in plans["workloads"].resources)
     active = [run for run in deployed if states.get(run.release) == "active"]
     for part, plan in plans.items():
@@ -52,7 +52,7 @@ def interrupted(plans: Mapping[str, Plan], states: Mapping[str, str]) -> dict[st
             elif change.type == "helm_release" and change.destroys:
                 affected = [run for run in active if run.release == name]
                 what = "it is replaced" if change.action == "replace" else "it is no longer in the workspace"
-            causes |= {run.run: what for run in affected}
+            causes = {run.run: what for run in affected} | causes  # An earlier stack's is the root.
     return causes
 
 

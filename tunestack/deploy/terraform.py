@@ -37,6 +37,8 @@ class Change:
     """create, update, replace, delete or no-op."""
     before: dict[str, Any]
     after: dict[str, Any]
+    forced_by: tuple[str, ...] = ()
+    """The attributes that make it a replacement."""
 
     @property
     def destroys(self) -> bool:
@@ -145,6 +147,6 @@ def synthesized(root: Path, target: Target, purpose: Purpose) -> Iterator[dict[s
 def _change(resource: dict[str, Any]) -> Change:
     change = resource["change"]
     action = "replace" if len(change["actions"]) == 2 else change["actions"][0]
-    return Change(
-        resource["address"], resource["type"], action, change["before"] or {}, change["after"] or {}
-    )
+    paths = [[step for step in path if isinstance(step, str)] for path in change.get("replace_paths", [])]
+    before, after = change["before"] or {}, change["after"] or {}
+    return Change(resource["address"], resource["type"], action, before, after, tuple(map(".".join, paths)))

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from stacks.workloads.target import IN_CLUSTER, Target
 from trainer.errors import BadInput
-from tunestack.deploy import leftovers, review, runs, secrets, state
+from tunestack.deploy import leftovers, runs, secrets, state
 from tunestack.deploy.cluster import Cluster, connect
+from tunestack.deploy.planning import plan_all
 from tunestack.deploy.prompts import confirm
 from tunestack.deploy.terraform import Plan, Stack, synthesized
+from tunestack.forecast.run import Forecast, refusals
+from tunestack.review.markdown import Review
 
 
-def up(root: Path, target: Target, *, yes: bool, interrupt: bool) -> bool:
+def up(root: Path, target: Target, forecasts: Mapping[str, Forecast], *, yes: bool, interrupt: bool) -> bool:
     """False if there was nothing to do."""
     if state.bucket_is_missing(target):
         confirm(f"Create the state bucket {target.environment.state_bucket}?", yes=yes)
@@ -24,7 +27,10 @@ def up(root: Path, target: Target, *, yes: bool, interrupt: bool) -> bool:
         plans, interrupted = look_ahead(target, stacks)
         changed = any(plan.changes for plan in plans.values())
         if changed:
-            print(review.summary(target, plans, interrupted, folded=False), file=sys.stderr)
+            review = Review(target, plans, interrupted, forecasts)
+            print(review.markdown(folded=False), file=sys.stderr)
+            if refused := refusals(review.starting):
+                raise BadInput(*refused, "if the forecast is wrong, pass --no-forecast")
             if interrupted and not interrupt:
                 fix = "wait for it, or pass --interrupt"
                 raise BadInput(
@@ -43,11 +49,19 @@ def up(root: Path, target: Target, *, yes: bool, interrupt: bool) -> bool:
         return changed
 
 
+def is_up(root: Path, target: Target) -> bool:
+    """By the state, and without a change to it. Half a deploy counts, so that the next one completes it."""
+    if state.bucket_is_missing(target):
+        return False
+    with synthesized(root, target, "teardown") as stacks:
+        return any(stack.resources() for part, stack in stacks.items() if part != "base")
+
+
 def look_ahead(target: Target, stacks: Mapping[str, Stack]) -> tuple[dict[str, Plan], dict[str, str]]:
     """Every stack's plan, and the runs that they would interrupt."""
     cluster = standing_cluster(target, stacks)
     states = cluster.workloads() if cluster else {}
-    plans = review.plan_all(stacks, new=cluster is None)
+    plans = plan_all(stacks, new=cluster is None)
     return plans, runs.interrupted(plans, states)
 
 

@@ -27,6 +27,10 @@ class Use:
     def share(self) -> float:
         return self.needed / self.available if self.available else 0
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.needed / GIB:,.1f} GiB of {self.what} (it has {(self.available or 0) / GIB:,.1f})"
+
     def __str__(self) -> str:
         of = f" of {self.available / GIB:,.1f}" if self.available else ""
         return f"{self.needed / GIB:,.1f}{of} GiB"
@@ -79,7 +83,7 @@ class Fit:
         gib = room(workload.target, workload.pool).disk_gib
         available = None if gib is None else int(gib * self._node_share * GIB)
         needed = self.model.stored_bytes + max(staged, self._result)
-        return Use("disk on each node, for the model and a checkpoint", needed, available)
+        return Use("disk on each node for the model and a checkpoint", needed, available)
 
     @property
     def storage(self) -> Use:

@@ -63,7 +63,7 @@ class Forecast:
     def warnings(self) -> Iterator[Problem]:
         if self.fit and self.fit.verdict == "tight":
             use = max(self.fit.device, self.fit.host, key=lambda use: use.share)
-            yield self._problem(f"may run out of {use.what}: it needs {use}")
+            yield self._problem(f"may run out of memory: it needs {use.in_words}")
         if self.duration and self.duration.hours[0] > (most := self.workload.compute.max_hours):
             message = (
                 f"stops it after {most:g} h, and it needs {self.duration.hours[0]:.3g} h or more; raise it"
@@ -98,7 +98,7 @@ class Forecast:
 
     def _refusal(self, fit: Fit) -> Problem:
         swept = ", ".join(f"{key}={value}" for key, value in self.workload.run.swept.items())
-        needs = ", and ".join(f"{use} of {use.what}" for use in fit.shortages)
+        needs = ", and ".join(use.in_words for use in fit.shortages)
         changes = "".join(f"\n  - {remedy}" for remedy in remedies(fit))
         fix = f"Any of these makes it fit:{changes}" if changes else "Use a smaller model, or larger nodes."
         return self._problem(

@@ -1,0 +1,124 @@
+"""Who the GitHub workflows are to Google Cloud. They sign in with GitHub's own token, so there is no key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cdktf import ITerraformDependable
+from cdktf_cdktf_provider_google.iam_workload_identity_pool import IamWorkloadIdentityPool
+from cdktf_cdktf_provider_google.iam_workload_identity_pool_provider import IamWorkloadIdentityPoolProvider
+from cdktf_cdktf_provider_google.project_iam_member import ProjectIamMember
+from cdktf_cdktf_provider_google.project_service import ProjectService
+from cdktf_cdktf_provider_google.service_account import ServiceAccount
+from cdktf_cdktf_provider_google.service_account_iam_member import ServiceAccountIamMember
+from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
+from constructs import Construct
+
+from stacks.workloads.target import Target
+
+PLAN_ROLES = ("viewer", "iam.securityReviewer")
+DEPLOY_ROLES = (
+    "viewer",
+    "artifactregistry.admin",
+    "cloudbuild.builds.editor",
+    "compute.networkAdmin",
+    "compute.securityAdmin",
+    "container.admin",
+    "file.editor",
+    "iam.serviceAccountAdmin",
+    "iam.serviceAccountUser",
+    "iam.workloadIdentityPoolAdmin",
+    "resourcemanager.projectIamAdmin",
+    "secretmanager.admin",
+    "serviceusage.serviceUsageAdmin",
+    "storage.admin",
+)
+# A token's `stage` is "deploy" only for code that is on the branch. `pull_request_target` has its ref too.
+STAGE = (
+    "assertion.ref == 'refs/heads/{branch}' "
+    "&& assertion.event_name in ['push', 'schedule', 'workflow_dispatch']"
+    " ? 'deploy' : 'plan'"
+)
+
+
+class GitHubIdentities(Construct):
+    """Any workflow of the repository may plan, which only reads. Only those of one branch may deploy."""
+
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        target: Target,
+        results: str,
+        *,
+        after: Sequence[ITerraformDependable] = (),
+    ) -> None:
+        super().__init__(scope, id)
+        github, state = target.environment.github, target.environment.state_bucket
+        assert github and state
+        apis = [
+            ProjectService(self, f"api_{api}", service=f"{api}.googleapis.com", disable_on_destroy=False)
+            for api in ("iamcredentials", "sts")
+        ]
+        after = [*after, *apis]
+        pool = IamWorkloadIdentityPool(
+            self, "pool", workload_identity_pool_id=target.prefix, depends_on=after
+        )
+        IamWorkloadIdentityPoolProvider(
+            self,
+            "provider",
+            workload_identity_pool_id=pool.workload_identity_pool_id,
+            workload_identity_pool_provider_id="github",
+            oidc={"issuer_uri": "https://token.actions.githubusercontent.com"},
+            # By id, because anyone may take a name that its owner has given up.
+            attribute_condition=f"assertion.repository_id == '{github.repository_id}'",
+            attribute_mapping={
+                "google.subject": "assertion.repository_id + '/' + assertion.run_id",
+                "attribute.repository_id": "assertion.repository_id",
+                "attribute.stage": STAGE.format(branch=github.branch),
+            },
+        )
+
+        def account(
+            name: str, attribute: str, roles: Sequence[str], on_buckets: dict[str, dict[str, str]]
+        ) -> None:
+            created = ServiceAccount(
+                self,
+                name,
+                account_id=target.account_id(name),
+                display_name=f"GitHub, to {name} {target.prefix}",
+                depends_on=after,
+            )
+            ServiceAccountIamMember(
+                self,
+                f"{name}_sign_in",
+                service_account_id=created.name,
+                role="roles/iam.workloadIdentityUser",
+                member=f"principalSet://iam.googleapis.com/{pool.name}/attribute.{attribute}",
+            )
+            for role in roles:
+                ProjectIamMember(
+                    self,
+                    f"{name}_{role.replace('.', '_')}",
+                    project=target.project,
+                    role=f"roles/{role}",
+                    member=created.member,
+                )
+            for grant, where in on_buckets.items():
+                StorageBucketIamMember(
+                    self, f"{name}_{grant}", bucket=where["bucket"], role=where["role"], member=created.member
+                )
+
+        reads = {
+            f"{name}_{role}": {"bucket": bucket, "role": f"roles/storage.{role}"}
+            for name, bucket in (("state", state), ("results", results))
+            for role in ("objectViewer", "legacyBucketReader")
+        }
+        account("plan", f"repository_id/{github.repository_id}", PLAN_ROLES, reads)
+        # The state bucket may be another project's.
+        account(
+            "deploy",
+            "stage/deploy",
+            DEPLOY_ROLES,
+            {"state": {"bucket": state, "role": "roles/storage.admin"}},
+        )

@@ -1,0 +1,191 @@
+"""The review: what is destroyed, the runs, the idle cost, and every resource, folded."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stacks.workloads.target import Target
+from tunestack.deploy.terraform import Change, Plan
+from tunestack.forecast import words
+from tunestack.forecast.run import Forecast, refusals
+from tunestack.review.idle import idle_cents
+from tunestack.review.runs import RunChange, run_changes
+
+MOST_BYTES = 60_000  # a GitHub comment holds 65,536 characters, and the workflow adds a line
+MOST_CHARACTERS = 300  # of one text of the user's
+ACTIONS = ("create", "update", "replace", "delete")
+NAMES = {
+    "google_container_cluster": "the cluster",
+    "google_container_node_pool": "the pool",
+    "google_filestore_instance": "the Filestore share",
+    "google_secret_manager_secret": "the secret",
+    "google_storage_bucket": "the bucket",
+    "helm_release": "the release",
+}
+
+
+def code(value: Any, most: int = MOST_CHARACTERS) -> str:
+    """Text in which GitHub finds no markup, link or mention. A `|` in it would end a table's cell."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
+    text = text if len(text) <= most else f"{text[:most]}..."
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " if "`" in text or not text else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
+@dataclass(frozen=True)
+class Review:
+    target: Target
+    plans: Mapping[str, Plan]
+    interrupted: Mapping[str, str]
+    """Active runs, each with what would stop it."""
+    forecasts: Mapping[str, Forecast]
+    """Of the workspace's runs, by id."""
+
+    @cached_property
+    def runs(self) -> list[RunChange]:
+        return run_changes(self.plans["workloads"].changes)
+
+    @property
+    def starting(self) -> list[Forecast]:
+        return [
+            self.forecasts[run.after.run]
+            for run in self.runs
+            if run.after and run.after.run in self.forecasts
+        ]
+
+    def markdown(self, *, folded: bool = True) -> str:
+        """The resources' list gives way first, and then every list alike, until a comment holds it."""
+        limits = [(10**6, 10**6), (10**6, 0), *((most, 0) for most in (64, 32, 16, 8, 4, 2, 1))]
+        for most, resources in limits:
+            text = "\n".join(self._lines(most, resources if folded else None))
+            if len(text.encode()) <= MOST_BYTES:
+                break
+        return text
+
+    @cached_property
+    def _changes(self) -> list[tuple[str, Change]]:
+        return [(part, change) for part, plan in self.plans.items() for change in plan.changes]
+
+    @cached_property
+    def _refusals(self) -> list[str]:
+        items = []
+        for problem in refusals(self.starting):
+            first, *remedies = str(problem).split("\n  - ")
+            items.append("\n  - ".join([f"- {code(first, 600)}", *map(code, remedies)]))
+        return items
+
+    def _lines(self, most: int, resources: int | None) -> Iterator[str]:
+        yield from (f"## Plan for `{self.target.name}`", "")
+        if not self._changes:
+            yield from ("No changes.", "")
+            return
+        yield from _section("Destroyed or replaced", list(self._destroyed()), most)
+        if self.interrupted:
+            stopped = [f"- {code(run)}: {cause}" for run, cause in self.interrupted.items()]
+            yield from _section("Interrupted", stopped, most)
+            yield from ("These runs are active, so `up` goes ahead only with `--interrupt`.", "")
+        yield from _section("Refused", self._refusals, most)
+        yield from self._runs(most)
+        yield from self._idle()
+        if resources is not None:
+            yield from self._resources(resources)
+
+    def _destroyed(self) -> Iterator[str]:
+        for part, change in self._changes:
+            # A run's own resources are told of under the runs; the workspace's files are only copies.
+            of_a_run = part == "workloads" and change.address.partition(".")[2].startswith(("run_", "input_"))
+            if change.destroys and change.type != "terraform_data" and not of_a_run:
+                name = change.before.get("secret_id") or change.before.get("name")
+                what = f"{NAMES[change.type]} {code(name)}" if change.type in NAMES else code(change.address)
+                cause = f", because of {', '.join(map(code, change.forced_by))}" if change.forced_by else ""
+                yield f"- **{'Replaced' if change.action == 'replace' else 'Destroyed'}**: {what}{cause}"
+
+    def _runs(self, most: int) -> Iterator[str]:
+        if not self.runs:
+            return
+        yield from ("### Runs", "")
+        if self.starting:
+            yield from (
+                f"The new and changed runs cost **at most {words.total_ceiling(self.starting)}**.",
+                "",
+            )
+        rows = [self._row(run) for run in self.runs]
+        yield from ("| | Run | On | Fit | Time | Expected | At most |", "|---|---|---|---|---|--:|--:|")
+        yield from (*rows[:most], "", *_rest(len(rows) - most))
+        notes = list(dict.fromkeys(note for run in self.runs for note in self._notes(run, most)))
+        yield from (*notes[:most], "", *_rest(len(notes) - most)) if notes else ()
+        yield from (words.prices(), "") if self.starting else ()
+
+    def _row(self, run: RunChange) -> str:
+        """Ids, and the names in `hardware`, are checked ones: none holds a `|`."""
+        version = run.after or run.before
+        assert version
+        cells = ["Removed" if not run.after else "Changed" if run.before else "New", code(version.run)]
+        if forecast := run.after and self.forecasts.get(version.run):
+            fit = forecast.fit
+            verdict = f"**{forecast.verdict}**" if fit and fit.verdict != "fits" else forecast.verdict
+            cells += [
+                words.hardware(forecast.workload),
+                f"{verdict}: {(fit.shortages or [fit.device])[0]}" if fit else verdict,
+                words.time(forecast),
+                words.expected(forecast),
+                words.usd(forecast.ceiling_usd),
+            ]
+        return f"| {' | '.join(cells + [''] * (7 - len(cells)))} |"
+
+    def _notes(self, run: RunChange, most: int) -> Iterator[str]:
+        if not run.after:
+            yield "- A removed run's folder, with its results, is kept."
+            return
+        forecast, name = self.forecasts.get(run.after.run), code(run.after.run)
+        if run.before:
+            same = run.before.run == run.after.run
+            what = "keeps its checkpoints" if same else f"starts afresh, in place of {code(run.before.run)}"
+            keys = [
+                f"  - {code(key)}: {' → '.join('not set' if v is None else code(v) for v in values)}"
+                for key, values in run.differences.items()
+            ]
+            keys = keys[:most] + [f"  - {line}" for line in _rest(len(keys) - most)[:1]]
+            unchanged = "  - Its keys are the same, but its pods change with the environment."
+            yield "\n".join([f"- {name} {what}:", *(keys or [unchanged])])
+        elif forecast and (swept := forecast.workload.run.swept):
+            yield f"- {name} has {', '.join(code(f'{key}: {value}') for key, value in swept.items())}."
+        if forecast and forecast.no_forecast:
+            yield f"- No forecast for {code(run.after.experiment)}: {code(forecast.no_forecast)}"
+        for warning in forecast.warnings() if forecast else ():
+            yield f"- Warning: {code(warning)}"
+
+    def _idle(self) -> Iterator[str]:
+        if not self.target.on_gke:
+            return
+        before, after = idle_cents(change for plan in self.plans.values() for change in plan.resources)
+        old, new = (words.usd(total.total() / 100) for total in (before, after))
+        changed = [
+            (item, after[item] - before[item]) for item in before | after if after[item] != before[item]
+        ]
+        items = ", ".join(
+            f"{item} {'+' if cents > 0 else '-'}{words.usd(abs(cents) / 100)}" for item, cents in changed
+        )
+        summary = f"{old} → **{new}** a month: {items}." if changed else f"Unchanged: {new} a month."
+        yield from ("### Idle cost", "", f"{summary} At us-central1's list prices, without stored data.", "")
+
+    def _resources(self, most: int) -> Iterator[str]:
+        counts = Counter(change.action for _, change in self._changes)
+        summary = ", ".join(f"{counts[action]} to {action}" for action in ACTIONS if counts[action])
+        lines = [f"- {change.action} {code(change.address)} in {part}" for part, change in self._changes]
+        listed = lines if most else ["Too many for a comment."]
+        yield from (f"<details><summary>Resources: {summary}</summary>", "", *listed, "", "</details>", "")
+
+
+def _section(title: str, items: Sequence[str], most: int) -> list[str]:
+    return [f"### {title}", "", *items[:most], "", *_rest(len(items) - most)] if items else []
+
+
+def _rest(count: int) -> list[str]:
+    return [f"And {count:,} more, for which a comment has no room.", ""] if count > 0 else []
