@@ -33,6 +33,7 @@ CASES = {
     "wide-lora-1024": (WIDE, "sft", "lora", 1024, 1, {}, {}),
     "gpt2-full-ddp": (GPT2, "sft", "full", 96, 2, {}, {}),
     "smol-lora-recompute": (SMOLLM, "sft", "lora", 768, 1, {"gradient_checkpointing": True}, {}),
+    "gpt2-lora-recompute": (GPT2, "sft", "lora", 384, 1, {"gradient_checkpointing": True}, {}),
     "wide-full-256": (WIDE, "sft", "full", 256, 1, {}, {}),
     "smol-dpo-192": (SMOLLM, "dpo", "lora", 192, 1, {}, {}),
     "smol-full-zero3": (SMOLLM, "sft", "full", 96, 2, {"sharding": "zero3"}, {}),

@@ -91,7 +91,7 @@ class Footprint:
         else:
             parts["runtime"], host = LIBRARIES, 0
             parts["optimizer"] += offloaded
-            parts["runtime"] += self._heap_holes(layout, tokens)
+            parts["runtime"] += self._heap_holes(tokens)
             # The gradients are gone by then.
             parts["saving"], saving = max(0, saving - parts["gradients"]), 0
         return Need({name: int(size) for name, size in parts.items() if size}, int(host), saving)
@@ -181,7 +181,7 @@ class Footprint:
         head = shape.vocabulary * shape.hidden * 4 if self.settings.method == "full" else 0
         if layout.sharding == "ddp":  # trained in fp32, with autocast's copy, and DDP's buckets
             weights = self._frozen(layout) + trained * (4 if width == 4 else 6)
-            gradients = trained * (8 if ranks > 1 else 4) + head
+            gradients: float = trained * (8 if ranks > 1 else 4) + head
             return {"weights": weights, "gradients": gradients, "optimizer": moments}, 0
         weights, offloaded = self._frozen(layout) + trained * width, 0.0
         if layout.sharding == "zero3":  # the embeddings and two layers are whole at a time
@@ -226,11 +226,11 @@ class Footprint:
         tile = min(tokens, LOSS_TILE[0]) * min(self.shape.vocabulary, LOSS_TILE[1])
         return tile * (self.width if self.on_gpu else CPU_TILE_COPIES * 4)
 
-    def _heap_holes(self, layout: Layout, tokens: int) -> float:
+    def _heap_holes(self, tokens: int) -> float:
+        """Every layer leaves them, also under gradient checkpointing."""
         if tokens * self.shape.hidden * self.width >= HEAP_BLOCK:
             return 0
-        layers = 1.5 if layout.gradient_checkpointing else self.shape.layers
-        return HEAP_HOLES * tokens * layers * self.shape.kept * self.width
+        return HEAP_HOLES * tokens * self.shape.layers * self.shape.kept * self.width
 
     def _checkpoint_share(self, layout: Layout) -> float:
         """Under ZeRO each rank writes its own part, through host memory."""

@@ -91,6 +91,12 @@ class Review:
             yield from _section("Interrupted", stopped, most)
             yield from ("These runs are active, so `up` goes ahead only with `--interrupt`.", "")
         yield from _section("Refused", self._refusals, most)
+        clusters = [change for _, change in self._changes if change.type == "google_container_cluster"]
+        if self.target.environment.github and any(change.action == "create" for change in clusters):
+            yield from (
+                "The environment is down, so a merge deploys nothing. This is what `up` would do.",
+                "",
+            )
         yield from self._runs(most)
         yield from self._idle()
         if resources is not None:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
-from tunestack.deploy.planning import plan_all
 
 from stacks.config.workspace import Workspace
 from tests.fixtures.configs import LLAMA_1B
 from tests.fixtures.workspace import Folder
 from tunestack.commands.ci import ci
+from tunestack.deploy.planning import plan_all
 from tunestack.deploy.runs import interrupted
 from tunestack.deploy.terraform import Plan, synthesized
 from tunestack.forecast.run import forecasts_in
@@ -121,7 +121,7 @@ def sections(review):
 def test_a_new_environment_has_its_runs_their_ceiling_and_its_idle_cost(reviews):
     new, _, ids, _ = reviews
     found = sections(new)
-    assert list(found) == ["Runs", "Idle cost"]
+    assert list(found) == ["Runs", "Idle cost"] and "a merge deploys nothing" in new.markdown()
     assert all(f"| New | `{run}` |" in found["Runs"] for run in ids.values())
     assert "**at most $80.00**" in found["Runs"] and found["Runs"].count("| fits: ") == 5
     assert "$0.00 → **$131.58** a month" in found["Idle cost"]
