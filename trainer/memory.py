@@ -25,6 +25,7 @@ CPU_TILE_COPIES = 10  # without Triton, each step of the loss makes one
 HEAP_HOLES = 1.0  # what malloc holds on to between the activations, as a share of them
 HEAP_BLOCK = 32 * MIB  # it maps larger tensors one by one, and so leaves no holes
 CUDA_ON_DEVICE = 768 * MIB  # the context, cuBLAS and NCCL
+SAVED_AT_ONCE = 1024 * MIB  # of a checkpoint, through host memory
 CUDA_ON_HOST = 2048 * MIB
 
 
@@ -47,7 +48,7 @@ class Need:
     host: int
     """Beside that; nothing, if the device is the processor."""
     saving: int
-    """Host memory through which the first rank writes the trained weights, which it may gather whole."""
+    """Host memory in which the first rank gathers the trained weights, for the result."""
 
     @property
     def device(self) -> int:
@@ -84,10 +85,10 @@ class Footprint:
         parts, offloaded = self._states(layout)
         parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(layout, length))
         parts["loss"] = self._loss(tokens)
-        saving = self.trained * (4 if layout.sharding == "ddp" else self.width)
+        saving = self.trained * (self.width if self.settings.method == "full" else 4)
         if self.on_gpu:
             parts["runtime"] = CUDA_ON_DEVICE
-            host = LIBRARIES + CUDA_ON_HOST + offloaded + self._checkpoint_share(layout)
+            host = LIBRARIES + CUDA_ON_HOST + offloaded + min(SAVED_AT_ONCE, 4 * self.trained)
         else:
             parts["runtime"], host = LIBRARIES, 0
             parts["optimizer"] += offloaded
@@ -231,7 +232,3 @@ class Footprint:
         if tokens * self.shape.hidden * self.width >= HEAP_BLOCK:
             return 0
         return HEAP_HOLES * tokens * self.shape.layers * self.shape.kept * self.width
-
-    def _checkpoint_share(self, layout: Layout) -> float:
-        """Under ZeRO each rank writes its own part, through host memory."""
-        return 0 if layout.sharding == "ddp" else self.trained * 4 / self.ranks

@@ -77,12 +77,11 @@ class Fit:
 
     @property
     def disk(self) -> Use:
-        """The downloaded model, and a checkpoint, which is written here before it is copied."""
+        """The downloaded model, and a checkpoint, of which each node fetches the whole to resume."""
         workload = self.workload
-        staged = self._checkpoint // (1 if self.layout.sharding == "ddp" else workload.compute.nodes)
         gib = room(workload.target, workload.pool).disk_gib
         available = None if gib is None else int(gib * self._node_share * GIB)
-        needed = self.model.stored_bytes + max(staged, self._result)
+        needed = self.model.stored_bytes + self._checkpoint
         return Use("disk on each node for the model and a checkpoint", needed, available)
 
     @property
@@ -116,11 +115,6 @@ class Fit:
     @property
     def _checkpoint(self) -> int:
         return self.footprint.trained * CHECKPOINT_BYTES
-
-    @property
-    def _result(self) -> int:
-        footprint = self.footprint
-        return footprint.trained * (footprint.width if footprint.settings.method == "full" else 4)
 
     @cached_property
     def _host_bytes(self) -> int:
