@@ -49,7 +49,9 @@ def _train(folder: RunFolder) -> None:
     ranks.join()
     watchdog.start()
     recipe = Recipe.model_validate_json(os.environ[variables.RECIPE])
-    scratch = Path(os.environ.get(variables.SCRATCH) or tempfile.gettempdir())
+    scratch = Path(
+        os.environ.get(variables.SCRATCH) or Path(tempfile.gettempdir(), f"tunestack-{os.getppid()}")
+    )
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="rank-", dir=scratch, ignore_cleanup_errors=True) as own_scratch:
         run(recipe, folder, Path(own_scratch))

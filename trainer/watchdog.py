@@ -73,7 +73,8 @@ class _Watch:
     def judge(self) -> None:
         while not _retired.wait(TICK_SECONDS):
             silent, idle = time.monotonic() - self.heard, time.monotonic() - self.worked
-            if silent > (SILENCE_SECONDS if training.is_set() else PATIENCE_SECONDS):
+            limit = SILENCE_SECONDS if training.is_set() else PATIENCE_SECONDS
+            if silent > limit and ranks.world_size() > 1:
                 message = f"nothing was heard of rank {self.neighbour} for {silent:.0f} s, so the run stops"
                 interruption.leave(EXIT_INTERRUPTED, message)
             if training.is_set() and idle > max(STALL_SECONDS, STALL_FACTOR * self.longest_pause):

@@ -47,11 +47,14 @@ def complete(run):
 
 
 def test_a_signal_in_the_middle_of_a_step_gives_the_step_up_and_saves_the_one_before(recipe, whole, tmp_path):
-    fault = partial(faults.in_step, 4, faults.signal_self, rank=1)
+    fault = partial(
+        faults.several, faults.small_files, partial(faults.in_step, 4, faults.signal_self, rank=1)
+    )
     compute = {"micro_batch_size": 1, "sharding": "zero3"}
     run = start(tmp_path / "run", recipe, 2, fault=fault, compute=compute).wait()
     assert run.codes == [75, 75], run.output
     assert (complete(run), run.column("step")) == ([2, 3], [1, 2, 3])
+    assert (run.folder / "checkpoints/step-3/weights-1.1.safetensors").exists()
     assert_same_run(start(run.folder, recipe).succeeded(), whole, 1e-4)
 
 
@@ -71,18 +74,17 @@ def test_all_ranks_stop_within_the_notice_whatever_they_are_doing(recipe, tmp_pa
 
 @pytest.mark.parametrize(("ended", "saved"), [(False, [2]), (True, [2, 3])], ids=["preempted", "stopped"])
 def test_a_save_is_begun_only_if_the_time_left_allows_it(recipe, tmp_path, ended, saved):
-    """The upload under way takes more than half of the notice."""
+    """The last save took all of the notice. A run that is stopped on purpose keeps its node for longer."""
     if ended:
         write_json(tmp_path / "run/ended.json", {})
-    fault = partial(
-        faults.several, partial(faults.slow_disk, 2), partial(faults.in_step, 4, faults.signal_self)
+    stop = partial(faults.in_step, 4, partial(faults.several, faults.wait_for_upload, faults.signal_self))
+    fault = partial(faults.several, partial(faults.slow_disk, 2), stop)
+    run = start(
+        tmp_path / "run", recipe, 1, {variables.NOTICE: "2.5"}, fault=fault, compute={"micro_batch_size": 3}
     )
-    environment = {variables.NOTICE: "2.5"}
-    run = start(tmp_path / "run", recipe, 1, environment, fault=fault, compute={"micro_batch_size": 1}).wait()
-    assert run.codes == [75], run.output
-    if ended or "no time is left" not in run.output:  # as it may on a busy machine
-        assert complete(run) == saved
-        assert ("not saving again" in run.output) != ended
+    assert run.wait().codes == [75], run.output
+    assert complete(run) == saved
+    assert ("not saving again" in run.output) != ended
 
 
 def test_training_goes_on_during_an_upload_and_saves_do_not_pile_up(recipe, tmp_path):

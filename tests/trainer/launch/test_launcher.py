@@ -1,5 +1,6 @@
 """The launcher as a pod runs it, with small scripts for programs."""
 
+import ast
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from stacks.workloads import launcher_source
 from tests.fixtures.cluster import eventually
 from trainer.launch.folder import AttemptFolder
 from trainer.launch.ledger import Ledger
@@ -252,3 +254,11 @@ def test_the_other_nodes_wait_for_a_node_zero_that_starts_last(pod):
     assert pod.run("pass", "--nodes=2", JOB_COMPLETION_INDEX="0", **master) == 0
     assert (second.wait(200), pod.starts) == (0, 2)
     assert (pod.output / "result.json").exists()
+
+
+def test_the_files_that_are_shipped_to_other_images_are_all_that_it_needs(tmp_path):
+    for name, text in launcher_source.files().items():
+        ast.parse(text if name.endswith(".py") else "", feature_version=(3, 10))
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    subprocess.run([sys.executable, "-I", "-S", tmp_path, "--help"], check=True, capture_output=True)
