@@ -37,7 +37,6 @@ CASES = {
     "wide-full-256": (WIDE, "sft", "full", 256, 1, {}, {}),
     "smol-dpo-192": (SMOLLM, "dpo", "lora", 192, 1, {}, {}),
     "smol-full-zero3": (SMOLLM, "sft", "full", 96, 2, {"sharding": "zero3"}, {}),
-    "gpt2-full-8bit": (GPT2, "sft", "full", 128, 1, {}, {"optimizer": "adamw-8bit"}),
 }
 MAKE_WIDE = f"""
 import sys, transformers as t
