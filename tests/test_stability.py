@@ -1,4 +1,4 @@
-"""What users have stored, or written down, stays valid in every release. These files are never regenerated."""
+"""What users have stored stays valid in every release. The files in stored/ are never made again."""
 
 import json
 import os
