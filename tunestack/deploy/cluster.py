@@ -39,22 +39,27 @@ class Cluster:
     def workloads(self) -> dict[str, str]:
         """Each release that has a workload, with its state: active, finished or failed."""
         states = {}
-        for operator, (group, version, plural) in WORKLOADS.items():
-            # An operator may be missing, and one that we don't use may be none of our business.
+        for operator, resource in WORKLOADS.items():
             used = operator in (None, *self.target.environment.operators)
-            with self.asking(unless=[404] if used else [403, 404]):
-                found = client.CustomObjectsApi(self.api).list_namespaced_custom_object(
-                    group,
-                    version,
-                    self.target.namespace,
-                    plural,
-                    label_selector=RUN_LABEL,
-                    _request_timeout=TIMEOUT,
-                )
-                for workload in found["items"]:
-                    if not workload["metadata"].get("ownerReferences"):
-                        states[workload["metadata"]["labels"][RUN_LABEL]] = _state(workload)
+            for workload in self.listed(resource, RUN_LABEL, needed=used):
+                if not workload["metadata"].get("ownerReferences"):
+                    states[workload["metadata"]["labels"][RUN_LABEL]] = _state(workload)
         return states
+
+    def listed(self, resource: tuple[str, str, str], selector: str, *, needed: bool = True) -> list[Any]:
+        """Nothing if the type's operator is missing, or if we may not look and the type isn't `needed`."""
+        group, version, plural = resource
+        with self.asking(unless=[404] if needed else [403, 404]):
+            found = client.CustomObjectsApi(self.api).list_namespaced_custom_object(
+                group,
+                version,
+                self.target.namespace,
+                plural,
+                label_selector=selector,
+                _request_timeout=TIMEOUT,
+            )
+            return list(found["items"])
+        return []
 
     def config_maps(self, namespace: str, selector: str) -> list[Any]:
         with self.asking():

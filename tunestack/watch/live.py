@@ -96,7 +96,7 @@ class Live:
         """What its launcher was told. A run on torchtune has none."""
         holders = [self.workload]
         if self.kind == "TrainJob":
-            holders = listed(self.cluster, RUNTIMES, f"{RUN_LABEL}={self.name}")
+            holders = self.cluster.listed(RUNTIMES, f"{RUN_LABEL}={self.name}")
         for container in _containers(holders):
             if container.get("args", [""])[0].startswith("--via="):
                 return Options.parse(container["args"])
@@ -132,27 +132,11 @@ def deployed(cluster: Cluster, selector: str = RUN_LABEL) -> dict[str, Live]:
     found = {}
     for operator, resource in WORKLOADS.items():
         used = operator in (None, *cluster.target.environment.operators)
-        for workload in listed(cluster, resource, selector, needed=used):
+        for workload in cluster.listed(resource, selector, needed=used):
             metadata = workload["metadata"]
             if not metadata.get("ownerReferences") and RUN_ID in metadata.get("annotations", {}):
                 found[metadata["annotations"][RUN_ID]] = Live(cluster, resource, workload)
     return found
-
-
-def listed(cluster: Cluster, resource: Resource, selector: str, *, needed: bool = True) -> list[Manifest]:
-    """Nothing if the type's operator is missing, or if we may not look and the type isn't `needed`."""
-    group, version, plural = resource
-    with cluster.asking(unless=[404] if needed else [403, 404]):
-        found = client.CustomObjectsApi(cluster.api).list_namespaced_custom_object(
-            group,
-            version,
-            cluster.target.namespace,
-            plural,
-            label_selector=selector,
-            _request_timeout=TIMEOUT,
-        )
-        return list(found["items"])
-    return []
 
 
 def pods(cluster: Cluster, release: str) -> list[Pod]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from stacks.workloads.workload import Manifest
-from tunestack.watch.live import Live, Pod, events, listed
+from tunestack.watch.live import Live, Pod, events
 
 QUEUE = ("kueue.x-k8s.io", "v1beta2", "workloads")
 # What is said, as `REASON: MESSAGE`, and what that means. The first row that matches anything wins.
@@ -101,7 +101,7 @@ def _of_controllers(live: Live) -> list[str]:
 
 def _of_the_queue(live: Live) -> list[str]:
     selector = f"kueue.x-k8s.io/job-uid={live.workload['metadata']['uid']}"
-    for queued in listed(live.cluster, QUEUE, selector, needed=False):
+    for queued in live.cluster.listed(QUEUE, selector, needed=False):
         status = queued.get("status", {})
         unmet = [
             c for c in status.get("conditions", []) if (c["type"], c["status"]) == ("QuotaReserved", "False")
