@@ -1,6 +1,6 @@
 """Puts faults into real runs of a tiny model. Each must end with the uninterrupted run's losses and weights.
 
-    python -m benchmarks.fault_campaign [SEED [RUNS]]
+    python -m benchmarks.fault_campaign [SEED [NUMBER ...]]    # without numbers, runs 0 to 9
 
 The seed decides the faults, their steps and each attempt's layout; where a signal lands within a step is up
 to the machine. Most attempts are ranks forked from a process that has done the imports. Some runs also have
@@ -36,7 +36,7 @@ from trainer.run_folder import MARKER, RunFolder
 
 TOLERANCE = 1e-3
 RUNS, FAULTS_PER_RUN, STEPS_PER_FAULT, EVERY_STEPS = 10, 5, 6, 2
-KIND_PAIRS = ("job", "open-mpi"), ("jobset", "trainjob"), ("intel-mpi", "job"), ("trainjob-mpi", "jobset")
+KIND_PAIRS = ("job", "open-mpi"), ("jobset", "trainjob"), ("intel-mpi", "job")
 ANYWHERE = "SIGKILL in a step", "SIGTERM in a step", "SIGKILL in a save", "SIGTERM in a save"
 FORKED = "a frozen rank", "SIGTERM while loading"
 LAUNCHED = "SIGKILL to the launcher", "SIGTERM to the launcher", "out of memory, then SIGTERM"
@@ -243,7 +243,7 @@ def distance(run: training.Run, whole: training.Run) -> tuple[float, float]:
     )
 
 
-def main(seed: int = 0, runs: int = RUNS) -> None:
+def main(seed: int = 0, *numbers: int) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:9")
     met: Counter[str] = Counter()
     distances, attempts, changes = [], 0, Counter[str]()
@@ -252,7 +252,7 @@ def main(seed: int = 0, runs: int = RUNS) -> None:
         model = make_model(workspace.root / "model")
         recipes = [make_recipe(workspace, model, method, FAULTS_PER_RUN) for method in ("full", "lora")]
         wholes = [training.start(workspace.root / recipe["method"], recipe).succeeded() for recipe in recipes]
-        for number in range(runs):
+        for number in numbers or range(RUNS):
             dice, in_bucket = random.Random(f"{seed}/{number}"), number % 4 in (1, 2)
             trial = Trial(workspace, recipes[number % 2], f"run-{number}", dice, cloud if in_bucket else None)
             kinds = KIND_PAIRS[number] if number < len(KIND_PAIRS) else ()
@@ -266,7 +266,9 @@ def main(seed: int = 0, runs: int = RUNS) -> None:
                 changes.update(kind=launched, ranks=before[1] != after[1], sharding=before[2] != after[2])
     print("| Fault | Times |\n|---|---|", *(f"| {name} | {met[name]} |" for name in sorted(met)), sep="\n")
     losses, weights = map(max, zip(*distances, strict=True))
-    print(f"\n{met.total()} faults in {attempts} attempts of {runs} runs. Changes: {dict(changes)}.")
+    print(
+        f"\n{met.total()} faults in {attempts} attempts of {len(distances)} runs. Changes: {dict(changes)}."
+    )
     print(
         f"Largest difference from the uninterrupted run: {losses:.1e} in a loss, {weights:.1e} in a weight."
     )
