@@ -61,7 +61,7 @@ def test_yaml_is_an_environment_or_an_experiment_or_part_of_one(block):
 @pytest.mark.parametrize("block", blocks("sh"))
 def test_commands_and_their_options_exist(block):
     for line in block.replace("\\\n", " ").splitlines():
-        program, *words = shlex.split(re.split(r" [<>|] ", line)[0], comments=True) or [""]
+        program, *words = shlex.split(re.split(r" (?:[<>|]|&&) ", line)[0], comments=True) or [""]
         if program == "make":
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
         elif program.endswith("tunestack"):

@@ -14,11 +14,24 @@ from cdktf_cdktf_provider_google.service_account_iam_member import ServiceAccoun
 from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
 from constructs import Construct
 
+from stacks.cluster.stack import waive
 from stacks.workloads.target import Target
 
-PLAN_ROLES = ("viewer", "iam.securityReviewer")
+PLAN_ROLES = (
+    "artifactregistry.reader",
+    "browser",
+    "compute.viewer",
+    "container.viewer",
+    "file.viewer",
+    "iam.securityReviewer",
+    "iam.serviceAccountViewer",
+    "iam.workloadIdentityPoolViewer",
+    "secretmanager.viewer",
+    "serviceusage.serviceUsageViewer",
+    "storage.bucketViewer",
+)
 DEPLOY_ROLES = (
-    "viewer",
+    "compute.viewer",
     "artifactregistry.admin",
     "cloudbuild.builds.editor",
     "compute.networkAdmin",
@@ -33,6 +46,7 @@ DEPLOY_ROLES = (
     "serviceusage.serviceUsageAdmin",
     "storage.admin",
 )
+USES_ACCOUNTS = ("cloudbuild.builds.editor", "iam.serviceAccountAdmin", "iam.serviceAccountUser")
 # A token's `stage` is "deploy" only for code that is on the branch. `pull_request_target` has its ref too.
 STAGE = (
     "assertion.ref == 'refs/heads/{branch}' "
@@ -64,7 +78,7 @@ class GitHubIdentities(Construct):
         pool = IamWorkloadIdentityPool(
             self, "pool", workload_identity_pool_id=target.prefix, depends_on=after
         )
-        IamWorkloadIdentityPoolProvider(
+        provider = IamWorkloadIdentityPoolProvider(
             self,
             "provider",
             workload_identity_pool_id=pool.workload_identity_pool_id,
@@ -78,6 +92,7 @@ class GitHubIdentities(Construct):
                 "attribute.stage": STAGE.format(branch=github.branch),
             },
         )
+        waive(provider, CKV_GCP_125="It wants the repository by name; its id is the stricter condition")
 
         def account(
             name: str, attribute: str, roles: Sequence[str], on_buckets: dict[str, dict[str, str]]
@@ -97,16 +112,23 @@ class GitHubIdentities(Construct):
                 member=f"principalSet://iam.googleapis.com/{pool.name}/attribute.{attribute}",
             )
             for role in roles:
-                ProjectIamMember(
+                grant = ProjectIamMember(
                     self,
                     f"{name}_{role.replace('.', '_')}",
                     project=target.project,
                     role=f"roles/{role}",
                     member=created.member,
                 )
-            for grant, where in on_buckets.items():
+                if role in USES_ACCOUNTS:
+                    reason = "A deploy creates the nodes' and the build's accounts, and acts as them"
+                    waive(grant, CKV_GCP_41=reason, CKV_GCP_49=reason)
+            for purpose, where in on_buckets.items():
                 StorageBucketIamMember(
-                    self, f"{name}_{grant}", bucket=where["bucket"], role=where["role"], member=created.member
+                    self,
+                    f"{name}_{purpose}",
+                    bucket=where["bucket"],
+                    role=where["role"],
+                    member=created.member,
                 )
 
         reads = {

@@ -17,10 +17,11 @@ from cdktf import TerraformAsset, Token
 from cdktf_cdktf_provider_helm.provider import HelmProvider
 from cdktf_cdktf_provider_helm.release import Release
 from cdktf_cdktf_provider_kubernetes.namespace_v1 import NamespaceV1
-from cdktf_cdktf_provider_kubernetes.provider import KubernetesProvider
+from cdktf_cdktf_provider_kubernetes.provider import KubernetesProvider, KubernetesProviderExec
 from constructs import Construct
 
-from stacks.cluster.stack import Stack, looked_up, once_it_stands, quoted, stands
+from stacks import cluster_token
+from stacks.cluster.stack import Stack, literal, looked_up, once_it_stands, quoted, stands
 from stacks.purpose import Purpose
 from stacks.workloads.target import ENVIRONMENT_LABEL, Target
 
@@ -36,7 +37,8 @@ class KubernetesStack(Stack):
     def __init__(self, scope: Construct, part: str, target: Target, root: Path, purpose: Purpose) -> None:
         super().__init__(scope, part, target, root, purpose)
         connection = self._to_gke() if target.on_gke else self._to_existing_cluster()
-        KubernetesProvider(self, "kubernetes", **connection)
+        blocks = {"exec": [KubernetesProviderExec(**connection["exec"])]} if target.on_gke else {}
+        KubernetesProvider(self, "kubernetes", **connection | blocks)
         # In Secrets, releases would be hidden from a reviewer, to whom they would all look new.
         HelmProvider(self, "helm", kubernetes=connection, helm_driver="configmap")
         self.labels = {ENVIRONMENT_LABEL: target.name}
@@ -65,7 +67,6 @@ class KubernetesStack(Stack):
         return Release(self, id, name=name, namespace=namespace, **settings)
 
     def _to_gke(self) -> dict[str, Any]:
-        from cdktf_cdktf_provider_google.data_google_client_config import DataGoogleClientConfig
         from cdktf_cdktf_provider_google.data_google_container_cluster import DataGoogleContainerCluster
 
         self.use_google()
@@ -76,7 +77,11 @@ class KubernetesStack(Stack):
         endpoint = "control_plane_endpoints_config[0].dns_endpoint_config[0].endpoint"
         return {
             "host": f"https://{looked_up(cluster, endpoint, 'new-cluster.invalid')}",
-            "token": looked_up(DataGoogleClientConfig(self, "caller", count=count), "access_token", ""),
+            "exec": {
+                "api_version": cluster_token.API_VERSION,
+                "command": literal(sys.executable),
+                "args": ["-m", cluster_token.__name__],
+            },
         }
 
     def _to_existing_cluster(self) -> dict[str, Any]:

@@ -89,6 +89,6 @@ def quoted(text: str | Path) -> str:
 
 
 def waive(resource: TerraformResource, **reasons: str) -> None:
-    """Record why a Checkov rule doesn't apply to this resource, where Checkov looks for that."""
+    """Record why a Checkov rule doesn't apply to this resource, in the synthesized stack."""
     skips = [{"id": rule, "comment": reason} for rule, reason in reasons.items()]
     resource.add_override("//", {"checkov": {"skip": skips}})

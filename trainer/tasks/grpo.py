@@ -12,6 +12,7 @@ from trainer import out_of_memory, ranks
 from trainer.batches import Hand, deal
 from trainer.errors import BadInput, Problem
 from trainer.hardware import Setup
+from trainer.memory import SAMPLED_PER_TRAINED
 from trainer.origin import Origin
 from trainer.recipe import Recipe
 from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
@@ -19,7 +20,6 @@ from trainer.rewards import load_rewards
 from trainer.tasks.base import MicroBatch, Row, Task
 
 MEANS_OVER_TOKENS = {"bnpo", "cispo", "dapo", "vespo"}  # the other losses are means over completions
-SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time
 
 
 class Grpo(Task, GRPOTrainer):  # type: ignore[misc]

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -35,10 +36,11 @@ GKE = {
     "secrets": ["HF_TOKEN"],
     "nfs": {"size_gb": 2048},
 }
+GITHUB = {"github": {"repository_id": 42, "project_number": 123456789012}}
 LONGEST = "a-name-of-twenty-chr"
 ENVIRONMENTS = {
     "standard": GKE | {"pools": CAPACITIES | MACHINES, "readable_buckets": ["public"]},
-    LONGEST: GKE | {"pools": CAPACITIES, "mode": "autopilot", "protect": True, "project": "p" * 30},
+    LONGEST: GKE | {"pools": CAPACITIES, "mode": "autopilot", "protect": True, "project": "p" * 30} | GITHUB,
     "existing": {
         "existing_cluster": {"context": "${nowhere}", "namespace": "ml", "volume_claim": "results"},
         "image": "example.com/trainer:1",
@@ -266,6 +268,18 @@ def test_checkov_finds_nothing_but_exceptions_with_reasons(deployable):
     command = [checkov, *files, "--framework=terraform_json", "--output=json", "--skip-download"]
     done = subprocess.run(command, env=os.environ | LOOPBACK_ONLY, capture_output=True, text=True)
     results = json.loads(done.stdout)["results"]
-    assert sorted({(check["check_id"], check["resource"]) for check in results["failed_checks"]}) == []
     assert len(results["passed_checks"]) > 100
-    assert all(len(check["check_result"]["suppress_comment"]) > 20 for check in results["skipped_checks"])
+    # Checkov 3.2 reads no exceptions from Terraform's JSON, so they are matched here.
+    reasons = {
+        (file.parent.name, name, skip["id"]): skip["comment"]
+        for file in deployable.glob("*/cdk.tf.json")
+        for resources in json.loads(file.read_text()).get("resource", {}).values()
+        for name, resource in resources.items()
+        for skip in resource["//"].get("checkov", {}).get("skip", ())
+    }
+    findings = {
+        (Path(found["file_abs_path"]).parent.name, found["resource"].rpartition(".")[2], found["check_id"])
+        for found in results["failed_checks"]
+    }
+    assert findings <= set(reasons), findings - set(reasons)
+    assert all(len(reason) > 20 for reason in reasons.values())

@@ -97,6 +97,7 @@ def test_from_an_empty_project_to_runs_and_back(gke):
     assert (site.root / "data/rows.jsonl").read_bytes() in google.objects.values()
     encoded = base64.b64encode(PLANTED.encode())
     assert not any(PLANTED.encode() in content or encoded in content for content in google.objects.values())
+    assert not any(site.cluster.token.encode() in content for content in google.objects.values())
     assert not any(request.endswith(":access") for request in google.requests)
 
     google.objects[BUCKET, f"runs/{ids['finished']}/result.json"] = b"{}"

@@ -186,10 +186,10 @@ def test_only_one_branch_may_deploy_and_the_planner_only_reads(reviews, monkeypa
     new, _, _, folder = reviews
     made = {change.address.partition(".")[2]: change.after for change in new.plans["base"].changes}
     roles = {made[name]["role"] for name in made if name.startswith("github_plan_") and "sign_in" not in name}
-    assert roles == {
-        f"roles/{role}"
-        for role in ("viewer", "iam.securityReviewer", "storage.objectViewer", "storage.legacyBucketReader")
-    }
+    assert {"roles/container.viewer", "roles/storage.objectViewer"} < roles
+    assert all(role.lower().endswith(("viewer", "reader", "browser")) for role in roles)
+    granted = {resource.get("role") for resource in made.values()}
+    assert not granted & {"roles/viewer", "roles/editor", "roles/owner"}
     provider = made["github_provider"]
     assert provider["attribute_condition"] == "assertion.repository_id == '42'"
     assert "assertion.ref == 'refs/heads/main'" in provider["attribute_mapping"]["attribute.stage"]

@@ -1,0 +1,20 @@
+"""A credential plugin for Terraform's Kubernetes and Helm providers: prints the caller's Google token.
+
+A data source would leave the token in the state, where a reviewer could read it, and it would expire in a
+long deploy.
+"""
+
+import json
+import sys
+
+from stacks.google_api import access_token
+from trainer.errors import BadInput
+
+API_VERSION = "client.authentication.k8s.io/v1beta1"
+
+if __name__ == "__main__":
+    try:
+        status = {"token": access_token()}
+    except BadInput as error:
+        sys.exit(str(error))
+    print(json.dumps({"apiVersion": API_VERSION, "kind": "ExecCredential", "status": status}))
