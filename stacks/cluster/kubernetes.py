@@ -37,8 +37,10 @@ class KubernetesStack(Stack):
     def __init__(self, scope: Construct, part: str, target: Target, root: Path, purpose: Purpose) -> None:
         super().__init__(scope, part, target, root, purpose)
         connection = self._to_gke() if target.on_gke else self._to_existing_cluster()
-        blocks = {"exec": [KubernetesProviderExec(**connection["exec"])]} if target.on_gke else {}
-        KubernetesProvider(self, "kubernetes", **connection | blocks)
+        as_blocks = dict(connection)
+        if "exec" in connection:
+            as_blocks["exec"] = [KubernetesProviderExec(**connection["exec"])]
+        KubernetesProvider(self, "kubernetes", **as_blocks)
         # In Secrets, releases would be hidden from a reviewer, to whom they would all look new.
         HelmProvider(self, "helm", kubernetes=connection, helm_driver="configmap")
         self.labels = {ENVIRONMENT_LABEL: target.name}
@@ -53,7 +55,7 @@ class KubernetesStack(Stack):
         return NamespaceV1(self, id, metadata={"name": name, "labels": labels}, timeouts={"delete": "15m"})
 
     def release(self, id: str, *, name: str, namespace: str, **settings: Any) -> Release:
-        defaults = {
+        defaults: dict[str, Any] = {
             "atomic": True,  # or a failed first install blocks the next
             "timeout": 900,
             "max_history": 3,

@@ -72,6 +72,7 @@ class Models:
 
     def _from_hub(self, name: str, file: str) -> Path:
         import huggingface_hub as hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         hub_id, _, written = name.partition("@")
         revision = written or None
@@ -85,7 +86,7 @@ class Models:
                     return Path(cached)
                 if not self._silence:
                     _within(ANSWER_SECONDS, ask)
-                    with hub.utils.disable_progress_bars():
+                    with disable_progress_bars():
                         path = _within(
                             DOWNLOAD_SECONDS, lambda: hub.hf_hub_download(hub_id, file, revision=revision)
                         )

@@ -97,6 +97,8 @@ def _lengths(
         return min(max_length, len(tokenizer.encode(text, add_special_tokens=False)) + around)
 
     def answers(example: Example) -> list[list[Message]]:
-        return {"sft": [example.answer], "dpo": [example.answer, example.rejected], "grpo": [[]]}[task]
+        if task == "dpo":
+            return [example.answer, example.rejected]
+        return [example.answer if task == "sft" else []]
 
     return tuple(tuple(length(example, answer) for answer in answers(example)) for example in sample)

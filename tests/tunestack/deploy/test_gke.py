@@ -125,9 +125,14 @@ def test_from_an_empty_project_to_runs_and_back(gke):
     site.tunestack(*UP)
     assert set(google.named("nodePools")) == {"system", "l4"}
 
-    google.delete_cluster()
+
+def test_purge_deletes_the_protected_results_once_the_name_is_typed(gke):
+    site, google = gke
+    site.experiment("tune")
+    site.tunestack(*UP, code=2)  # It stops after `base`, for the secret.
+    google.objects[BUCKET, "runs/tune/1/result.json"] = b"{}"
     assert "Nothing was changed" in site.tunestack(*DOWN, "--purge", input="yes\n", code=1).stderr
-    assert (BUCKET, f"runs/{ids['finished']}/result.json") in google.objects
+    assert (BUCKET, "runs/tune/1/result.json") in google.objects
     site.tunestack(*DOWN, "--purge", input="dev\n")
     assert list(google.resources) == [f"storage/b/{STATE}"]
 
