@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.install
 
 def requirement(source, folder):
     if source == "git":
-        return f"git+{ROOT.as_uri()}"
+        return ROOT.as_uri().replace("file://", "git+file://localhost")
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
     (wheel,) = folder.glob("*.whl")
     return wheel.as_uri()
@@ -37,7 +38,7 @@ def test_an_installed_tunestack_does_its_main_job(tmp_path, quick_model, source)
     url = requirement(source, tmp_path)
     run("pip", "install", "--no-compile", f"tunestack @ {url}")
     run("python", "-c", "import torch", code=1)
-    assert run("tunestack", "--version").stdout.startswith("tunestack 0.")
+    assert run("tunestack", "--version").stdout.strip() == version("tunestack")
 
     run("tunestack", "init", "workspace")
     assert "demo/" in run("tunestack", "check").stdout
