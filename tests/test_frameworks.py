@@ -82,7 +82,14 @@ def completed_by_the_operator(runtime, job):
 
 
 def test_torchtune_accepts_what_we_render(workspace):
-    python = python_with("torchtune", "torch==2.13.0", "torchao==0.15.0", "torchtune==0.6.1", "kagglehub<2")
+    python = python_with(
+        "torchtune",
+        "torch==2.13.0",
+        "torchao==0.15.0",
+        "torchtune==0.6.1",
+        "kagglehub<2",
+        "bitsandbytes==0.50.2",
+    )
     data = {"train": "data/rows.jsonl", "columns": {"prompt": "prompt", "completion": "completion"}}
     commands, expected = [], []
     for model in (
