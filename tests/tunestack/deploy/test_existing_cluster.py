@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import zipfile
 import pytest
 
 from tests.fixtures.cluster import Site, control_plane, eventually
+from tunestack.deploy.terraform import Stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("deploy_tools")]
 
@@ -106,6 +108,13 @@ def test_a_secret_must_have_a_value_and_the_value_goes_nowhere_else(site, tmp_pa
         tmp_path / "terraform.dev-workloads.tfstate"
     ).exists()
     seen = [*contents(tmp_path), *((done.stdout + done.stderr).encode() for done in outputs)]
+    # A plan needs no lock, so a reviewer gets one while a deploy holds it.
+    with (tmp_path / "terraform.dev-workloads.tfstate").open("r+") as state:
+        fcntl.lockf(state, fcntl.LOCK_EX)
+        plan = Stack(tmp_path / "cdktf.out/stacks/dev-workloads").plan()
+    assert plan.resources
+    with zipfile.ZipFile(plan.file) as saved:
+        seen += [saved.read(name) for name in saved.namelist()]
     assert not any(value.encode() in content for value in (PLANTED, encoded) for content in seen)
 
 
