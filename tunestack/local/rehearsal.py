@@ -40,7 +40,7 @@ def rehearse(
             f"This machine lacks the run's {nodes * each} GPUs, so its ranks run on the CPU.", file=sys.stderr
         )
         each = 0
-    rendezvous, ssh_port = _free_ports(2)
+    rendezvous, ssh_port = free_ports(2)
     pods = operators.pods(manifests(workload.target, run), rendezvous)
     local = {
         variables.OUTPUT: str(output.absolute()),
@@ -92,7 +92,7 @@ def _gpus() -> list[str]:
     return listing.stdout.split() if listing.returncode == 0 else []
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [listener.getsockname()[1] for listener in sockets]
     for listener in sockets:
