@@ -14,7 +14,6 @@ from tests.fixtures.cluster import (
     CONTEXT,
     LOOPBACK_ONLY,
     STAND_INS,
-    _free_ports,
     control_plane,
     eventually,
     schemaless_crd,
@@ -23,6 +22,7 @@ from tests.fixtures.controllers import Controllers, kubelet
 from tests.fixtures.google import google_cloud
 from tests.fixtures.run_folders import tunestack  # noqa: F401
 from tests.fixtures.workspace import DEV, Folder
+from tunestack.local.rehearsal import free_ports
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +40,7 @@ def plane(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def emulator():
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     with create_server("127.0.0.1", port, in_memory=True):
         yield f"http://127.0.0.1:{port}"
 

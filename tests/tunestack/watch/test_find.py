@@ -5,8 +5,8 @@ import json
 import pytest
 
 from stacks import google_api
-from tests.fixtures.cluster import _free_ports
 from tests.fixtures.run_folders import run_files, save
+from tunestack.local.rehearsal import free_ports
 
 OLD = "x/0123456789"
 
@@ -113,7 +113,7 @@ def test_a_cluster_that_cant_be_had_gets_one_line(
     existing.experiment()
     cluster = existing.controllers.cluster
     old, new = (
-        (cluster.token, "expired") if fault == "token" else (f":{cluster.port}", f":{_free_ports(1)[0]}")
+        (cluster.token, "expired") if fault == "token" else (f":{cluster.port}", f":{free_ports(1)[0]}")
     )
     if fault != "file":
         (tmp_path / "kubeconfig").write_text(cluster.kubeconfig.read_text().replace(old, new))
@@ -125,7 +125,7 @@ def test_a_cluster_that_cant_be_had_gets_one_line(
 @pytest.mark.slow
 def test_a_bucket_that_cant_be_had_gets_one_line(gke, monkeypatch, tmp_path):
     gke.experiment()
-    monkeypatch.setenv("GOOGLE_STORAGE_CUSTOM_ENDPOINT", f"http://127.0.0.1:{_free_ports(1)[0]}/storage/v1/")
+    monkeypatch.setenv("GOOGLE_STORAGE_CUSTOM_ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}/storage/v1/")
     [line] = gke.tunestack("fetch", "x", code=1).err.splitlines()
     assert line.endswith("; check the network")
 
