@@ -32,7 +32,10 @@ def manifests(workload: Workload) -> list[Manifest]:
         "runtimeRef": {"apiGroup": "trainer.kubeflow.org", "kind": "TrainingRuntime", "name": name},
         **spec,
     }
-    return [own_runtime, workload.manifest(runtimes.API_VERSION, "TrainJob", queued=True, spec=spec)]
+    # Kueue can't run torchtune. Reading such a TrainJob, it adds to `trainer.command`, which is immutable.
+    # It would also wait for the last job to be ready, and so start the training again every 30 minutes.
+    queued = compute.runtime != "torchtune"
+    return [own_runtime, workload.manifest(runtimes.API_VERSION, "TrainJob", queued=queued, spec=spec)]
 
 
 def _jobs(workload: Workload, runtime: Runtime) -> list[Manifest]:

@@ -4,6 +4,7 @@ from stacks.workloads import checks
 from tests.fixtures.workspace import DEV
 
 TUNE = ("model=Qwen/Qwen2.5-1.5B-Instruct", "compute.runtime=torchtune")
+WITH_KUEUE = ["jobset", "kubeflow-trainer", "kueue"]
 
 
 @pytest.mark.parametrize(
@@ -56,3 +57,18 @@ def test_a_kind_needs_its_operator(workspace, kind, operator):
 def test_an_mpijob_on_spot_gets_a_warning(workspace, pool, kind, warned):
     workspace.experiment(compute={"pool": pool, "kind": kind})
     assert any(checks.warnings(workspace.target(), workspace.load())) == warned
+
+
+@pytest.mark.parametrize(("overrides", "queued"), [(TUNE, False), (["compute.kind=trainjob"], True)])
+def test_kueue_admits_every_trainjob_but_torchtunes(workspace, overrides, queued):
+    workspace.write("environments/dev.yaml", DEV | {"operators": WITH_KUEUE})
+    workspace.experiment(compute={"pool": "l4"})
+    assert ("kueue.x-k8s.io/queue-name" in workspace.render(*overrides)[-1]["metadata"]["labels"]) == queued
+
+
+def test_torchtune_is_refused_where_only_kueue_could_get_it_a_node(workspace):
+    pools = {"flex": {"gpu": "l4", "capacity": "flex-start", "max_nodes": 2}}
+    workspace.write("environments/dev.yaml", DEV | {"operators": WITH_KUEUE, "pools": pools})
+    workspace.experiment()
+    (problem,) = workspace.problems(*TUNE, env="dev")
+    assert "compute.pool: gets its nodes through Kueue" in problem
