@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stacks.config.catalog import Machine
-from stacks.config.environment import SYSTEM_POOL, Pool
-from stacks.config.pool import DEFAULT_DISK_GB
+from stacks.config.environment import SYSTEM_POOL
+from stacks.config.pool import DEFAULT_DISK_GB, Pool
 from stacks.workloads.target import Target
 
 GPU = "nvidia.com/gpu"
@@ -18,6 +18,8 @@ LOCAL_SSD_GIB = 375
 # GKE keeps back a share of each further slice of a node: (the slice's size, the share).
 RESERVED_CPUS = ((1, 0.06), (1, 0.01), (2, 0.005), (math.inf, 0.0025))
 RESERVED_MEMORY = ((4, 0.25), (4, 0.2), (8, 0.1), (112, 0.06), (math.inf, 0.02))
+AGENT_CPUS = 0.9  # what GKE's agents on each node ask for, with the bucket's sidecar
+GPU_AGENT_CPUS = 0.5  # and beside a GPU, the driver's installer, the device plugin and DCGM's exporter
 USABLE = 0.97  # of nominal memory and disk, after the kernel and the file system
 
 
@@ -66,7 +68,8 @@ def room(target: Target, pool_name: str) -> Room:
     machine = node.machine
     if machine is None:
         return Room(node.cpus, node.memory_gb, pool.disk_gb)
-    cpus = math.floor(machine.cpus - _reserved(machine.cpus, RESERVED_CPUS) - 0.9)
+    agents = AGENT_CPUS + (GPU_AGENT_CPUS if machine.gpus else 0)
+    cpus = math.floor(machine.cpus - _reserved(machine.cpus, RESERVED_CPUS) - agents)
     memory = machine.memory_gb * USABLE - _reserved(machine.memory_gb, RESERVED_MEMORY) - 2
     if not target.environment.autopilot:
         return Room(cpus, memory, _allocatable_disk(machine, pool) - 10)

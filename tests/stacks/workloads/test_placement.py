@@ -36,7 +36,8 @@ def test_local_ssds_are_the_disk():
 def test_a_whole_node_leaves_room_for_what_gke_runs_on_it():
     for machine in catalog().machines.values():
         asked = requests(placement(target(machine=machine.name), "p", gpus=machine.gpus))
-        assert 0.7 * machine.cpus <= asked["cpu"] <= machine.cpus - 1
+        # Beside a GPU, GKE's agents and the bucket's sidecar ask for about a whole CPU.
+        assert (2 if machine.gpus else 1) <= machine.cpus - asked["cpu"] <= 3
         assert 0.6 * machine.memory_gb < asked["memory"] / GIB < 0.97 * machine.memory_gb - 4
 
 
