@@ -65,9 +65,8 @@ def archive() -> bytes:
 
 def _start(project: str, request: dict[str, Any], waits: int = GRANT_WAITS) -> Any:
     try:
-        return google_api.call("POST", "cloudbuild", f"projects/{project}/builds", json=request)["metadata"][
-            "build"
-        ]
+        operation = google_api.call("POST", "cloudbuild", f"projects/{project}/builds", json=request)
+        return operation["metadata"]["build"]
     except CloudError as error:
         if error.status not in (400, 403) or not waits:
             raise

@@ -11,7 +11,8 @@ import google.auth.exceptions
 import requests
 from google.auth.credentials import Credentials
 from google.auth.transport.requests import AuthorizedSession, Request
-from google.oauth2.credentials import Credentials as AccessToken
+from google.oauth2.credentials import Credentials as UserCredentials
+from requests.adapters import HTTPAdapter, Retry
 
 from stacks.errors import CloudError
 from trainer.errors import BadInput
@@ -24,14 +25,22 @@ SERVICES = {
     "secretmanager": ("https://secretmanager.googleapis.com/v1/", "SECRET_MANAGER"),
     "storage": ("https://storage.googleapis.com/storage/v1/", "STORAGE"),
 }
+# For a passing fault on Google's side. A POST isn't sent again.
+RETRIES = Retry(
+    3, connect=0, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503), raise_on_status=False
+)
 
 
 @cache
 def credentials() -> Credentials:
     if token := os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
-        return AccessToken(token)
+        return UserCredentials(token)
     try:
         found: Credentials = google.auth.default(scopes=["https://www.googleapis.com/auth/cloud-platform"])[0]
+        # gcloud notes its current project in a person's credentials, and Google would then want each API
+        # turned on in that project. Terraform doesn't send it.
+        if isinstance(found, UserCredentials):
+            found = found.with_quota_project(None)
         found.refresh(Request())
     except google.auth.exceptions.GoogleAuthError as error:
         raise BadInput("no valid Google credentials; run `gcloud auth application-default login`") from error
@@ -52,6 +61,7 @@ def call(method: str, service: str, path: str, **options: Any) -> dict[str, Any]
         url = url.replace("/storage/v1/", "/upload/storage/v1/")
     try:
         session = AuthorizedSession(credentials(), refresh_status_codes=())
+        session.mount(url, HTTPAdapter(max_retries=RETRIES))
         response = session.request(method, url, timeout=(10, 120), **options)
     except requests.RequestException as error:
         raise CloudError(f"can't reach {service}; check the network ({type(error).__name__})") from error
