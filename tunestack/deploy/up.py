@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from stacks.errors import CloudError
 from stacks.workloads.target import IN_CLUSTER, Target
 from trainer.errors import BadInput
 from tunestack.deploy import leftovers, runs, secrets, state
@@ -15,6 +18,13 @@ from tunestack.deploy.prompts import confirm
 from tunestack.deploy.terraform import Plan, Stack, synthesized
 from tunestack.forecast.run import Forecast, refusals
 from tunestack.review.markdown import Review
+
+# A webhook that has only just started may be out of reach. Trainer's and Kueue's look a TrainJob's runtime
+# up in a cache, which may not have it yet. Either way Helm has undone the release.
+WEBHOOK_NOT_READY = re.compile(
+    r"failed calling webhook|must be created before the TrainJob|runtime '\S+' not found"
+)
+PAUSES_SECONDS = (10, 30)
 
 
 def up(root: Path, target: Target, forecasts: Mapping[str, Forecast], *, yes: bool, interrupt: bool) -> bool:
@@ -44,7 +54,8 @@ def up(root: Path, target: Target, forecasts: Mapping[str, Forecast], *, yes: bo
             if stale or plans[part].changes:
                 print(f"Applying {stack.name}", file=sys.stderr)
                 # On GKE the review looked nothing up in `base`, and an earlier stack may have changed more.
-                _apply(target, part, stack, stack.plan() if target.on_gke else plans[part])
+                plan = stack.plan() if target.on_gke else plans[part]
+                apply(stack, plan, connect(target) if part in IN_CLUSTER else None)
                 stale = target.on_gke
         return changed
 
@@ -74,9 +85,20 @@ def standing_cluster(target: Target, stacks: Mapping[str, Stack]) -> Cluster | N
     return connect(target)
 
 
-def _apply(target: Target, part: str, stack: Stack, plan: Plan) -> None:
-    cluster = connect(target) if part in IN_CLUSTER else None
+def apply(stack: Stack, plan: Plan, cluster: Cluster | None) -> None:
+    """`cluster` is the one that the stack deploys into, if it does."""
     if cluster and leftovers.adopt(cluster, stack, plan):
         plan = stack.plan()
-    if plan.changes:
-        stack.apply(plan)
+    pauses = list(PAUSES_SECONDS)
+    while plan.changes:
+        try:
+            stack.apply(plan)
+            return
+        except CloudError as error:
+            # Terraform wraps its messages, and on a terminal rules a line beside them.
+            words = re.sub(r"(\x1b\[\d*m|[\s│])+", " ", str(error))
+            if not (pauses and WEBHOOK_NOT_READY.search(words)):
+                raise
+        print(f"An operator's webhook wasn't ready; trying again in {pauses[0]} s", file=sys.stderr)
+        time.sleep(pauses.pop(0))
+        plan = stack.plan()
