@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
-import textwrap
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
 from cdktf import TerraformAsset, Token
 from cdktf_cdktf_provider_helm.provider import HelmProvider
 from cdktf_cdktf_provider_helm.release import Release
@@ -97,26 +93,3 @@ class KubernetesStack(Stack):
             "config_paths": [f"${{{quoted(path)}}}" for path in paths],
             "config_context": f"${{{quoted(self.target.environment.existing_cluster.context)}}}",
         }
-
-
-class _QuotingDumper(yaml.SafeDumper):
-    """Helm's YAML would take plain `y` or `2e-4`, which ours leaves unquoted, for a boolean and a number."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
-
-
-def chart_values(manifests: Iterable[dict[str, Any]]) -> str:
-    """The values with which the chart emits these manifests: in this order, and with their text unchanged."""
-    # Helm would sort separate documents by kind, and so create a TrainJob before its TrainingRuntime.
-    in_order = {"apiVersion": "v1", "kind": "List", "items": list(manifests)}
-    text = yaml.dump(in_order, Dumper=_QuotingDumper, sort_keys=False, width=sys.maxsize)
-    # Written as YAML escapes: what would start a Terraform template or a CDKTF token, and what Helm erases.
-    text = re.sub(r"[$%#&](?=\{)|<(?=no value>)", lambda found: f"\\x{ord(found[0]):02x}", text)
-    return "manifests: |\n" + textwrap.indent(text, "  ")

@@ -13,8 +13,8 @@ from cdktf_cdktf_provider_google.container_node_pool import (
 from constructs import Construct
 
 from stacks.cluster.stack import waive
-from stacks.config.environment import SYSTEM_POOL, Pool
-from stacks.config.pool import DEFAULT_DISK_GB
+from stacks.config.environment import SYSTEM_POOL
+from stacks.config.pool import DEFAULT_DISK_GB, Pool
 from stacks.workloads.placement import POOL_LABEL
 from stacks.workloads.target import Target
 

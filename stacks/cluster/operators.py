@@ -13,7 +13,8 @@ from cdktf import App, ITerraformDependable, TerraformDataSource
 from cdktf_cdktf_provider_helm.release import ReleaseSetSensitive
 from constructs import Construct
 
-from stacks.cluster.kubernetes import CHART, KubernetesStack, chart_values
+from stacks.cluster.chart_values import chart_values
+from stacks.cluster.kubernetes import CHART, KubernetesStack
 from stacks.cluster.stack import address, quoted
 from stacks.config.environment import Operator
 from stacks.purpose import Purpose

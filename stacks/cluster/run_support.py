@@ -8,6 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from cdktf import ITerraformDependable, Token
+from cdktf_cdktf_provider_google.artifact_registry_repository_iam_member import (
+    ArtifactRegistryRepositoryIamMember,
+)
 from cdktf_cdktf_provider_google.data_google_filestore_instance import DataGoogleFilestoreInstance
 from cdktf_cdktf_provider_google.data_google_secret_manager_secret_version import (
     DataGoogleSecretManagerSecretVersion,
@@ -20,13 +23,14 @@ from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketI
 from cdktf_cdktf_provider_google.storage_bucket_object import StorageBucketObject
 from cdktf_cdktf_provider_kubernetes.service_account_v1 import ServiceAccountV1
 
+from stacks.cluster.chart_values import chart_values
 from stacks.cluster.identity import trainer_principal
-from stacks.cluster.kubernetes import KubernetesStack, chart_values
+from stacks.cluster.kubernetes import KubernetesStack
 from stacks.cluster.stack import address, literal, looked_up, once_it_stands
 from stacks.config.run import Run
-from stacks.workloads.manifests import release_name
 from stacks.workloads.nfs import SERVER, nfs_manifests
 from stacks.workloads.volumes import Upload, buckets
+from stacks.workloads.workload import release_name
 
 
 class OnGke:
@@ -41,7 +45,7 @@ class OnGke:
             automount_service_account_token=False,
             depends_on=[namespace],
         )
-        self.first: list[ITerraformDependable] = [account, *self._read_grants(runs)]
+        self.first: list[ITerraformDependable] = [account, *self._read_grants(runs), *self._pull_grants(runs)]
         """What must be there before any release."""
         self.manifests = [self._secret_provider()] if environment.secrets else []
         """For the release that the runs share."""
@@ -104,6 +108,21 @@ class OnGke:
             for bucket in others
         ]
 
+    def _pull_grants(self, runs: Sequence[Run]) -> list[ITerraformDependable]:
+        """A node is billed while it fails to pull an image, and its account starts with no right to any."""
+        target = self.target
+        return [
+            ArtifactRegistryRepositoryIamMember(
+                self.stack,
+                f"pull_{location}_{repository}",
+                repository=repository,
+                location=location,
+                role="roles/artifactregistry.reader",
+                member=f"serviceAccount:{target.account_id('nodes')}@{target.project}.iam.gserviceaccount.com",
+            )
+            for location, repository in target.other_repositories(run.experiment.image for run in runs)
+        ]
+
     def _secret_provider(self) -> dict[str, Any]:
         target = self.target
         files = [
@@ -123,16 +142,12 @@ class OnGke:
     def _require_secrets(self) -> None:
         """Fail the plan if a secret has no value. A pod would find that out only once it holds its GPUs."""
         for name in self.target.environment.secrets:
-            version = DataGoogleSecretManagerSecretVersion(
+            DataGoogleSecretManagerSecretVersion(
                 self.stack,
                 f"value_of_{name}",
                 secret=self.target.secret_id(name),
                 fetch_secret_data=False,
                 count=once_it_stands("base"),
-            )
-            message = f"The secret {name} has no value; run `tunestack secret set {name}`."
-            version.add_override(
-                "lifecycle.postcondition", [{"condition": "${self.enabled}", "error_message": message}]
             )
 
     def _nfs(self, runs_namespace: ITerraformDependable) -> ITerraformDependable:
@@ -154,7 +169,6 @@ class OnGke:
             values=[values],
             wait_for_jobs=True,
             depends_on=[runs_namespace, self.stack.namespace("setup", name, security="baseline")],
-            lifecycle={
-                "ignore_changes": "all"
-            },  # Volumes and Jobs are immutable, and the address is for life.
+            # Volumes and Jobs are immutable, and the address is for life.
+            lifecycle={"ignore_changes": "all"},
         )

@@ -14,8 +14,6 @@ from stacks.config.pool import Node, Pool
 from trainer.errors import Problem
 from trainer.recipe import Section
 
-__all__ = ["Environment", "ExistingCluster", "Nfs", "Node", "Operator", "Pool"]
-
 Operator = Literal["jobset", "kubeflow-trainer", "mpi", "kueue"]
 SYSTEM_POOL = "system"
 

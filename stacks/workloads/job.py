@@ -7,13 +7,13 @@ from stacks.workloads.workload import Manifest, Workload
 from trainer.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
 
 
-def failure_policy(on_interruption: str) -> Manifest:
+def failure_policy(on_interruption: str, container: str = "node") -> Manifest:
     """The first rule that matches wins. A failure that none matches is counted."""
 
     def on_exit(code: int, action: str) -> Manifest:
         return {
             "action": action,
-            "onExitCodes": {"containerName": "node", "operator": "In", "values": [code]},
+            "onExitCodes": {"containerName": container, "operator": "In", "values": [code]},
         }
 
     disruption = [{"type": "DisruptionTarget", "status": "True"}]

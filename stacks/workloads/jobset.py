@@ -10,15 +10,12 @@ from trainer.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED
 
 def replicated_job(name: str, template: Manifest, pods: int = 1) -> Manifest:
     """A Job that fails with its first pod, and whose message says why."""
-    policy = job.failure_policy("FailJob")
-    for rule in policy["rules"][1:]:
-        rule["onExitCodes"]["containerName"] = template["spec"]["containers"][0]["name"]
     spec = {
         "completionMode": "Indexed",
         "completions": pods,
         "parallelism": pods,
         "backoffLimit": 0,
-        "podFailurePolicy": policy,
+        "podFailurePolicy": job.failure_policy("FailJob", template["spec"]["containers"][0]["name"]),
         "template": template,
     }
     return {"name": name, "replicas": 1, "template": {"spec": spec}}

@@ -10,9 +10,7 @@ from stacks.config.experiment import Kind
 from stacks.config.run import Run
 from stacks.workloads import job, jobset, launcher_source, mpijob, trainjob
 from stacks.workloads.target import Target
-from stacks.workloads.workload import Manifest, Workload, release_name
-
-__all__ = ["manifests", "release_name", "revision"]
+from stacks.workloads.workload import Manifest, Workload
 
 KINDS: dict[Kind, Callable[[Workload], list[Manifest]]] = {
     "job": job.manifests,

@@ -15,16 +15,18 @@ from cdktf_cdktf_provider_kubernetes.config_map_v1 import ConfigMapV1
 from cdktf_cdktf_provider_kubernetes.data_kubernetes_config_map_v1 import DataKubernetesConfigMapV1
 from constructs import Construct
 
-from stacks.cluster.kubernetes import KubernetesStack, chart_values
+from stacks.cluster.chart_values import chart_values
+from stacks.cluster.kubernetes import KubernetesStack
 from stacks.cluster.stack import address, once_it_stands, quoted
 from stacks.config.run import Run
 from stacks.purpose import Purpose
 from stacks.workloads import keys
-from stacks.workloads.manifests import manifests, release_name, revision
+from stacks.workloads.manifests import manifests, revision
 from stacks.workloads.queues import local_queues
 from stacks.workloads.runtimes import cluster_runtimes
 from stacks.workloads.target import Target
 from stacks.workloads.volumes import CONFIG_MAP_KEY, Upload, uploads
+from stacks.workloads.workload import Workload, release_name
 
 
 class WorkloadsStack(KubernetesStack):
@@ -39,9 +41,7 @@ class WorkloadsStack(KubernetesStack):
         else:
             support = OnExistingCluster(self)
 
-        shared = [*support.manifests, *local_queues(target)]
-        if "kubeflow-trainer" in target.environment.operators:
-            shared += cluster_runtimes(target)
+        shared = [*support.manifests, *local_queues(target), *cluster_runtimes(target)]
         first = list(support.first)
         if shared:
             values = [chart_values(shared)]
@@ -69,7 +69,7 @@ class WorkloadsStack(KubernetesStack):
             "release": name,
             "run": run.id,
             "attempt": compute.attempt,
-            "pool": compute.pool or next(iter(target.environment.pools)),
+            "pool": Workload(target, run).pool,
             "revision": revision(target, run),
         }
         trigger = DataResource(self, f"revision_{name}", triggers_replace=facts)

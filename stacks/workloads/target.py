@@ -5,6 +5,8 @@ Stacks find each other's resources by these, and so need no remote state.
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stacks.config.environment import Environment
@@ -109,3 +111,9 @@ class Target:
             return self.environment.image
         repository = f"{self.region}-docker.pkg.dev/{self.project}/{self.prefix}"
         return f"{repository}/trainer-{'gpu' if gpu else 'cpu'}:{image_tag()}"
+
+    def other_repositories(self, images: Iterable[str | None]) -> list[tuple[str, str]]:
+        """Those of the project that hold these images or the environment's: each one's location and name."""
+        pattern = re.compile(rf"([-a-z0-9]+)-docker\.pkg\.dev/{self.project}/([-a-z0-9]+)/")
+        matches = (pattern.match(image) for image in (*images, self.environment.image) if image)
+        return sorted({(found[1], found[2]) for found in matches if found} - {(self.region, self.prefix)})

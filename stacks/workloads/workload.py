@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stacks.config.environment import Node
 from stacks.config.experiment import Compute, Kind
+from stacks.config.pool import Node
 from stacks.config.run import HASH_LENGTH, Run
 from stacks.workloads.placement import Placement, placement
 from stacks.workloads.target import Target

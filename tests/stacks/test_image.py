@@ -1,5 +1,7 @@
 from scripts import image_requirements
 from stacks import image
+from stacks.config.environment import Environment
+from stacks.workloads.target import Target
 
 
 def test_the_image_has_the_versions_of_the_lock():
@@ -19,3 +21,17 @@ def test_the_tag_follows_the_sources_and_not_their_caches(tmp_path, monkeypatch)
     assert tag() == first
     (tmp_path / "a.py").write_text("2")
     assert tag() != first
+
+
+def test_the_nodes_need_a_grant_on_each_other_repository_of_the_project():
+    keys = {"project": "acme-ml", "region": "us-central1", "pools": {"l4": {"gpu": "l4"}}}
+    environment = Environment.model_validate(keys | {"image": "us-docker.pkg.dev/acme-ml/team/trainer:1"})
+    images = [
+        None,
+        "python:3.12",
+        "europe-west4-docker.pkg.dev/acme-ml/lab/tools/jax:1",
+        "europe-west4-docker.pkg.dev/acme-ml/lab/mlx:1",
+        "us-docker.pkg.dev/acme-ml-2/theirs/jax:1",
+        "us-central1-docker.pkg.dev/acme-ml/tunestack-dev/jax:1",  # The cluster stack grants this one.
+    ]
+    assert Target("dev", environment).other_repositories(images) == [("europe-west4", "lab"), ("us", "team")]

@@ -60,6 +60,8 @@ EXPERIMENTS = {
     "remote": {
         "environments": ["standard", LONGEST],
         "model": "gs://team.models/llama",
+        "script": "train.py",
+        "image": "europe-docker.pkg.dev/acme-ml/team/python:1",
         "data": {"train": ["gs://public/rows.jsonl", "nfs://rows.jsonl"]},
         "compute": {"pool": "queued", "nodes": 2, "storage": "nfs"},
     },
@@ -80,6 +82,7 @@ def workspace(tmp_path_factory):
         for name, keys in files.items():
             (root / folder / f"{name}.yaml").write_text(yaml.safe_dump(keys))
     (root / "rows %{x}.jsonl").write_text('{"text": "a"}\n')
+    (root / "train.py").write_text("pass\n")
     return root
 
 
@@ -217,6 +220,7 @@ def test_grants_are_few_and_on_the_resources_alone(plans):
     assert sorted(grants) == [
         ("acme-ml-ts-standard-build", "storage.objectViewer"),
         ("acme-ml-tunestack-standard", "storage.objectUser"),
+        ("artifact", "artifactregistry.reader"),  # on our repository, and on that of an experiment's image
         ("artifact", "artifactregistry.reader"),
         ("artifact", "artifactregistry.writer"),
         ("project", "container.defaultNodeServiceAccount"),

@@ -6,7 +6,8 @@ import pytest
 
 from stacks.config.run import Run
 from stacks.workloads import launcher_source, runtimes, target
-from stacks.workloads.manifests import release_name, revision
+from stacks.workloads.manifests import revision
+from stacks.workloads.workload import release_name
 from tests.fixtures.workspace import DEV, KINDS, pod_specs, walk
 
 every_kind = pytest.mark.parametrize("keys", KINDS.values(), ids=KINDS)
