@@ -42,6 +42,9 @@ class Gke(Construct):
     ) -> None:
         super().__init__(scope, id)
         mode = _autopilot if target.environment.autopilot else _standard
+        # Trainer's chart lets `system:authenticated` read the ConfigMap with its version, and has no switch
+        # for that. GKE refuses such a binding unless this is on. IAM still decides who reaches the cluster.
+        bindings = {"enable_insecure_binding_system_authenticated": True}
         self.cluster = ContainerCluster(
             self,
             "cluster",
@@ -62,6 +65,7 @@ class Gke(Construct):
             master_authorized_networks_config={"gcp_public_cidrs_access_enabled": False},
             control_plane_endpoints_config={"dns_endpoint_config": {"allow_external_traffic": True}},
             master_auth={"client_certificate_config": {"issue_client_certificate": False}},
+            rbac_binding_config=bindings if "kubeflow-trainer" in target.environment.operators else None,
             secret_manager_config={"enabled": True},
             cost_management_config={"enabled": True},
             monitoring_config={

@@ -198,6 +198,13 @@ def test_the_cluster_is_private_yet_open_to_its_clients_and_its_webhooks(plans, 
     assert cluster["deletion_protection"] == (name == LONGEST)
 
 
+@pytest.mark.parametrize("name", ["standard", LONGEST])
+def test_the_cluster_admits_the_role_binding_in_trainers_chart_and_none_for_anonymous_users(plans, name):
+    [cluster] = planned(plans, f"{name}-cluster", "google_container_cluster").values()
+    allowed = [key for key, on in cluster["rbac_binding_config"][0].items() if on]
+    assert allowed == ["enable_insecure_binding_system_authenticated"]
+
+
 def test_workload_identity_bindings_wait_for_the_cluster(deployable):
     resources = config(deployable, "standard-cluster")["resource"]
     bindings = [
