@@ -27,5 +27,6 @@ def column_name(written: str) -> str:
 
 
 def keys_found(keys: Iterable[str]) -> str:
-    names = [key[:40] if key.isprintable() else repr(key[:40]) for key in keys]
+    cut = (key[:100] + "..." * (len(key) > 100) for key in keys)  # a form's export has questions for names
+    names = [key if key.isprintable() else repr(key) for key in cut]
     return f"keys found: {', '.join(names[:20]) or 'none'}{', ...' * (len(names) > 20)}"

@@ -49,24 +49,37 @@ def table_records(file: TextFile, usual: str, is_header: Callable[[list[str]], b
 
 def _find_header(top: list[str], usual: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
     """How many lines lie above the header (a title, `sep=;`), and the delimiter that it uses."""
-
-    def cells(line: str, delimiter: str) -> list[str]:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
     for above, line in enumerate(top):
-        fitting = [delimiter for delimiter in usual + DELIMITERS if is_header(cells(line, delimiter))]
+        fitting = [delimiter for delimiter in usual + DELIMITERS if is_header(_cells(line, delimiter))]
         if fitting:
             return above, max(fitting, key=line.count)
-    above, line = next((above, line) for above, line in enumerate(top) if line.strip())
-    found = keys_found(cells(line, max(usual + DELIMITERS, key=line.count)))
-    raise Unreadable(above + 1, f"no header names the columns needed ({found}); add one, or set data.columns")
+    above, names = _likely_header(top, usual)
+    fix = "add one, or put these names in data.columns, as in {prompt: NAME, completion: NAME}"
+    raise Unreadable(above + 1, f"no header names the columns needed ({keys_found(names)}); {fix}")
+
+
+def _likely_header(top: list[str], usual: str) -> tuple[int, list[str]]:
+    """The first line that fills most of the table's width, as a title doesn't, and the names in it."""
+    delimiter = max(usual + DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in top))
+    filled = [[cell.strip() for cell in _cells(line, delimiter) if cell.strip()] for line in top]
+    width = max(map(len, filled))
+    return next(((above, names) for above, names in enumerate(filled) if len(names) > width / 2), (0, []))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _record(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BrokenRow:
     width = max(index for index, name in enumerate(header, 1) if name.strip())
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-        fix = f"put quotes around a cell that holds {delimiter!r} or a line break"
-        return BrokenRow(f"has {len(cells)} cells, but the header has {width}; {fix}")
+        fix = (
+            f"add a {delimiter!r} for each empty cell, or put quotes around a cell that holds a line break"
+            if len(cells) < width
+            else f"put quotes around a cell that holds {delimiter!r}"
+        )
+        count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+        return BrokenRow(f"has {count}, but the header has {width}; {fix}")
     record: dict[str, str] = {}
     for name, cell in zip(header, cells, strict=False):
         while name in record:  # kept apart, so that a repeated name is an error only if the column is used
