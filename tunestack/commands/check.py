@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stacks.config.catalog import catalog
+from stacks.config.run import Run
 from stacks.config.workspace import Workspace
 from stacks.workloads import checks
 from stacks.workloads.target import Target
@@ -52,8 +53,11 @@ def check(
             ]
             forecasts.append(Forecast.of(Workload(target, run), models))
             warnings += forecasts[-1].warnings()
-    local = [run.id for run in workspace.runs() if not (env or run.experiment.environments)]
-    warnings, errors = list(dict.fromkeys(warnings)), refusals(forecasts)
+    local = [run for run in workspace.runs() if not (env or run.experiment.environments)]
+    # A forecast reads the rows, unless it ended at the model.
+    unread = [forecast.workload.run for forecast in forecasts if not forecast.work] + local
+    errors = [*refusals(forecasts), *(problem for run in unread for problem in _data_problems(run))]
+    warnings, errors = list(dict.fromkeys(warnings)), list(dict.fromkeys(errors))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:
@@ -61,13 +65,24 @@ def check(
             "errors": [asdict(error) for error in errors],
             "warnings": [asdict(warning) for warning in warnings],
             "price_date": str(catalog().price_date),
-            "runs": [*map(_describe, forecasts), *({"run": run, "environment": None} for run in local)],
+            "runs": [*map(_describe, forecasts), *({"run": run.id, "environment": None} for run in local)],
         }
         print(json.dumps(report))
     else:
         _show(forecasts, local)
     if errors:
         raise BadInput(*errors)
+
+
+def _data_problems(run: Run) -> list[Problem]:
+    from tunestack.forecast.work import work_of
+
+    try:
+        if run.experiment.uses_trainer and run.recipe:
+            work_of(run, run.recipe, None)
+    except BadInput as error:
+        return error.problems
+    return []
 
 
 def _describe(forecast: "Forecast") -> dict[str, Any]:
@@ -84,7 +99,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
     }
 
 
-def _show(forecasts: "list[Forecast]", local: list[str]) -> None:
+def _show(forecasts: "list[Forecast]", local: list[Run]) -> None:
     from tunestack.forecast import words
 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -98,4 +113,4 @@ def _show(forecasts: "list[Forecast]", local: list[str]) -> None:
     if forecasts:
         console.print(f"At most {words.total_ceiling(forecasts)} in all. {words.prices()}")
     for run in local:
-        console.print(f"{run}: local only")
+        console.print(f"{run.id}: local only; add `environments` to deploy it, and for a forecast")

@@ -5,6 +5,7 @@ import sys
 import pytest
 import yaml
 
+from tests.fixtures.run_folders import tunestack  # noqa: F401
 from tests.fixtures.workspace import ROOT, Folder
 
 
@@ -14,6 +15,14 @@ def test_check_lists_the_runs_and_its_warnings(workspace):
     (run,) = report["runs"]
     assert (run["run"], run["kind"], run["processes_per_node"]) == (workspace.load().id, "mpijob", 2)
     assert any("on Spot" in warning["message"] for warning in report["warnings"])
+
+
+@pytest.mark.parametrize("environments", [[], ["dev"]], ids=["local only", "unknown model"])
+def test_check_finds_a_broken_row_of_a_run_that_gets_no_forecast(workspace, tunestack, environments):  # noqa: F811
+    workspace.write("data/rows.jsonl", '{"text": "a"}\n{"q": 1}\n')
+    workspace.experiment(environments=environments, compute={"pool": "l4"}, sweep={"train.seed": [1, 2]})
+    (error,) = json.loads(tunestack("check", "--offline", "--json", code=2).out)["errors"]
+    assert (error["file"], error["line"]) == ("data/rows.jsonl", 2)
 
 
 def test_the_examples_pass_check():
