@@ -4,31 +4,19 @@ import os
 import sys
 import tempfile
 import traceback
-import warnings
 from pathlib import Path
 
-from trainer import interruption, variables
+from trainer import interruption, quiet, variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.run_folder import RunFolder, Superseded, storage_fault
-
-QUIET = {
-    "DATASETS_VERBOSITY": "error",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "TRANSFORMERS_VERBOSITY": "error",
-}
 
 
 def main() -> int:
     environ = os.environ
     output = Path(environ[variables.OUTPUT])
     interruption.listen(output)
-    for name, value in QUIET.items():
-        environ.setdefault(name, value)
-    if not sys.warnoptions:
-        warnings.simplefilter("ignore")
+    quiet.no_chatter()
+    quiet.no_progress_bars()
     try:
         folder = RunFolder(output, environ.get(variables.RUN), int(environ.get(variables.START, 0)))
         folder.description()  # which refuses a folder that isn't this run's
@@ -40,7 +28,7 @@ def main() -> int:
 
 
 def _train(folder: RunFolder) -> None:
-    from trainer import ranks, watchdog  # after the variables above, which the libraries read when imported
+    from trainer import ranks, watchdog  # after `quiet`, whose variables the libraries read when imported
 
     os.environ["DS_ACCELERATOR"] = ranks.device().type  # DeepSpeed would guess, aloud
     from trainer.recipe import Recipe

@@ -36,13 +36,29 @@ def storage_fault(error: Exception) -> bool:
     return any(int(number) in _STORAGE_FAULTS for number in re.findall(r"\(os error (\d+)\)", str(error)))
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
-    """None if the file is missing, or was cut off while it was written."""
+def parse_json(text: bytes) -> dict[str, Any] | None:
+    """None if it is no object, or was cut off while it was written."""
     try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+        content = json.loads(text)
+    except ValueError:
         return None
     return content if isinstance(content, dict) else None
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None also if the file is missing."""
+    try:
+        return parse_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def require_known_format(description: Mapping[str, Any], folder: str) -> None:
+    """`description` is the folder's `run.json`. Earlier formats keep opening."""
+    if not isinstance(description.get("format"), int):
+        raise BadInput(f"{folder} holds something other than a run; choose another folder")
+    if description["format"] > variables.FORMAT:
+        raise BadInput(f"{folder} was written by a newer tunestack; upgrade to open it")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -82,22 +98,19 @@ class RunFolder:
         """`run.json`; empty if it is missing or cut off. Refuses a folder that isn't this run's."""
         if self.path.exists() and not self.path.is_dir():
             raise BadInput(f"{self.path} is a file; choose a folder for the output")
-        foreign = BadInput(f"{self.path} holds something other than a run; choose an empty folder")
         record = read_json(self.path / "run.json")
         if record is None:
             names = {entry.name for entry in self.path.glob("[!.]*")}
             ours = self.starts() or any(self.path.glob(f"checkpoints/step-*/{MARKER}"))
             if names - _WRITTEN_BEFORE_RUN_JSON and not ours:
-                raise foreign
-        elif not isinstance(record.get("format"), int):
-            raise foreign
-        elif record["format"] > variables.FORMAT:
-            raise BadInput(f"{self.path} was written by a newer tunestack; upgrade to open it")
-        elif self.run and record.get("run") not in (None, self.run):
+                raise BadInput(f"{self.path} holds something other than a run; choose an empty folder")
+            return {}
+        require_known_format(record, str(self.path))
+        if self.run and record.get("run") not in (None, self.run):
             raise BadInput(
                 f"{self.path} holds the run {record['run']}, not {self.run}; choose another folder"
             )
-        return record or {}
+        return record
 
     def require_lead(self) -> None:
         """Goes before every write. It lists the folder, since NFS may remember that a name was missing."""

@@ -42,6 +42,12 @@ def test_the_merged_model_has_the_adapters_loss(run, recipe, tmp_path, monkeypat
         merge("first/abc")
 
 
+def test_standard_output_is_the_path_alone_whatever_the_libraries_print(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("trainer.merge.set_up_generation", lambda *_: print("a library's warning"))
+    merge(str(run.folder), tmp_path / "merged")
+    assert capsys.readouterr().out == f"{tmp_path / 'merged'}\n"
+
+
 def test_a_qlora_adapter_is_merged_into_the_weights_that_it_learnt_on(recipe, tmp_path):
     run = start(tmp_path / "run", recipe, method="qlora").succeeded()
     merge(str(run.folder))

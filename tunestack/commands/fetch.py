@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tunestack.commands.options import EnvironmentName
-from tunestack.commands.run_options import RunName
+from tunestack.commands.options import EnvironmentName, RunName
 
 
 def fetch(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tunestack.commands.run_options import RunName, Where
+from tunestack.commands.options import RunName, Where
 
 
 def logs(

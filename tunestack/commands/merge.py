@@ -1,16 +1,19 @@
 """`tunestack merge`"""
 
-import importlib.util
+import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from trainer import quiet
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder
-from tunestack.commands.run_options import RunName
+from tunestack.commands.extra import require_train_extra
+from tunestack.commands.options import RunName
 from tunestack.watch.find import local_folders
 
 
@@ -27,22 +30,24 @@ def merge(
     ] = None,
 ) -> None:
     """Fold a run's adapter into its base model, check the result, and print its path."""
+    require_train_extra()
     folders = [RunFolder(path) for path in local_folders(run)]
     targets = [output or folder.path / "merged" for folder in folders]
     problems = [problem for pair in zip(folders, targets, strict=True) if (problem := _problem(*pair))]
     if output and len(folders) > 1:
         problems.append(Problem(f"'{run}' has {len(folders)} runs; name one as NAME/HASH", "--output"))
-    if not importlib.util.find_spec("peft"):
-        problems.append(Problem("merging needs the `train` extra; install tunestack as tunestack[train]"))
     if problems:
         raise BadInput(*problems)
+    quiet.no_chatter()
+    os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed would guess, aloud
 
     from trainer.merge import merge as merge_adapter
 
     for folder, target in zip(folders, targets, strict=True):
         found = folder.description()
         recipe = Recipe.model_validate(found["recipe"])
-        error = merge_adapter(folder.model, recipe, precision or found["precision"], target, base)
+        with redirect_stdout(sys.stderr):  # what a library prints would be taken for the path
+            error = merge_adapter(folder.model, recipe, precision or found["precision"], target, base)
         print(f"The merged model's logits are within {error:.1e} of the adapter's.", file=sys.stderr)
         print(target)
 

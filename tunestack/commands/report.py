@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainer.errors import BadInput, Problem
-from tunestack.commands.run_options import RunNames, Where
+from tunestack.commands.options import RunNames, Where
 
 
 def report(

@@ -8,8 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tunestack.commands.options import Json
-from tunestack.commands.run_options import RUN_HELP, Where
+from tunestack.commands.options import RUN_HELP, Json, Where
 
 
 def status(

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from tunestack.commands.options import EnvironmentName
-from tunestack.commands.run_options import RunNames
+from tunestack.commands.options import EnvironmentName, RunNames
 
 
 def stop(runs: RunNames, env: EnvironmentName) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from trainer.errors import BadInput, Problem
+from trainer.run_folder import MARKER
 from tunestack.watch.bucket import BucketFiles, checksum
 from tunestack.watch.files import LocalFiles
 from tunestack.watch.find import Found
@@ -43,20 +45,11 @@ class Fetch:
         return bool(local) and all(listed.get(name) == checksum(self.target / name) for name in names)
 
     def run(self) -> None:
-        """The starts come first, to show whose the folder is, and markers after what they vouch for."""
         names = [name for name, crc in self.wanted.items() if not self._has(name, crc)]
         print(f"Fetching {len(names)} of the {len(self.wanted)} files of {self.files}", file=sys.stderr)
-        turns = {
-            name: 0
-            if name.startswith("logs/start-")
-            else 3
-            if name == RESULT
-            else 1 + name.endswith("/complete.json")
-            for name in names
-        }
         with ThreadPoolExecutor(8) as pool:
-            for turn in range(4):
-                list(pool.map(self._download, [name for name in names if turns[name] == turn]))
+            for _, together in groupby(sorted(names, key=_turn), _turn):
+                list(pool.map(self._download, together))
         if "ended.json" not in self.wanted:
             (self.target / "ended.json").unlink(missing_ok=True)
         if RESULT not in self.wanted:
@@ -74,3 +67,8 @@ class Fetch:
                 part.replace(path)
         except OSError as error:
             raise BadInput(Problem(f"{error.strerror}; choose another --output", file=str(path))) from None
+
+
+def _turn(name: str) -> tuple[bool, bool, bool]:
+    """The starts come first, to show whose the folder is, and markers after what they vouch for."""
+    return not name.startswith("logs/start-"), name == RESULT, name.endswith(f"/{MARKER}")

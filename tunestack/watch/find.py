@@ -63,8 +63,16 @@ class Found:
 class Place:
     """Where runs are looked for: an environment, or else this machine."""
 
-    def __init__(self, root: Path, env: str | None, *, ask_cluster: bool = True) -> None:
-        self.workspace, self.ask_cluster = Workspace(root), ask_cluster
+    def __init__(
+        self,
+        root: Path,
+        env: str | None,
+        *,
+        ask_cluster: bool = True,
+        elsewhere: str = "look in an environment with --env",
+    ) -> None:
+        """`elsewhere` is how the command gets at a run that isn't on this machine."""
+        self.workspace, self.ask_cluster, self._elsewhere = Workspace(root), ask_cluster, elsewhere
         self.target = Target(env, self.workspace.environment(env)) if env else None
         self._experiments: dict[str, list[Run] | BadInput] = {}
 
@@ -182,7 +190,7 @@ class Place:
         if self.target:
             fix = f"add {self.target.name} to its `environments`, and run `tunestack up`"
         else:
-            fix = "`tunestack run` it first, or look in an environment with --env"
+            fix = f"`tunestack run` it first, or {self._elsewhere}"
         return BadInput(f"'{name}' has no run {where}; {fix}")
 
     def _folders(self, paths: list[Path]) -> list[Found]:
@@ -212,4 +220,5 @@ class Place:
 
 def local_folders(name: str) -> list[Path]:
     """The folders, on this machine, of the runs that RUN stands for."""
-    return [Path(str(found.files)) for found in Place(Path.cwd(), None).find([name])]
+    place = Place(Path.cwd(), None, elsewhere="`tunestack fetch` it from its environment")
+    return [Path(str(found.files)) for found in place.find([name])]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import time
 from contextlib import suppress
@@ -12,9 +11,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainer.errors import BadInput, Problem
 from trainer.launch.ledger import SILENCE_SECONDS, Start
-from trainer.variables import FORMAT
+from trainer.run_folder import parse_json, require_known_format
 from tunestack.watch.files import Files
 
 RECENT_BYTES = 2**15
@@ -30,9 +28,8 @@ class Record:
     @cached_property
     def description(self) -> dict[str, Any]:
         found = self._object("run.json")
-        if found and found.get("format") != FORMAT:
-            message = f"has no run.json in format {FORMAT}; use the tunestack that wrote it"
-            raise BadInput(Problem(message, file=str(self.files)))
+        if found:
+            require_known_format(found, str(self.files))
         return found or {}
 
     @cached_property
@@ -86,15 +83,7 @@ class Record:
         return self.files.read(name, last) if self.files else b""
 
     def _object(self, name: str) -> dict[str, Any] | None:
-        return _parse(self._read(name))
-
-
-def _parse(text: bytes) -> dict[str, Any] | None:
-    try:
-        content = json.loads(text)
-    except ValueError:
-        return None
-    return content if isinstance(content, dict) else None
+        return parse_json(self._read(name))
 
 
 def numbers(values: dict[str, Any] | None) -> dict[str, float]:
@@ -102,5 +91,5 @@ def numbers(values: dict[str, Any] | None) -> dict[str, float]:
 
 
 def _steps(text: bytes) -> list[dict[str, float]]:
-    lines = (numbers(_parse(line)) for line in text.splitlines())
+    lines = (numbers(parse_json(line)) for line in text.splitlines())
     return [line for line in lines if "step" in line]
