@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock
 
 from trainer import variables
 from trainer.errors import BadInput, Problem
@@ -39,11 +35,13 @@ def local_path(location: str, key: str = "train") -> Path:
     path = variables.mounted(location)
     if path is None:
         if location.startswith("gs://"):
-            return _download_from_bucket(location)
-        if location.startswith("hf://"):
-            from trainer.hub_datasets import download
+            from trainer import bucket_inputs
 
-            return download(location, key)
+            return bucket_inputs.download(location)
+        if location.startswith("hf://"):
+            from trainer import hub_datasets
+
+            return hub_datasets.download(location, key)
         if "://" in location:
             raise BadInput(Problem("can't be reached from here; use a path, gs:// or hf://", file=location))
         path = Path(location).expanduser()
@@ -106,44 +104,3 @@ def hub_errors(key: str, name: str) -> Iterator[None]:
         else:
             message = f"the hub has no '{name}'; check the spelling or, if it is private, {access}"
         raise BadInput(Problem(message, key)) from None
-
-
-def _download_from_bucket(location: str) -> Path:
-    from google.api_core import exceptions
-    from google.auth.exceptions import DefaultCredentialsError
-    from google.cloud import storage
-
-    def refuse(message: str) -> BadInput:
-        return BadInput(Problem(message, file=location))
-
-    bucket, _, name = location.removeprefix("gs://").rstrip("/").partition("/")
-    if not bucket:
-        raise refuse("names no bucket; write gs://BUCKET/PATH")
-    inside = f"{name}/" if name else ""
-    try:
-        listed = [
-            b for b in storage.Client(project=None).list_blobs(bucket, prefix=name) if b.name[-1] != "/"
-        ]
-        blobs = [b for b in listed if b.name == name] or [b for b in listed if b.name.startswith(inside)]
-        if not blobs:
-            raise refuse("there is no such object or folder")
-        # Named after the objects' generations, so that an object written again is fetched again.
-        versions = json.dumps([bucket, *((blob.name, blob.generation) for blob in blobs)])
-        folder = scratch().resolve() / "buckets" / hashlib.sha256(versions.encode()).hexdigest()[:24]
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            for blob in blobs:
-                target = (folder / blob.name).resolve()
-                if not target.is_relative_to(folder):
-                    raise refuse(f"the object '{blob.name}' has no safe name as a file; rename it")
-                if not target.exists():
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    blob.download_to_filename(str(folder.with_suffix(".part")))
-                    folder.with_suffix(".part").rename(target)
-        return folder / name
-    except DefaultCredentialsError:
-        raise refuse("needs credentials; run `gcloud auth application-default login`") from None
-    except exceptions.NotFound:
-        raise refuse("there is no such bucket or object") from None
-    except (exceptions.Forbidden, exceptions.Unauthorized):
-        raise refuse("this account may not read it; grant it roles/storage.objectViewer") from None
