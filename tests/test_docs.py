@@ -4,11 +4,16 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from contextlib import chdir
+from unittest import mock
 
 import pytest
 import typer.main
+import yaml
+from typer.testing import CliRunner
 
 from scripts import reference
 from stacks.config.document import Document
@@ -16,7 +21,7 @@ from stacks.config.environment import Environment
 from stacks.config.experiment import Experiment
 from stacks.config.validation import validate
 from tests.fixtures.cluster import LOOPBACK_ONLY
-from tests.fixtures.workspace import ROOT
+from tests.fixtures.workspace import ROOT, Folder
 from tunestack.cli import app
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -69,6 +74,63 @@ def test_commands_and_their_options_exist(block):
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             command.make_context("tunestack", words)
+
+
+def local_commands(page):
+    """Each as its words, and the file that takes its output. `plan` is left to the tests of the review."""
+    for block in re.findall(r"^```(?:sh|console)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        for line, file in re.findall(r"^(?:\$ )?tunestack (.*?)(?: > (\S+)| && .*)?$", block, re.MULTILINE):
+            words = shlex.split(line, comments=True)
+            if words[0] in ("check", "render") or not ("--env" in words or words[0] == "cdktf"):
+                yield words, file
+
+
+def carry_out(words, file, folder):
+    with chdir(folder.root), mock.patch.dict(os.environ):
+        done = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert (done.exit_code, bool(done.stdout)) == (0, True), f"tunestack {shlex.join(words)}\n{done.output}"
+    if file:
+        folder.write(file, done.stdout)
+
+
+@pytest.fixture(scope="module")
+def after_the_readme(quick_model, tmp_path_factory):
+    """The workspace that the README's commands leave, with a tiny model in place of the demo's."""
+    home = Folder(tmp_path_factory.mktemp("home"))
+    ((init, place), _), *commands = local_commands(ROOT / "README.md")
+    carry_out([init, place.removeprefix("~/")], None, home)
+    folder = Folder(home.root / place.removeprefix("~/"))
+    demo = yaml.safe_load((folder.root / "experiments/demo.yaml").read_text())
+    folder.write("experiments/demo.yaml", demo | {"model": str(quick_model), "train": {"max_steps": 2}})
+    for command in commands:
+        carry_out(*command, folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.stem != "README" and any(local_commands(page))],
+    ids=lambda page: page.stem,
+)
+def test_the_local_commands_succeed(page, after_the_readme, quick_model, tmp_path):
+    """Only the README's `run` trains. Its result stands in for that of each run that a page names."""
+    folder = Folder(shutil.copytree(after_the_readme.root, tmp_path / "tuning"))
+    (run,) = folder.root.glob("runs/demo/*")
+    folder.write("experiments/support.yaml", (folder.root / "experiments/demo.yaml").read_text())
+    for name in run.name, "0123456789":
+        shutil.copytree(run, folder.root / "runs/support" / name)
+    peer = {"model_name_or_path": str(quick_model), "dataset": "tickets"}
+    folder.write("examples/train_lora/llama3_lora_sft.yaml", peer)
+    container = {"command": ["llamafactory-cli", "train", "examples/train_lora/llama3_lora_sft.yaml"]}
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "spec": {"template": {"spec": {"containers": [container]}}},
+    }
+    folder.write("job.yaml", job)
+    for command in local_commands(page):
+        carry_out(*command, folder)
 
 
 @pytest.mark.slow

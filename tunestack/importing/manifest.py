@@ -35,7 +35,8 @@ def find_launch(documents: list[Document], draft: Draft) -> Launch:
     ]
     if not containers:
         message = "no container's command runs `trl sft`, `dpo` or `grpo`, or `llamafactory-cli train`"
-        raise BadInput(Problem(f"{message}; import the tool's own YAML file instead", file=str(draft.path)))
+        fix = "import the tool's own YAML file instead, or name your own program as an experiment's `script`"
+        raise BadInput(Problem(f"{message}; {fix}", file=str(draft.path)))
     first = containers[0]
     if any(other.document is not first.document for other in containers):
         raise BadInput(Problem("holds several training jobs; import one at a time", file=str(draft.path)))
