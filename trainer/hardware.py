@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from trainer import memory, ranks
 from trainer.errors import BadInput, Problem
+from trainer.fast.support import why_plain
 from trainer.model_shape import ModelShape, UnknownShape, like_llama, shape_of
 from trainer.recipe import Recipe
 
@@ -23,6 +24,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 class Setup:
     precision: str
     attention: str | None  # in transformers' terms; None leaves the choice to it
+    packed_attention: str | None  # eager, sdpa or flash on the fast path; None on the plain one
     layout: memory.Layout
     micro_batch_tokens: int | None  # if set, a micro-batch takes as many rows as fit into so many tokens
     gather_to_generate: (
@@ -44,9 +46,12 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
     needed = footprint.need(layout).device
     if needed > available:
         ranks.say(f"warning: may need {needed / 2**30:.1f} GiB, and a device has {available / 2**30:.1f} GiB")
+    if plain := why_plain(recipe, shape.family):
+        ranks.say(f"training on the plain path, which is slower: {plain}")
     return Setup(
         precision=precision,
-        attention=_attention(recipe, config),
+        attention=_attention(recipe, config, fast=not plain),
+        packed_attention=None if plain else _packed_attention(recipe, precision),
         layout=layout,
         micro_batch_tokens=footprint.token_budget(layout),
         gather_to_generate=needed + shape.parameters * DTYPES[precision].itemsize <= available,
@@ -54,7 +59,7 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
 
 
 def _precision(wanted: str, pinned: bool) -> str:
-    on_gpu, fast_bf16 = ranks.device().type == "cuda", all(ranks.gather(_has_fast_bf16()))
+    on_gpu, fast_bf16 = ranks.device().type == "cuda", all(ranks.gather(has_fast_bf16()))
     if wanted == "auto":
         return "bf16" if fast_bf16 else "fp16" if on_gpu else "fp32"
     if wanted == "fp16" and not on_gpu:
@@ -68,7 +73,7 @@ def _precision(wanted: str, pinned: bool) -> str:
     return wanted
 
 
-def _has_fast_bf16() -> bool:
+def has_fast_bf16() -> bool:
     if ranks.device().type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
@@ -97,14 +102,23 @@ def _shape(recipe: Recipe, config: PreTrainedConfig) -> ModelShape:
     stated = {key: size for key in usual if isinstance(size := getattr(text, key, None), int) and size > 0}
     return replace(
         like_llama({"vocab_size": vocabulary, "hidden_size": hidden} | usual | stated),
+        family=config.model_type,
         parameters=model.num_parameters(),
         embedding_parameters=sum(weight.numel() for weight in embeddings),
     )
 
 
-def _attention(recipe: Recipe, config: PreTrainedConfig) -> str | None:
+def _packed_attention(recipe: Recipe, precision: str) -> str:
+    attention, gpu = recipe.compute.attention, ranks.device().type == "cuda"
+    if attention == "flash" and not (gpu and precision != "fp32" and all(ranks.gather(has_fast_bf16()))):
+        ranks.say("flash attention needs 16 bits, and a GPU that has bf16; choosing as for attention: auto")
+        attention = "auto"
+    return attention if attention != "auto" else "sdpa" if gpu else "eager"
+
+
+def _attention(recipe: Recipe, config: PreTrainedConfig, fast: bool) -> str | None:
     attention = recipe.compute.attention
-    if attention == "flash":
+    if attention == "flash" and not fast:
         if ranks.device().type == "cuda" and find_spec("flash_attn"):
             return "flash_attention_2"
         ranks.say("flash-attn needs a GPU and its package; using PyTorch's own attention kernels")

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from trainer.fast.support import why_plain
 from trainer.model_shape import ModelShape
 from trainer.recipe import Settings
 from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
 
 MIB = 2**20
 USABLE_SHARE = 0.9  # the rest is left for fragmentation, and for the error of this arithmetic
-CPU_MICRO_BATCH_TOKENS = 384  # beyond this a processor gains nothing, and padding costs
+CPU_PACKED_TOKENS = 1024  # in a micro-batch; beyond this a processor gains nothing
+CPU_PADDED_TOKENS = 384  # likewise on the plain path, where padding costs
+HEAD_TOKENS = 256  # the fast path computes the logits for so many at a time
 SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time
 LOSS_TILE = 4096, 32768  # TRL computes the logits for so many tokens, and so much vocabulary, at a time
 # These three were set from measured CPU runs: see benchmarks/memory_forecast.py.
@@ -107,11 +110,15 @@ class Footprint:
         if self.settings.compute.micro_batch_size:
             return None
         tokens = layout.micro_batch_size * self.row_tokens()
-        return tokens if self.on_gpu else min(tokens, CPU_MICRO_BATCH_TOKENS)
+        return tokens if self.on_gpu else min(tokens, CPU_PACKED_TOKENS if self.fast else CPU_PADDED_TOKENS)
 
     def tokens_at_once(self, layout: Layout, longest: int | None = None) -> int:
         row, budget = self.row_tokens(longest), self.token_budget(layout)
         return min(max(row, budget or layout.micro_batch_size * row), self.rows_per_rank * row)
+
+    @cached_property
+    def fast(self) -> bool:
+        return not why_plain(self.settings, self.shape.family)
 
     @cached_property
     def completion_tokens(self) -> int:

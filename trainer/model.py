@@ -47,7 +47,23 @@ def load_base(origin: Origin, trust_remote_code: bool, **options: Any) -> Any:
             f"'{base.name}' lacks {len(missing)} of its weights, such as {missing[0]}; save or fetch it again"
         )
         raise BadInput(Problem(message, "model"))
+    if "quantization_config" in options and model.device.type == "cpu":
+        _guard_four_bits(model)
     return model
+
+
+def _guard_four_bits(model: Any) -> None:
+    """Against two things that bitsandbytes does on a processor with AVX-512."""
+    layers = [layer for layer in model.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
+    for layer in layers:  # or the first evaluation repacks the weights, into a form that can't be trained on
+        layer.support_avx512bf16_for_cpu = False
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and any(
+        layer.in_features % 64 for layer in layers
+    ):
+        ranks.say(
+            "warning: on this processor bitsandbytes unpacks 4-bit weights wrongly where a layer's width is no "
+            "multiple of 64, as in this model; use method: lora, or a GPU"
+        )
 
 
 def load_adapter(model: Any, origin: Origin, **options: Any) -> Any:

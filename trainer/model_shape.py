@@ -29,6 +29,7 @@ class UnknownShape(Exception):
 
 @dataclass(frozen=True)
 class ModelShape:
+    family: str | None
     parameters: int
     embedding_parameters: int
     """With those of the output layer, unless the two are tied."""
@@ -97,6 +98,7 @@ def _shape(
 ) -> ModelShape:
     in_a_layer = sum(inputs * outputs for inputs, outputs in linears.values())
     return ModelShape(
+        family=config.get("model_type"),
         parameters=table_rows * hidden + layers * in_a_layer,
         embedding_parameters=table_rows * hidden,
         vocabulary=_size(config, "vocab_size"),

@@ -25,9 +25,9 @@ class TooManyRows(RuntimeError):
     pass
 
 
-def lowered(rows: int) -> int:
-    """How many rows to take at a time, of so many that were thought to fit."""
-    return max(1, rows >> int(os.environ.get(variables.HALVINGS, 0)))
+def lowered(count: int) -> int:
+    """How many rows, or tokens, to take at a time, of so many that were thought to fit."""
+    return max(1, count >> int(os.environ.get(variables.HALVINGS, 0)))
 
 
 @contextmanager

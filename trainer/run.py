@@ -67,7 +67,8 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
         "device": ranks.device().type,
         "world_size": ranks.world_size(),
         "precision": setup.precision,
-        "attention": task.model.config._attn_implementation,
+        "attention": setup.packed_attention or task.model.config._attn_implementation,
+        "fast_path": bool(setup.packed_attention),
         **asdict(setup.layout),
         "micro_batch_halvings": int(os.environ.get(variables.HALVINGS, 0)),
     }

@@ -42,6 +42,8 @@ def alone(recipes, tmp_path_factory):
     ("task", "method", "ranks", "compute"),
     [
         ("sft", "lora", 1, {"micro_batch_size": 1, "gradient_checkpointing": True, "attention": "eager"}),
+        ("sft", "lora", 2, {"fast_path": False}),
+        ("dpo", "full", 1, {"fast_path": False}),
         ("sft", "lora", 3, {"attention": "flash"}),
         ("sft", "lora", 2, {"sharding": "zero2"}),
         ("sft", "lora", 2, {"sharding": "zero3", "gradient_checkpointing": True}),

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -13,6 +14,7 @@ from tests.fixtures.training import assert_same_run, chats, plain_loss, preferen
 from trainer import variables
 from trainer.data import prepare
 from trainer.errors import BadInput
+from trainer.model import load_base, quantisation
 from trainer.origin import find_origin
 from trainer.recipe import Recipe
 
@@ -25,6 +27,7 @@ FAMILIES = {
     "phi3": {},
     "gpt2": {"n_positions": 80},
     "mixtral": {"num_local_experts": 4},
+    "gpt_neox": {},
 }
 
 
@@ -56,6 +59,9 @@ def test_a_family_trains_and_plain_libraries_agree(make_model, recipe, tmp_path,
     for model, key in (before, "eval_loss_before"), (after, "eval_loss_after"):
         assert held_out_loss(model, folder, recipe, tmp_path) == pytest.approx(result[key], abs=1e-4)
     assert result["eval_loss_after"] < result["eval_loss_before"] - 0.1
+    known = family != "gpt_neox"
+    assert run.json("run.json")["fast_path"] == known
+    assert (f"the fast path doesn't know {family} models" not in run.output) == known
 
 
 def test_a_mixture_of_experts_gives_the_same_under_zero3(make_model, recipe, tmp_path):
@@ -64,15 +70,29 @@ def test_a_mixture_of_experts_gives_the_same_under_zero3(make_model, recipe, tmp
     assert_same_run(start(tmp_path / "two", recipe, 2, compute={"sharding": "zero3"}).succeeded(), alone)
 
 
-def test_qlora_trains_on_four_bit_weights(recipe, quick_model, tmp_path):
-    run = start(tmp_path / "run", recipe, method="qlora").succeeded()
-    result = run.json("result.json")
-    unrounded = held_out_loss(
-        AutoModelForCausalLM.from_pretrained(quick_model), quick_model, recipe, tmp_path
+def test_qlora_trains_on_four_bit_weights(recipe, make_model, tmp_path):
+    folder = make_model("llama", hidden_size=64)
+    run = start(tmp_path / "run", recipe, model=str(folder), method="qlora").succeeded()
+    result, model = run.json("result.json"), AutoModelForCausalLM.from_pretrained(folder)
+    assert abs(result["eval_loss_before"] - held_out_loss(model, folder, recipe, tmp_path)) > 1e-3
+    for weight in (weight for weight in model.model.layers.parameters() if weight.ndim == 2):
+        weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True))
+    assert result["eval_loss_before"] == pytest.approx(
+        held_out_loss(model, folder, recipe, tmp_path), abs=1e-4
     )
-    assert 1e-3 < abs(result["eval_loss_before"] - unrounded) < 0.3
+    assert "warning" not in run.output
     assert result["eval_loss_after"] < result["eval_loss_before"] - 0.5
     assert all(weight.dtype == torch.float32 for weight in run.weights.values())
+
+
+def test_evaluating_leaves_four_bit_weights_as_they_are_on_a_processor_with_bf16(quick_model, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    origin = find_origin(str(quick_model), trust_remote_code=False)
+    model = load_base(origin, False, quantization_config=quantisation(torch.float32), device_map={"": "cpu"})
+    before = [weight.clone() for weight in model.parameters()]
+    with torch.no_grad():
+        model.eval()(torch.tensor([[1, 2, 3]]))
+    torch.testing.assert_close([weight.clone() for weight in model.parameters()], before)
 
 
 @pytest.fixture(scope="module")

@@ -89,3 +89,5 @@ class Execution(Section):
     """Rows that one device takes at a time."""
     attention: Literal["auto", "eager", "sdpa", "flash"] = "auto"
     gradient_checkpointing: bool | None = None
+    fast_path: bool = True
+    """Off: padded rows, and the libraries' own layers."""

@@ -14,7 +14,8 @@ from transformers import PrinterCallback, TrainerControl, set_seed
 from trl.models import unwrap_model_for_generation
 
 from trainer import interruption, out_of_memory, ranks
-from trainer.batches import Hand, RowOrder, deal
+from trainer.batches import Hand, RowOrder, deal, deal_packed
+from trainer.fast.forward import speed_up
 from trainer.hardware import Setup
 from trainer.origin import Origin
 from trainer.recipe import Recipe
@@ -54,6 +55,8 @@ class Task(TrlTrainer):  # type: ignore[misc]
     """Goes before one of TRL's trainers in a class's bases."""
 
     control: TrainerControl
+    gathers_rows = True
+    """Whether TRL gathers a figure for each row from all ranks, which must then hold equally many."""
 
     def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
         super().__init__(**trl)
@@ -70,6 +73,16 @@ class Task(TrlTrainer):  # type: ignore[misc]
             for parameter in self.model.parameters():
                 if parameter.requires_grad:  # TRL made them bf16, in which small updates are lost
                     parameter.data = parameter.data.float()
+        if setup.packed_attention:
+            multiple = recipe.trl_arguments.get("pad_to_multiple_of")
+            for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+                speed_up(
+                    self.accelerator.unwrap_model(model), setup.packed_attention, self.own_head, multiple
+                )
+
+    @property
+    def own_head(self) -> bool:
+        return False
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
@@ -91,7 +104,12 @@ class Task(TrlTrainer):  # type: ignore[misc]
 
     def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
         """This rank's part of the rows. Every rank gets equally many micro-batches."""
-        return [self._collate(hand) for hand in deal(rows, self.length, self.capacity, *self.seat)]
+        if self.setup.packed_attention and (tokens := self.setup.micro_batch_tokens):
+            tokens, most = out_of_memory.lowered(tokens), out_of_memory.lowered(self.rows_per_rank)
+            hands = deal_packed(rows, self.length, tokens, most, *self.seat, even=self.gathers_rows)
+        else:
+            hands = deal(rows, self.length, self.capacity, *self.seat)
+        return [self._collate(hand) for hand in hands]
 
     def _collate(self, hand: Hand[Row]) -> MicroBatch:
         counted = [] if hand.filler else hand.rows

@@ -8,14 +8,19 @@ import torch
 from peft import PeftModel
 from trl import SFTConfig, SFTTrainer
 
+from trainer.data.encoding import IGNORED
 from trainer.origin import Origin
 from trainer.recipe import Recipe
 from trainer.tasks.base import Row, Task
 
-UNTRAINED = -100
-
 
 class Sft(Task, SFTTrainer):  # type: ignore[misc]
+    gathers_rows = False
+
+    @property
+    def own_head(self) -> bool:
+        return bool(self.args.device.type == "cpu" and self.setup.layout.sharding != "zero3")
+
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         return SFTConfig(**arguments, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
@@ -24,14 +29,14 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
         return len(row["input_ids"])
 
     def units(self, row: Row) -> int:
-        return sum(label != UNTRAINED for label in row["labels"][1:])
+        return sum(label != IGNORED for label in row["labels"][1:])
 
     def compute_loss(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
         """Without a GPU, TRL scores every position. The vocabulary is large, so hand it the labelled ones."""
-        if self.args.device.type != "cpu":
+        if self.args.device.type != "cpu" or self.setup.packed_attention:
             return super().compute_loss(model, inputs)
         targets = inputs.pop("labels")[:, 1:]
-        labelled = targets != UNTRAINED
+        labelled = targets != IGNORED
 
         def keep_labelled(_module: object, _inputs: object, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state[:, :-1][labelled][None]

@@ -1,0 +1,23 @@
+"""One rank of one side. It leaves its peak memory in the folder, and the first rank its steps."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.speed import ours, stock
+
+if __name__ == "__main__":
+    side, recipe, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    steps = (stock if side in stock.SETTINGS else ours).train(side, recipe, folder)
+
+    import torch
+
+    # Not ru_maxrss, which starts from the parent's size.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    on_gpu = torch.cuda.is_available()
+    peak = torch.cuda.max_memory_allocated() if on_gpu else int(status["VmHWM"].split()[0]) * 1024
+    rank = os.environ.get("RANK", "0")
+    (folder / f"peak-{rank}").write_text(str(peak))
+    if rank == "0":
+        (folder / "steps.json").write_text(json.dumps(steps))

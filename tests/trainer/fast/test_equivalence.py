@@ -1,0 +1,184 @@
+"""The fast path against plain transformers and PEFT, in one process."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+from trl.trainer.utils import add_fused_lm_head
+
+from trainer.fast import blockwise, head
+from trainer.fast.forward import speed_up
+from trainer.fast.support import FAMILIES
+
+VOCABULARY = 97
+WINDOW = {"sliding_window": 21}
+CAPS = {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 3.0}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# What sets each family apart is switched on.
+SETTINGS = {
+    "gemma": {"head_dim": 16, "num_key_value_heads": 1},
+    "gemma2": {"head_dim": 8, **WINDOW, **CAPS},
+    "gemma3_text": {"head_dim": 8, **WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "scale_attn_by_inverse_layer_idx": True},
+    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "llama": {"tie_word_embeddings": True, "mlp_bias": True},
+    "mistral": WINDOW,
+    "mixtral": EXPERTS | WINDOW,
+    "phi3": {"sliding_window": 5},
+    "qwen2": {**WINDOW, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda",
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")],
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that these short rows take several blocks and chunks."""
+    monkeypatch.setattr(blockwise, "QUERIES", {"cpu": 16, "cuda": 16})
+    monkeypatch.setattr(head, "HEAD_TOKENS", 48)
+    monkeypatch.setattr(head, "CACHED_LOGITS", 20 * VOCABULARY)
+
+
+def build(family, method, fast=None, own_head=True, device="cpu", dropout=0.0, **settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": VOCABULARY, "pad_token_id": None}
+    config = AutoConfig.for_model(family, **sizes | SETTINGS.get(family, {}) | settings)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    if method == "lora":
+        adapter = LoraConfig(
+            r=4,
+            lora_alpha=12,
+            lora_dropout=dropout,
+            target_modules="all-linear",
+            fan_in_fan_out=family == "gpt2",
+        )
+        model = get_peft_model(model, adapter)
+    for parameter in model.parameters():  # norms, biases and adapters start at values that hide mistakes
+        parameter.data.add_(torch.randn_like(parameter) * 0.15)
+    if fast:
+        speed_up(model, fast, own_head and device == "cpu")
+    return model.to(device).train()
+
+
+def batch(device="cpu"):
+    """Rows that begin alike, repeat each other, end unlabelled, have no label, or are padded in front."""
+    ids = torch.randint(VOCABULARY, (7, 70), generator=torch.Generator().manual_seed(1))
+    ids[1, :40], ids[2], ids[3, :9] = ids[0, :40], ids[0], ids[0, :9]
+    mask, labels = torch.zeros_like(ids), torch.full_like(ids, -100)
+    spans = (0, 5, 70, 70), (0, 30, 55, 55), (0, 3, 33, 33), (0, 12, 20, 41), (0, 1, 2, 2), (6, 9, 50, 50)
+    for row, (start, first, last, end) in enumerate([*spans, (0, 0, 0, 8)]):
+        mask[row, start:end], labels[row, first:last] = 1, ids[row, first:last]
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device), "labels": labels.to(device)}
+
+
+def plain_scores(model, inputs):
+    """From the full logits, with none of TRL's code or ours."""
+    logits = (
+        model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits[:, :-1].float()
+    )
+    targets, log_probs = inputs["labels"][:, 1:], logits.log_softmax(dim=-1)
+    scores = {
+        "log_probs": log_probs.gather(2, targets.clamp(min=0)[..., None])[..., 0],
+        "entropy": -(log_probs.exp() * log_probs).sum(dim=-1),
+        "is_top1": logits.argmax(dim=-1) == targets,
+    }
+    return {name: values * (targets != -100) for name, values in scores.items()}
+
+
+def gradients(model, log_probs):
+    """Of a loss that weighs each token differently."""
+    weights = torch.linspace(0.5, 1.5, log_probs.numel(), device=log_probs.device).view_as(log_probs)
+    (log_probs * weights).mean().backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def assert_same(plain, fast, inputs):
+    expected, found = plain_scores(plain, inputs), fast(**inputs, fused_lm_head=True)
+    for name, values in expected.items():
+        torch.testing.assert_close(found[name], values, atol=2e-5, rtol=1e-5, check_dtype=False)
+    expected = gradients(plain, expected["log_probs"])
+    assert max(gradient.abs().max() for gradient in expected.values()) > 1e-3
+    torch.testing.assert_close(gradients(fast, found.log_probs), expected, atol=2e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_equal_the_plain_paths(family, method, device):
+    kernel = "eager" if device == "cpu" else "sdpa"
+    assert_same(
+        build(family, method, device=device), build(family, method, kernel, device=device), batch(device)
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "qwen2", "gpt2"])
+def test_so_do_those_of_the_attention_and_head_that_a_gpu_takes(family):
+    assert_same(build(family, "full"), build(family, "full", "sdpa", own_head=False), batch())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_attention_takes_dropout(family):
+    assert_same(build(family, "full"), build(family, "full", "eager", attention_dropout=1e-12), batch())
+    model = build(family, "full", "eager", attention_dropout=0.5)
+    assert model(**batch(), fused_lm_head=True).loss != model(**batch(), fused_lm_head=True).loss
+
+
+def test_an_adapters_dropout_draws_what_pefts_does():
+    """Rows that aren't packed have the same shape on both paths, and so the same draws."""
+    found = []
+    for fast in None, "eager":
+        model = build("llama", "lora", fast, dropout=0.3)
+        found.append(gradients(model, plain_scores(model, batch())["log_probs"]))
+    torch.testing.assert_close(*found, atol=2e-6, rtol=1e-4)
+
+
+def test_recomputing_gives_the_same():
+    fast = build("qwen3", "lora", "eager")
+    fast.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
+    assert_same(build("qwen3", "lora"), fast, batch())
+
+
+@pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+def test_changing_one_row_leaves_its_neighbours_losses_as_they_are(kernel):
+    model, inputs = build("llama", "lora", kernel), batch()
+    before = model(**inputs, fused_lm_head=True).log_probs
+    for row in range(6):
+        changed = {name: values.clone() for name, values in inputs.items()}
+        changed["input_ids"][row] = (changed["input_ids"][row] + 1) % VOCABULARY
+        moved = (model(**changed, fused_lm_head=True).log_probs - before).abs().amax(dim=1) > 1e-5
+        assert moved.nonzero().tolist() == [[row]]
+
+
+def test_a_batch_without_a_label_has_no_gradient():
+    model, inputs = build("llama", "full", "eager"), batch()
+    log_probs = model(**inputs | {"labels": inputs["labels"] * 0 - 100}, fused_lm_head=True).log_probs
+    assert not any(gradient.any() for gradient in gradients(model, log_probs).values())
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize(
+    ("device", "kernel"),
+    [("cpu", "eager"), *(pytest.param("cuda", name, marks=DEVICES[1].marks) for name in ("sdpa", "flash"))],
+)
+def test_bf16_is_no_further_from_fp32_than_on_the_plain_path(device, kernel, method):
+    def flat(fast, bf16):
+        model, inputs = build("qwen2", method, fast, device=device), batch(device)
+        for parameter in model.parameters():
+            if bf16 and not parameter.requires_grad:
+                parameter.data = parameter.data.bfloat16()
+        with torch.autocast(device, torch.bfloat16, enabled=bf16):
+            scores = model(**inputs, fused_lm_head=True) if fast else plain_scores(model, inputs)
+        return torch.cat([gradient.flatten() for gradient in gradients(model, scores["log_probs"]).values()])
+
+    exact = flat(None, False)
+    assert 0 < (flat(kernel, True) - exact).norm() < 1.25 * (flat(None, True) - exact).norm()

@@ -1,0 +1,83 @@
+"""Puts the fast path behind the one call with which TRL's trainers score a batch, `fused_lm_head=True`."""
+
+from __future__ import annotations
+
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from peft import PeftModel
+from trl.trainer.utils import FusedCausalLMOutput
+
+from trainer.data.encoding import IGNORED
+from trainer.fast.attention import keep_rows_apart
+from trainer.fast.head import Head
+from trainer.fast.lora import fuse_adapters
+from trainer.fast.norm import fuse_norms
+from trainer.fast.packing import Packed, pack
+from trainer.fast.precision import computed_in
+
+# oneDNN and cuDNN build a kernel for each shape that they meet, so shapes should repeat.
+MULTIPLE = 64
+ROW_MULTIPLE = {"cpu": 32, "cuda": 128}
+
+
+def speed_up(model: Any, attention: str, own_head: bool, multiple: int | None = None) -> None:
+    """For a model that a trainer of TRL has set up. `own_head` gives only what SFT reads of the scores."""
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
+    keep_rows_apart(model, attention)
+    fuse_adapters(model)
+    fuse_norms(model)
+    trl_forward = model.forward
+
+    @wraps(type(model).forward)  # `generate` reads the signature
+    def forward(_: Any, *arguments: Any, **inputs: Any) -> Any:
+        if not inputs.get("fused_lm_head"):
+            return trl_forward(*arguments, **inputs)
+        ids, labels = inputs["input_ids"], inputs["labels"]
+        packed = pack(
+            ids, inputs["attention_mask"], labels, multiple or MULTIPLE, ROW_MULTIPLE[ids.device.type]
+        )
+        scores = _own_scores(model, packed) if own_head else _trl_scores(model, trl_forward, packed)
+        labelled = labels[:, 1:] != IGNORED
+        per_token = {name: _unpack(values, packed, labelled.shape) for name, values in scores.items()}
+        loss = -per_token["log_probs"].sum() / max(1, len(packed.places))
+        return FusedCausalLMOutput(loss=loss, label_mask=labelled, **per_token)
+
+    model.forward = MethodType(forward, model)
+
+
+def _inputs(packed: Packed) -> dict[str, Any]:
+    return {
+        "input_ids": packed.input_ids,
+        "position_ids": packed.position_ids,
+        "attention_mask": packed.input_ids.new_empty(1, 1, 0, 0),  # four dimensions pass for a finished mask
+        "use_cache": False,
+        "packed": packed,
+    }
+
+
+def _own_scores(model: Any, packed: Packed) -> dict[str, torch.Tensor]:
+    hidden = model.base_model(**_inputs(packed)).last_hidden_state[0].index_select(0, packed.predictors)
+    hidden = (hidden / getattr(model.config, "logits_scaling", 1)).to(computed_in(hidden))
+    cap, weight = getattr(model.config, "final_logit_softcapping", None), model.get_output_embeddings().weight
+    scores = Head.apply(hidden, weight, packed.targets, cap, torch.is_grad_enabled())
+    return dict(zip(("log_probs", "entropy", "is_top1"), scores, strict=True))
+
+
+def _trl_scores(model: Any, trl_forward: Any, packed: Packed) -> dict[str, torch.Tensor]:
+    def keep_predictors(_module: object, _inputs: object, output: Any) -> None:
+        output.last_hidden_state = output.last_hidden_state.index_select(1, packed.predictors)
+
+    with model.base_model.register_forward_hook(keep_predictors):
+        scores = trl_forward(**_inputs(packed), shift_labels=packed.targets[None], fused_lm_head=True)
+    return {
+        name: values[0] for name, values in scores.items() if name not in ("loss", "label_mask", "aux_loss")
+    }
+
+
+def _unpack(values: torch.Tensor, packed: Packed, shape: torch.Size) -> torch.Tensor:
+    return (
+        values.new_zeros(shape.numel()).index_copy(0, packed.places, values[: len(packed.places)]).view(shape)
+    )

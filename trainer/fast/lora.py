@@ -1,0 +1,70 @@
+"""A LoRA layer whose update is added inside the matrix product, in the run's precision.
+
+PEFT casts the input to the adapter's fp32 and back, and scales and adds in passes of their own.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear
+
+from trainer.fast.precision import computed_in
+
+
+def fuse_adapters(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Linear) and type(layer.base_layer) is torch.nn.Linear:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: Any, x: torch.Tensor) -> Any:
+    name, *others = layer.active_adapters
+    base, plain = layer.base_layer, others or layer.disable_adapters or layer.merged or layer.lora_variant
+    sharded = hasattr(base.weight, "ds_id")  # by ZeRO-3: whole only within the base layer's own call
+    if plain or sharded or name not in layer.lora_A or layer.lora_bias[name]:
+        return type(layer).forward(layer, x)
+    rows = x.reshape(-1, x.shape[-1]).to(computed_in(x))
+    dropped = layer.lora_dropout[name](rows)
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    output = _Adapted.apply(
+        rows, None if dropped is rows else dropped, base.weight, base.bias, down, up, layer.scaling[name]
+    )
+    return output.view(*x.shape[:-1], -1)
+
+
+class _Adapted(torch.autograd.Function):
+    """The base layer's weight and bias are frozen."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        dropped: torch.Tensor | None,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        down: torch.Tensor,
+        up: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        down, up = down.to(x.dtype), (up * scale).to(x.dtype)
+        adapted = x if dropped is None else dropped
+        narrow = adapted @ down.T
+        ctx.scale, ctx.has_dropout = scale, dropped is not None
+        ctx.save_for_backward(adapted, narrow, weight, down, up)
+        return torch.nn.functional.linear(x, weight, bias).addmm_(narrow, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        adapted, narrow, weight, down, up = ctx.saved_tensors
+        d_narrow, d_x, d_dropped = d_output @ up, None, None
+        d_down, d_up = d_narrow.T @ adapted, (narrow.T @ d_output).T * ctx.scale
+        if ctx.needs_input_grad[0]:
+            d_x = d_output @ weight.to(d_output.dtype)
+            if ctx.has_dropout:
+                d_dropped = d_narrow @ down
+            else:
+                d_x.addmm_(d_narrow, down)
+        return d_x, d_dropped, None, None, d_down, d_up, None

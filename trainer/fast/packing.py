@@ -1,0 +1,98 @@
+"""A padded batch as one sequence of the tokens that its loss depends on.
+
+Rows that begin alike, with a system prompt or as answers to one question, have that beginning computed once:
+under causal attention it is the same in each. Attention alone sees every row whole, in *slots* of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trainer.data.encoding import IGNORED
+
+
+@dataclass(frozen=True)
+class Span:
+    """A row's slots."""
+
+    start: int
+    end: int
+    shared: int  # so many of the first belong to tokens that an earlier row computes
+
+
+@dataclass(frozen=True)
+class Packed:
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    spans: list[Span]
+    token_of_slot: torch.Tensor
+    slot_of_token: torch.Tensor
+    predictors: torch.Tensor
+    """The token that predicts each of `targets`."""
+    targets: torch.Tensor
+    """The labels, row by row."""
+    places: torch.Tensor
+    """Where in the flattened `labels[:, 1:]` each target stands. Those that are padding have no place."""
+
+
+def pack(
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor,
+    labels: torch.Tensor,
+    multiple: int,
+    row_multiple: int,
+) -> Packed:
+    """Tokens and targets are padded to a `multiple`, and each row's slots to a `row_multiple`."""
+    ids, mask, labelled = torch.stack([input_ids, attention_mask, labels]).cpu().numpy()
+    wanted = labelled[:, 1:] != IGNORED
+    columns = [_needed(*row) for row in zip(mask, wanted, strict=True)]
+    rows = [np.stack([row[at], at], axis=1) for row, at in zip(ids, columns, strict=True)]
+
+    token_at = np.zeros_like(wanted, dtype=np.int64)
+    spans, own, token_of_slot, slot_of_token = [], [], [], []
+    earlier, tokens, count, start = rows[0][:0], np.arange(0), 0, 0
+    for row in sorted(range(len(rows)), key=lambda row: rows[row].tobytes()):
+        shared, length = _common_length(earlier, rows[row]), len(rows[row])
+        tokens = np.concatenate([tokens[:shared], np.arange(count, count + length - shared)])
+        token_at[row, columns[row]] = tokens
+        earlier = rows[row]
+        if shared < length:
+            own.append(rows[row][shared:])
+            slot_of_token.append(np.arange(start + shared, start + length))
+            token_of_slot.append(_padded(tokens, row_multiple))
+            spans.append(Span(start, start + len(token_of_slot[-1]), shared))
+            count, start = count + length - shared, spans[-1].end
+
+    def tensor(values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(input_ids.device, non_blocking=True)
+
+    sequence = np.concatenate(own)
+    return Packed(
+        input_ids=tensor(_padded(sequence[:, 0], multiple))[None],
+        position_ids=tensor(_padded(sequence[:, 1], multiple))[None],
+        spans=spans,
+        token_of_slot=tensor(np.concatenate(token_of_slot)),
+        slot_of_token=tensor(_padded(np.concatenate(slot_of_token), multiple)),
+        predictors=tensor(_padded(token_at[wanted], multiple)),
+        targets=tensor(_padded(labelled[:, 1:][wanted], multiple)),
+        places=tensor(np.flatnonzero(wanted)),
+    )
+
+
+def _needed(mask: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The columns of a row's tokens, up to the last that predicts a label. There is at least one."""
+    real = np.flatnonzero(mask[:-1])
+    return real[real <= np.flatnonzero(wanted).max(initial=real[0])]
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.flatnonzero((first[:length] != second[:length]).any(axis=1)).min(initial=length))
+
+
+def _padded(values: np.ndarray, multiple: int) -> np.ndarray:
+    """With zeros, which are a valid token, position and index. Nothing depends on what they give."""
+    return np.pad(values, (0, -len(values) % multiple if len(values) else multiple))

@@ -1,0 +1,27 @@
+"""Which runs take the fast path. The forecast asks too, so nothing here needs torch."""
+
+from __future__ import annotations
+
+from trainer.recipe import Settings
+
+# The model types whose loss and gradients a test holds against the plain path's.
+FAMILIES = (
+    "gemma", "gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3",
+    "qwen2", "qwen3", "qwen3_moe", "smollm3",
+)  # fmt: skip
+# These arguments of TRL count on padded rows, or on transformers' own layers.
+PLAIN_ARGUMENTS = "activation_offloading", "neftune_noise_alpha", "router_aux_loss_coef", "torch_compile"
+
+
+def why_plain(settings: Settings, family: str | None) -> str | None:
+    """None, if the run takes the fast path."""
+    if not settings.compute.fast_path:
+        return "compute.fast_path is off"
+    if settings.trust_remote_code:
+        return "the fast path doesn't know a model's own code"
+    if family not in FAMILIES:
+        return f"the fast path doesn't know {family} models"
+    for name, value in settings.trl_arguments.items():
+        if value and name.startswith(PLAIN_ARGUMENTS):
+            return f"trl.{name} needs it"
+    return None
