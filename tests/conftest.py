@@ -2,7 +2,12 @@ import os
 
 import pytest
 
-pytest_plugins = ["tests.fixtures.cluster", "tests.fixtures.models", "tests.fixtures.workspace"]
+pytest_plugins = [
+    "tests.fixtures.cluster",
+    "tests.fixtures.models",
+    "tests.fixtures.run_folders",
+    "tests.fixtures.workspace",
+]
 
 # Google's clients look for a metadata server, and Terraform and cdktf phone home.
 os.environ.update(

@@ -17,7 +17,7 @@ from trainer.data.encoding import PROMPT_TOO_LONG, Encoder
 from trainer.errors import Problem, suggest
 from trainer.recipe import Recipe
 from trainer.records.files import DataFile
-from trainer.records.rows import BrokenRow, DroppedRow, Row
+from trainer.records.rows import MAX_PROBLEMS, BrokenRow, DroppedRow, Row
 from trainer.records.shapes import Example, Shapes
 
 IDS = pa.list_(pa.int32())
@@ -27,7 +27,6 @@ SCHEMAS = {
     "grpo": pa.schema({"json": pa.string()}),
 }
 BATCH_BYTES = 2**21
-MAX_PROBLEMS = 20
 PROGRESS_SECONDS = 10
 
 

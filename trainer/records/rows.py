@@ -12,6 +12,8 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels; fl
 
 Row = dict[str, Any]
 
+MAX_PROBLEMS = 20  # broken rows that are reported
+
 
 class BrokenRow(Exception):
     """A mistake in a row. It stops the run."""

@@ -39,7 +39,7 @@ def duration_of(fit: Fit, work: Work) -> Duration | None:
     if fit.footprint.settings.task == "grpo":
         assumptions.append(f"completions of {FILLED[0]:.0%} to {FILLED[1]:.0%} of their limit")
     assumptions += [f"up to {SLOWDOWN[1]} times slower for {cause}" for cause in _slowdowns(fit)]
-    return Duration((fast, slow), [*assumptions, "no evaluation, and no wait for capacity"])
+    return Duration((fast, slow), [*assumptions, "evaluation and the wait for capacity left out"])
 
 
 def _seconds(fit: Fit, work: Work, steps: int, rows: int, end: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from trainer.errors import BadInput, Problem
 from trainer.recipe.data import Columns
 from trainer.records.files import DataFile, data_files
-from trainer.records.rows import BrokenRow
+from trainer.records.rows import MAX_PROBLEMS, BrokenRow
 from trainer.records.shapes import Example, Shapes
 
 if TYPE_CHECKING:
@@ -38,16 +38,17 @@ class Rows:
 def read_rows(
     _digests: tuple[str, ...],
     paths: tuple[Path, ...],
+    key: str,
     task: str,
     columns: Columns,
     max_length: int,
     most: int | None,
     tokenizer: Path | None,
 ) -> Rows:
-    """Once for a sweep's runs, which share their data. Raises BadInput for a broken row among the first."""
-    files = [file for path in paths for file in data_files(str(path), "train")]
+    """Once for a sweep's runs, which share their data. Raises BadInput for broken rows among the first."""
+    files = [file for path in paths for file in data_files(str(path), key)]
     shapes, wanted = Shapes(task, columns), min(SAMPLE_ROWS, most or SAMPLE_ROWS)
-    records = list(islice(_examples(files, shapes), wanted))
+    records = _first_records(files, shapes, wanted)
     sample = [example for examples in records for example in examples]
     if not sample:
         raise BadInput(*(Problem("holds no rows", file=file.name) for file in files))
@@ -57,15 +58,19 @@ def read_rows(
     return Rows(min(count, most or count), _lengths(sample[:most], task, max_length, tokenizer))
 
 
-def _examples(files: Sequence[DataFile], shapes: Shapes) -> Iterator[list[Example]]:
-    for file in files:
-        for line, record in file.records(shapes.is_header):
-            try:
-                if isinstance(record, BrokenRow):
-                    raise record
-                yield shapes.examples(record)
-            except BrokenRow as error:
-                raise BadInput(Problem(str(error), file=file.name, line=line or None)) from None
+def _first_records(files: Sequence[DataFile], shapes: Shapes, count: int) -> list[list[Example]]:
+    records, problems = [], []
+    every = ((file, *numbered) for file in files for numbered in file.records(shapes.is_header))
+    for file, line, record in islice(every, count):
+        try:
+            if isinstance(record, BrokenRow):
+                raise record
+            records.append(shapes.examples(record))
+        except BrokenRow as error:
+            problems.append(Problem(str(error), file=file.name, line=line or None))
+    if problems:
+        raise BadInput(*problems[:MAX_PROBLEMS])
+    return records
 
 
 def _records(file: DataFile, shapes: Shapes) -> int:

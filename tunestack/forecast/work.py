@@ -9,6 +9,7 @@ from pathlib import Path
 from stacks.config.run import Run
 from trainer.errors import BadInput
 from trainer.recipe import Recipe
+from tunestack.forecast.rows import Rows, read_rows
 
 LONGEST_MARGIN = 1.25  # a row's tokens are counted without the real chat template
 
@@ -35,18 +36,15 @@ def work_of(run: Run, recipe: Recipe, tokenizer: Path | None) -> Work:
     """Only the workspace's own files are read."""
     data, train = recipe.data, recipe.train
     count, row_tokens, longest = data.max_rows, None, None
-    if all(location in run.inputs for location in data.train):
-        from tunestack.forecast.rows import read_rows
-
-        inputs = [run.inputs[location] for location in data.train]
-        digests, paths = tuple(found.digest for found in inputs), tuple(found.path for found in inputs)
+    rows, problems = None, []
+    for key in "eval", "train":
         try:
-            rows = read_rows(
-                digests, paths, recipe.task, data.columns, train.max_length, data.max_rows, tokenizer
-            )
+            rows = _read(run, recipe, key, tokenizer)
         except BadInput as error:
-            inside = f"{run.root}/"
-            raise BadInput(*(replace(p, file=p.file.removeprefix(inside)) for p in error.problems)) from None
+            problems += [replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in error.problems]
+    if problems:
+        raise BadInput(*problems)
+    if rows:
         count = rows.count
         if rows.lengths:
             row_tokens = sum(map(sum, rows.lengths)) / len(rows.lengths)
@@ -61,3 +59,13 @@ def work_of(run: Run, recipe: Recipe, tokenizer: Path | None) -> Work:
     steps = train.max_steps or max(1, math.ceil(round(train.epochs * per_epoch, 6)))
     epochs, further = divmod(steps, per_epoch)
     return Work(count, steps, epochs * count + further * train.global_batch_size, row_tokens, longest)
+
+
+def _read(run: Run, recipe: Recipe, key: str, tokenizer: Path | None) -> Rows | None:
+    locations, most = getattr(recipe.data, key), recipe.data.max_rows if key == "train" else None
+    if not locations or any(location not in run.inputs for location in locations):
+        return None
+    inputs = [run.inputs[location] for location in locations]
+    digests, paths = tuple(found.digest for found in inputs), tuple(found.path for found in inputs)
+    columns, length = recipe.data.columns, recipe.train.max_length
+    return read_rows(digests, paths, key, recipe.task, columns, length, most, tokenizer)

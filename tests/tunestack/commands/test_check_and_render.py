@@ -5,7 +5,6 @@ import sys
 import pytest
 import yaml
 
-from tests.fixtures.run_folders import tunestack  # noqa: F401
 from tests.fixtures.workspace import ROOT, Folder
 
 
@@ -18,7 +17,7 @@ def test_check_lists_the_runs_and_its_warnings(workspace):
 
 
 @pytest.mark.parametrize("environments", [[], ["dev"]], ids=["local only", "unknown model"])
-def test_check_finds_a_broken_row_of_a_run_that_gets_no_forecast(workspace, tunestack, environments):  # noqa: F811
+def test_check_finds_a_broken_row_of_a_run_that_gets_no_forecast(workspace, tunestack, environments):
     workspace.write("data/rows.jsonl", '{"text": "a"}\n{"q": 1}\n')
     workspace.experiment(environments=environments, compute={"pool": "l4"}, sweep={"train.seed": [1, 2]})
     (error,) = json.loads(tunestack("check", "--offline", "--json", code=2).out)["errors"]

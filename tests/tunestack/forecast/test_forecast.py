@@ -74,10 +74,12 @@ def test_short_rows_fit_where_rows_of_max_length_would_not(forecast):
     assert forecast(words=100_000, **keys).verdict == "doesn't fit"
 
 
-def test_a_broken_row_is_refused_with_its_line(workspace, forecast):
-    workspace.write("data/broken.jsonl", '{"text": "a"}\n{"txet": "b"}\n')
-    (problem,) = refusals([forecast(data={"train": "data/broken.jsonl"})])
-    assert (problem.file, problem.line) == ("data/broken.jsonl", 2)
+def test_broken_rows_are_refused_all_at_once_with_their_lines(workspace, forecast):
+    workspace.write("data/a.jsonl", '{"text": "a"}\n{"txet": "b"}\n{"text": "c"}\n{"text\n')
+    workspace.write("data/b.jsonl", '{"txet": "b"}\n')
+    problems = refusals([forecast(data={"train": "data/a.jsonl", "eval": "data/b.jsonl"})])
+    found = {(problem.file, problem.line) for problem in problems}
+    assert found == {("data/a.jsonl", 2), ("data/a.jsonl", 4), ("data/b.jsonl", 1)}
 
 
 def test_a_run_that_max_hours_would_cut_short_is_warned_of(forecast):

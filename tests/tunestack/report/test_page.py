@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 from tests.fixtures import training
-from tests.fixtures.run_folders import run_files, save, tunestack  # noqa: F401
+from tests.fixtures.run_folders import run_files, save
 from tunestack.report import plots
 from tunestack.watch.status import PROGRESS
 

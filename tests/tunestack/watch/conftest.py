@@ -20,7 +20,6 @@ from tests.fixtures.cluster import (
 )
 from tests.fixtures.controllers import Controllers, kubelet
 from tests.fixtures.google import google_cloud
-from tests.fixtures.run_folders import tunestack  # noqa: F401
 from tests.fixtures.workspace import DEV, Folder
 from tunestack.local.rehearsal import free_ports
 
