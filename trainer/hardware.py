@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from trainer import memory, ranks
 from trainer.errors import BadInput, Problem
+from trainer.fast.native import why_missing
 from trainer.fast.support import why_plain
 from trainer.model_shape import ModelShape, UnknownShape, like_llama, shape_of
 from trainer.recipe import Recipe
@@ -24,7 +25,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 class Setup:
     precision: str
     attention: str | None  # in transformers' terms; None leaves the choice to it
-    packed_attention: str | None  # eager, sdpa or flash on the fast path; None on the plain one
+    packed_attention: str | None  # native, eager, sdpa or flash on the fast path; None on the plain one
+    native: bool  # whether the fast path has its own kernels for this processor
     layout: memory.Layout
     micro_batch_tokens: int | None  # if set, a micro-batch takes as many rows as fit into so many tokens
     gather_to_generate: (
@@ -48,10 +50,12 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
         ranks.say(f"warning: may need {needed / 2**30:.1f} GiB, and a device has {available / 2**30:.1f} GiB")
     if plain := why_plain(recipe, shape.family):
         ranks.say(f"training on the plain path, which is slower: {plain}")
+    native = not (plain or on_gpu) and _has_kernels()
     return Setup(
         precision=precision,
         attention=_attention(recipe, config, fast=not plain),
-        packed_attention=None if plain else _packed_attention(recipe, precision),
+        packed_attention=None if plain else _packed_attention(recipe, precision, native),
+        native=native,
         layout=layout,
         micro_batch_tokens=footprint.token_budget(layout),
         gather_to_generate=needed + shape.parameters * DTYPES[precision].itemsize <= available,
@@ -108,12 +112,18 @@ def _shape(recipe: Recipe, config: PreTrainedConfig) -> ModelShape:
     )
 
 
-def _packed_attention(recipe: Recipe, precision: str) -> str:
+def _has_kernels() -> bool:
+    if missing := next(filter(None, ranks.gather(why_missing())), None):
+        ranks.say(f"training with PyTorch's kernels, which is slower; ours need g++ with OpenMP: {missing}")
+    return not missing
+
+
+def _packed_attention(recipe: Recipe, precision: str, native: bool) -> str:
     attention, gpu = recipe.compute.attention, ranks.device().type == "cuda"
     if attention == "flash" and not (gpu and precision != "fp32" and all(ranks.gather(has_fast_bf16()))):
         ranks.say("flash attention needs 16 bits, and a GPU that has bf16; choosing as for attention: auto")
         attention = "auto"
-    return attention if attention != "auto" else "sdpa" if gpu else "eager"
+    return attention if attention != "auto" else "native" if native else "sdpa"
 
 
 def _attention(recipe: Recipe, config: PreTrainedConfig, fast: bool) -> str | None:

@@ -17,7 +17,7 @@ from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
 
 MIB = 2**20
 USABLE_SHARE = 0.9  # the rest is left for fragmentation, and for the error of this arithmetic
-CPU_PACKED_TOKENS = 1024  # in a micro-batch; beyond this a processor gains nothing
+CPU_PACKED_TOKENS = 2048  # in a micro-batch; beyond this a processor gains nothing
 CPU_PADDED_TOKENS = 384  # likewise on the plain path, where padding costs
 HEAD_TOKENS = 256  # the fast path computes the logits for so many at a time
 SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time

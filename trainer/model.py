@@ -35,6 +35,7 @@ def load_base(origin: Origin, trust_remote_code: bool, **options: Any) -> Any:
                 revision=base.revision,
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
+                use_kernels=False,  # or each change of mode puts the hub's layers in place of ours
                 **options,
             )
     except (OSError, SafetensorError) as error:
@@ -61,8 +62,8 @@ def _guard_four_bits(model: Any) -> None:
         layer.in_features % 64 for layer in layers
     ):
         ranks.say(
-            "warning: on this processor bitsandbytes unpacks 4-bit weights wrongly where a layer's width is no "
-            "multiple of 64, as in this model; use method: lora, or a GPU"
+            "warning: on this processor bitsandbytes unpacks 4-bit weights wrongly where a layer's width "
+            "is no multiple of 64, as in this model; use method: lora, or a GPU"
         )
 
 

@@ -1,4 +1,4 @@
-"""Our trainer and stock TRL in turn, on the same rows, model and batch. See docs/performance.md.
+"""Our trainer and stock TRL taking turns step by step, on the same rows, model and batch. See docs/performance.md.
 
     python -m benchmarks.speed [CASE ...] [--data FILE] [--against SIDE ...]
 
@@ -7,19 +7,15 @@ A case is ROWS-METHOD-RANKS, such as short-lora-1 or long-full-2.
 
 import argparse
 import itertools
-import json
-import os
-import socket
-import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+from statistics import mean, median
 
 import torch
 
 from benchmarks.speed import inputs, work
 from benchmarks.speed.ours import WITHOUT
+from benchmarks.speed.side import Side
 from benchmarks.speed.stock import SETTINGS, best_settings
 
 GPU = torch.cuda.is_available()
@@ -36,8 +32,7 @@ def options():
     )
     parser.add_argument("--model", default=inputs.RANDOM if GPU else inputs.SMOLLM)
     parser.add_argument("--layers", type=int, help=f"of {inputs.RANDOM}; default: 32, and 8 for full")
-    parser.add_argument("--steps", type=int, default=12 if GPU else 4, help="the first is not timed")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="the first is not timed; default: 8, and 4 of long rows")
     parser.add_argument(
         "--against", nargs="+", metavar="SIDE", choices=[*SETTINGS, *WITHOUT], help="%(choices)s"
     )
@@ -49,66 +44,50 @@ def options():
     return found
 
 
-def measure(side, recipe, rows, ranks):
-    """One run's losses, its steps' seconds, and the largest peak of a rank."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {
-        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE") if ranks > 1 else (), str(ranks)),
-    }
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        Path(scratch, "rows.json").write_text(json.dumps(rows))
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.speed.rank", side, recipe.model_dump_json(), scratch],
-                env=os.environ
-                | shared
-                | dict.fromkeys(("RANK", "LOCAL_RANK") if ranks > 1 else (), str(rank)),
-                stdout=log,
-                stderr=log,
-            )
-            for rank in range(ranks)
-        ]
-        if any([process.wait() for process in processes]):  # noqa: C419 (waits for all)
-            log.seek(0)
-            sys.exit(f"{side} failed:\n{log.read()}")
-        peak = max(int(file.read_text()) for file in Path(scratch).glob("peak-*"))
-        return json.loads(Path(scratch, "steps.json").read_text()) | {"peak": peak}
-
-
 def compare(case, chosen, folder):
     kind, method, ranks = case.split("-")
     model = inputs.model_folder(chosen.model, chosen.layers or (8 if method == "full" else 32), folder)
-    recipe = inputs.recipe_of(model, kind, method, chosen.steps, chosen.data, folder)
+    count = chosen.steps or (8 if kind == "short" else 4)
+    recipe = inputs.recipe_of(model, kind, method, count, chosen.data, folder)
     steps = inputs.steps_of(recipe, folder)
-    tokens = sum(len(row["input_ids"]) for step in steps[1:] for row in step)
-    operations = sum(work.operations(recipe, step) for step in steps[1:])
+    rows, rates = [row for step in steps for row in step], []
 
-    runs = {side: [] for side in ["tunestack", *(chosen.against or [best_settings(kind, method, GPU)])]}
-    rates = []
-    for _ in range(chosen.rounds):
-        rates.append(work.matrix_rate(recipe.train.precision) * (int(ranks) if GPU else 1))
-        for side, done in runs.items():
-            done.append(measure(side, recipe, [row for step in steps for row in step], int(ranks)))
+    def start(name):
+        return Side(name, recipe, rows, int(ranks), Path(tempfile.mkdtemp(dir=folder)))
 
-    rate = statistics.median(rates)
+    names = ["tunestack", *(chosen.against or [best_settings(kind, method, GPU)])]
+    runs = {}
+    for together in [[name] for name in names] if GPU else [names]:  # a GPU has room for one side
+        sides = [start(name) for name in together]
+        for side in sides:
+            side.wait()
+        for _ in steps:
+            rates.append(work.matrix_rate(recipe.train.precision) * (int(ranks) if GPU else 1))
+            for side in sides:
+                side.step()
+        runs |= {side.name: side.result() for side in sides}
+
+    rate = median(rates)
+    tokens = [sum(len(row["input_ids"]) for row in step) for step in steps]
+    operations = [work.operations(recipe, step) for step in steps]
     print(
-        f"\n{case}: {tokens:,} timed tokens, {recipe.train.precision}, matrix rate {rate / 1e9:,.0f} GFLOPS\n"
+        f"\n{case}: {recipe.train.precision}, {mean(tokens):,.0f} tokens a step, {rate / 1e9:,.0f} GFLOPS\n"
     )
-    print("| Side | Tokens/s | Share of the matrix rate | Peak, GiB | Our lead, each round | Losses |")
+    print("| Side | Tokens/s | Share of the matrix rate | Peak, GiB | Our lead (least to most) | Losses |")
     print("|---|--:|--:|--:|---|---|")
-    times = {side: [sum(run["seconds"][1:]) for run in done] for side, done in runs.items()}
-    for side, done in runs.items():
-        seconds, peak = statistics.median(times[side]), statistics.median(run["peak"] for run in done)
-        leads = [theirs / ours for theirs, ours in zip(times[side], times["tunestack"], strict=True)]
+    for name, run in runs.items():
+        speeds, flops, leads = (
+            [above / below for above, below in zip(*pair, strict=True)][1:]
+            for pair in [
+                (tokens, run["seconds"]),
+                (operations, run["seconds"]),
+                (run["seconds"], runs["tunestack"]["seconds"]),
+            ]
+        )
         print(
-            f"| {side} | {tokens / seconds:,.0f} | {operations / seconds / rate:.0%} | {peak / 2**30:.2f} "
-            f"| {statistics.median(leads):.2f} ({' '.join(f'{lead:.2f}' for lead in leads)}) "
-            f"| {' '.join(f'{loss:.3f}' for loss in done[0]['losses'])} |",
+            f"| {name} | {median(speeds):,.0f} | {median(flops) / rate:.0%} | {run['peak'] / 2**30:.2f} "
+            f"| {median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f}) "
+            f"| {' '.join(f'{loss:.3f}' for loss in run['losses'])} |",
             flush=True,
         )
 

@@ -11,21 +11,25 @@ WITHOUT = {
     "plain-path": ("trainer.fast.support.FAMILIES", ()),
     "no-packing": ("trainer.memory.CPU_PACKED_TOKENS", 1),
     "no-shared-beginnings": ("trainer.fast.packing._common_length", lambda *_: 0),
-    "no-blockwise-attention": ("trainer.hardware._packed_attention", lambda *_: "sdpa"),
+    "no-own-attention": ("trainer.hardware._packed_attention", lambda *_: "sdpa"),
     "no-own-head": ("trainer.tasks.sft.Sft.own_head", False),
-    "no-fused-lora": ("trainer.fast.forward.fuse_adapters", lambda _: None),
-    "no-fused-norm": ("trainer.fast.forward.fuse_norms", lambda _: None),
+    "no-fused-lora": ("trainer.fast.forward.fuse_adapters", lambda *_: None),
+    "no-fused-layers": ("trainer.fast.forward.fuse_layers", lambda *_: None),
+    "no-compiler": ("trainer.hardware._has_kernels", lambda: False),
 }
 
 
-def train(side, recipe, folder):
+def train(side, recipe, folder, wait_for_turn):
     from trainer.__main__ import main
+    from trainer.progress import Progress
 
     os.environ.update(
         {variables.RECIPE: recipe, variables.OUTPUT: str(folder / "run"), variables.SCRATCH: str(folder)}
     )
     if side in WITHOUT:
         patch(*WITHOUT[side]).start()
+    start_clock = Progress.on_step_begin
+    Progress.on_step_begin = lambda progress, *_, **__: (wait_for_turn(), start_clock(progress))[1]
     main()
     lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     return {"losses": [line["loss"] for line in lines], "seconds": [line["seconds"] for line in lines]}

@@ -7,9 +7,17 @@ from pathlib import Path
 
 from benchmarks.speed import ours, stock
 
+
+def wait_for_turn():
+    """Before each step, on the socket that is standard input."""
+    os.write(0, b".")
+    if not os.read(0, 1):
+        os._exit(1)  # the benchmark has gone
+
+
 if __name__ == "__main__":
     side, recipe, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-    steps = (stock if side in stock.SETTINGS else ours).train(side, recipe, folder)
+    steps = (stock if side in stock.SETTINGS else ours).train(side, recipe, folder, wait_for_turn)
 
     import torch
 

@@ -25,7 +25,7 @@ def best_settings(kind, method, gpu):
     return "trl-one-eager" if kind == "short" else "trl-one-sdpa"
 
 
-def train(side, recipe, folder):
+def train(side, recipe, folder, wait_for_turn):
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -69,6 +69,7 @@ def train(side, recipe, folder):
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_, **__):
+            wait_for_turn()
             self.began = time.monotonic()
 
         def on_log(self, *_, logs, **__):

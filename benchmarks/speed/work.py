@@ -28,14 +28,14 @@ def operations(recipe, rows):
 
 
 def matrix_rate(precision):
-    """Operations a second over one second of large square products, at the better of two sizes."""
+    """Operations a second in large square products, at the better of two sizes."""
     gpu, rates = torch.cuda.is_available(), []
     for size in (4096, 8192) if gpu else (1024, 2048):
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         left, right, product = torch.randn(3, size, size, dtype=dtype, device="cuda" if gpu else "cpu")
         torch.mm(left, right, out=product)[0, 0].item()
         began, count = time.monotonic(), 0
-        while time.monotonic() - began < 1:
+        while time.monotonic() - began < 0.3:
             torch.mm(left, right, out=product)[0, 0].item()
             count += 1
         rates.append(count * 2 * size**3 / (time.monotonic() - began))

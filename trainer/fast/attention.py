@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import astuple, dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,13 +14,20 @@ from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trainer.fast.blockwise import Blockwise, Scoring
+from trainer.fast.native import call
 from trainer.fast.packing import Packed, Span
 from trainer.fast.precision import computed_in
 
 
+@dataclass(frozen=True)
+class Scoring:
+    window: int  # 0 is none
+    scale: float
+    cap: float  # likewise
+
+
 def keep_rows_apart(model: Any, kernel: str) -> None:
-    """`kernel` is eager, sdpa or flash. Rows that aren't packed, as in sampling, keep the model's own."""
+    """`kernel` is native, eager, sdpa or flash. Rows that aren't packed, as in sampling, keep the model's."""
     own = model.config._attn_implementation
     eager = sys.modules[type(model).__module__].eager_attention_forward
     name = f"packed_{model.config.model_type}_{own}_{'varlen' if kernel == 'flash' else kernel}"
@@ -33,39 +41,64 @@ def _attend(
 ) -> Any:
     if packed is None:
         return own(module, *tensors, **options)
-    dtype = computed_in(tensors[2])
     query, key, value = (
-        tensor[0].transpose(0, 1).to(dtype).index_select(0, packed.token_of_slot) for tensor in tensors[:3]
+        tensor.squeeze(0).transpose(0, 1).to(computed_in(tensors[2])) for tensor in tensors[:3]
     )
-    spans, window, dropout = packed.spans, options.get("sliding_window"), options.get("dropout", 0.0)
-    if window and window >= max(span.end - span.start for span in spans):
-        window = None
-    scoring = Scoring(options["scaling"], window, options.get("softcap"))
+    sizes, window = [span.end - span.start for span in packed.spans], options.get("sliding_window") or 0
+    scoring = Scoring(
+        window * (window < max(sizes)), float(options["scaling"]), float(options.get("softcap") or 0)
+    )
+    dropout = options.get("dropout", 0.0)
+    if kernel == "native" and not dropout:
+        return _Native.apply(query.contiguous(), key.contiguous(), value.contiguous(), packed, scoring)[
+            None
+        ], None
+    query, key, value = (tensor.index_select(0, packed.token_of_slot) for tensor in (query, key, value))
     if kernel == "flash" and not (dropout or scoring.cap):
-        output = _all_at_once(query, key, value, spans, scoring)
-    elif dropout or (kernel != "eager" and not (window or scoring.cap)):
-        sizes = [span.end - span.start for span in spans]
-        rows = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
-        output = torch.cat([_one_row(*row, scoring, dropout) for row in rows])
+        output = _all_at_once(query, key, value, packed.spans, scoring)
     else:
-        output = Blockwise.apply(query, key, value, spans, scoring)
+        rows = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+        output = torch.cat([_one_row(*row, scoring, dropout, kernel == "eager") for row in rows])
     return output.index_select(0, packed.slot_of_token)[None], None
 
 
+class _Native(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        query, key, value, packed, scoring = inputs
+        spans = torch.tensor([(span.start, span.end, span.shared) for span in packed.spans])
+        sizes = len(spans), query.shape[1], *key.shape[1:]
+        ctx.task = spans, packed.token_of_slot, *sizes, *astuple(scoring), query.dtype
+        output, log_totals = torch.zeros_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+        call("attend", query, key, value, output, log_totals, *ctx.task)
+        ctx.save_for_backward(query, key, value, output, log_totals)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        query, key, *_ = saved = ctx.saved_tensors
+        d_query, shared = torch.zeros_like(query), key.new_zeros((2, *key.shape), dtype=torch.float32)
+        call("attend_back", *saved, d_output.contiguous(), d_query, *shared, *ctx.task)
+        return d_query, *shared.to(key.dtype), None, None
+
+
 def _one_row(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, dropout: float
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, dropout: float, eager: bool
 ) -> torch.Tensor:
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, *_for_each_head(query, key, value)))
-    if not (scoring.window or scoring.cap):
-        output = scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, scale=scoring.scale)
-    else:
+    length, seen = len(key), None
+    if scoring.window or scoring.cap or eager:
+        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (scoring.window or length))
+    if seen is not None and (scoring.cap or eager):
         scores = q @ k.mT * scoring.scale
         if scoring.cap:
             scores = (scores / scoring.cap).tanh() * scoring.cap
-        seen = (
-            scores.new_ones(scores.shape[2:], dtype=torch.bool).tril().triu(1 - (scoring.window or len(key)))
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1, dtype=torch.float32)
+        output = drop(weights.to(v.dtype), dropout) @ v
+    else:
+        output = scaled_dot_product_attention(
+            q, k, v, seen, dropout, is_causal=seen is None, scale=scoring.scale
         )
-        output = drop(scores.masked_fill(~seen, -torch.inf).softmax(dim=-1), dropout).to(v.dtype) @ v
     return output[0].transpose(0, 1)
 
 

@@ -13,22 +13,25 @@ from trl.trainer.utils import FusedCausalLMOutput
 from trainer.data.encoding import IGNORED
 from trainer.fast.attention import keep_rows_apart
 from trainer.fast.head import Head
+from trainer.fast.layers import fuse_layers
 from trainer.fast.lora import fuse_adapters
-from trainer.fast.norm import fuse_norms
 from trainer.fast.packing import Packed, pack
 from trainer.fast.precision import computed_in
 
 # oneDNN and cuDNN build a kernel for each shape that they meet, so shapes should repeat.
 MULTIPLE = 64
-ROW_MULTIPLE = {"cpu": 32, "cuda": 128}
+ROW_MULTIPLE = {"cpu": 1, "cuda": 128}
 
 
-def speed_up(model: Any, attention: str, own_head: bool, multiple: int | None = None) -> None:
-    """For a model that a trainer of TRL has set up. `own_head` gives only what SFT reads of the scores."""
+def speed_up(model: Any, attention: str, native: bool, own_head: bool, multiple: int | None = None) -> None:
+    """For a model that a trainer of TRL has set up.
+
+    `native` takes our kernels for a processor. `own_head` is one of them, and gives only what SFT reads.
+    """
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     keep_rows_apart(model, attention)
-    fuse_adapters(model)
-    fuse_norms(model)
+    fuse_adapters(model, native)
+    fuse_layers(model, native)
     trl_forward = model.forward
 
     @wraps(type(model).forward)  # `generate` reads the signature
@@ -61,7 +64,10 @@ def _inputs(packed: Packed) -> dict[str, Any]:
 def _own_scores(model: Any, packed: Packed) -> dict[str, torch.Tensor]:
     hidden = model.base_model(**_inputs(packed)).last_hidden_state[0].index_select(0, packed.predictors)
     hidden = (hidden / getattr(model.config, "logits_scaling", 1)).to(computed_in(hidden))
-    cap, weight = getattr(model.config, "final_logit_softcapping", None), model.get_output_embeddings().weight
+    cap, weight = (
+        float(getattr(model.config, "final_logit_softcapping", None) or 0),
+        model.get_output_embeddings().weight,
+    )
     scores = Head.apply(hidden, weight, packed.targets, cap, torch.is_grad_enabled())
     return dict(zip(("log_probs", "entropy", "is_top1"), scores, strict=True))
 

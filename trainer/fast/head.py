@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
+from trainer.fast.native import call
 from trainer.memory import HEAD_TOKENS
-
-CACHED_LOGITS = 2**19  # so many are worked on in fp32 at a time
 
 
 class Head(torch.autograd.Function):
@@ -23,22 +22,23 @@ class Head(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         targets: torch.Tensor,
-        cap: float | None,
+        cap: float,
         training: bool,
     ) -> tuple[torch.Tensor, ...]:
+        if targets.max() >= len(weight):
+            raise IndexError(f"token {targets.max()} is outside the model's vocabulary of {len(weight)}")
         trained = training and ctx.needs_input_grad[1]
-        weight, piece = weight.to(hidden.dtype), max(1, CACHED_LOGITS // len(weight))
+        weight = weight.to(hidden.dtype)
         # A frozen layer needs no slopes later, so the tokens take turns in a small buffer.
         logits = hidden.new_empty(len(hidden) if trained else min(len(hidden), HEAD_TOKENS), len(weight))
-        d_hidden, figures = torch.empty_like(hidden), []
+        d_hidden, figures = torch.empty_like(hidden), hidden.new_empty(len(hidden), 3, dtype=torch.float32)
         for start in range(0, len(hidden), len(logits)):
             tokens = slice(start, start + len(logits))
             chunk = torch.mm(hidden[tokens], weight.T, out=logits[: len(hidden[tokens])])
-            pieces = zip(chunk.split(piece), targets[tokens, None].split(piece), strict=True)
-            figures += [_score(*piece, cap) for piece in pieces]
+            call("score", chunk, targets[tokens], figures[tokens], *chunk.shape, cap, chunk.dtype)
             if training:
                 torch.mm(chunk, weight, out=d_hidden[tokens])
-        target, total, weighted = torch.cat(figures).T
+        target, total, weighted = figures.T
         ctx.save_for_backward(d_hidden, total, *((logits, hidden) if trained else ()))
         entropy, is_top = total.log() - weighted / total, target == 0
         ctx.mark_non_differentiable(entropy, is_top)
@@ -52,20 +52,3 @@ class Head(torch.autograd.Function):
             slopes, hidden = trained
             d_weight = slopes.T @ (hidden * factor).to(hidden.dtype)
         return d_hidden * factor, d_weight, None, None, None
-
-
-def _score(logits: torch.Tensor, targets: torch.Tensor, cap: float | None) -> torch.Tensor:
-    """With the largest logit at 0: the target's, the sum of exponentials, and that sum weighted by logit.
-
-    The logits are replaced by the loss's slopes, times that sum.
-    """
-    scores = logits.float()
-    if cap:
-        capped = (scores / cap).tanh_()
-        scores = capped * cap
-    scores.sub_(scores.amax(dim=1, keepdim=True))
-    slopes, target = scores.exp(), scores.gather(1, targets)
-    total, weighted = slopes.sum(dim=1, keepdim=True), scores.mul_(slopes).sum(dim=1, keepdim=True)
-    slopes.scatter_add_(1, targets, -total)
-    logits.copy_(torch.ops.aten.tanh_backward(slopes, capped) if cap else slopes)
-    return torch.cat([target, total, weighted], dim=1)

@@ -11,16 +11,20 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear
 
+from trainer.fast.native import call
 from trainer.fast.precision import computed_in
 
+TILE = 64  # of tokens and features, in our kernel for a processor
+NARROW = 32  # above this rank, PyTorch's products are as fast
 
-def fuse_adapters(model: torch.nn.Module) -> None:
+
+def fuse_adapters(model: torch.nn.Module, native: bool) -> None:
     for layer in model.modules():
         if isinstance(layer, Linear) and type(layer.base_layer) is torch.nn.Linear:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            layer.forward = partial(_forward, layer, native)  # type: ignore[method-assign]
 
 
-def _forward(layer: Any, x: torch.Tensor) -> Any:
+def _forward(layer: Any, native: bool, x: torch.Tensor) -> Any:
     name, *others = layer.active_adapters
     base, plain = layer.base_layer, others or layer.disable_adapters or layer.merged or layer.lora_variant
     sharded = hasattr(base.weight, "ds_id")  # by ZeRO-3: whole only within the base layer's own call
@@ -29,8 +33,17 @@ def _forward(layer: Any, x: torch.Tensor) -> Any:
     rows = x.reshape(-1, x.shape[-1]).to(computed_in(x))
     dropped = layer.lora_dropout[name](rows)
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    output = _Adapted.apply(
-        rows, None if dropped is rows else dropped, base.weight, base.bias, down, up, layer.scaling[name]
+    scale = float(layer.scaling[name])
+    whole_tiles = not (len(rows) % TILE or base.in_features % TILE or base.out_features % TILE)
+    narrow = native and whole_tiles and len(down) <= NARROW and down.dtype == torch.float32
+    output = (_NarrowAdapted if narrow else _Adapted).apply(
+        rows.contiguous(),
+        None if dropped is rows else dropped.contiguous(),
+        base.weight,
+        base.bias,
+        down,
+        up,
+        scale,
     )
     return output.view(*x.shape[:-1], -1)
 
@@ -68,3 +81,29 @@ class _Adapted(torch.autograd.Function):
             else:
                 d_x.addmm_(d_narrow, down)
         return d_x, d_dropped, None, None, d_down, d_up, None
+
+
+class _NarrowAdapted(torch.autograd.Function):
+    """The same, with all of the adapter's products in one pass over the tokens each way."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        x, dropped, weight, bias, down, up, scale = inputs
+        adapted, output = x if dropped is None else dropped, torch.nn.functional.linear(x, weight, bias)
+        narrow = x.new_empty(len(x), NARROW)
+        ctx.sizes, ctx.has_dropout = (*x.shape, *up.shape, scale, x.dtype), dropped is not None
+        call("adapt", adapted, down, up, narrow, output, *ctx.sizes)
+        ctx.save_for_backward(adapted, down, up, narrow, weight)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        adapted, down, up, narrow, weight = ctx.saved_tensors
+        d_x = d_output @ weight.to(d_output.dtype) if ctx.needs_input_grad[0] else None
+        d_dropped = torch.zeros_like(adapted) if ctx.needs_input_grad[1] else None
+        d_adapter = torch.zeros_like(down), torch.zeros_like(up)
+        d_adapted = d_dropped if ctx.has_dropout else d_x
+        call(
+            "adapt_back", adapted, down, up, narrow, d_output.contiguous(), d_adapted, *d_adapter, *ctx.sizes
+        )
+        return d_x, d_dropped, None, None, *d_adapter, None

@@ -74,11 +74,10 @@ class Task(TrlTrainer):  # type: ignore[misc]
                 if parameter.requires_grad:  # TRL made them bf16, in which small updates are lost
                     parameter.data = parameter.data.float()
         if setup.packed_attention:
-            multiple = recipe.trl_arguments.get("pad_to_multiple_of")
+            kernels = setup.packed_attention, setup.native, self.own_head
             for model in filter(None, (self.model, getattr(self, "ref_model", None))):
-                speed_up(
-                    self.accelerator.unwrap_model(model), setup.packed_attention, self.own_head, multiple
-                )
+                model = self.accelerator.unwrap_model(model)
+                speed_up(model, *kernels, recipe.trl_arguments.get("pad_to_multiple_of"))
 
     @property
     def own_head(self) -> bool:

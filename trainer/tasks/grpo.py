@@ -39,7 +39,7 @@ class Grpo(Task, GRPOTrainer):  # type: ignore[misc]
         return GRPOConfig(
             **arguments,
             per_device_train_batch_size=arguments["num_generations"],
-            model_init_kwargs={"revision": origin.base.revision},  # the reference model's
+            model_init_kwargs={"revision": origin.base.revision, "use_kernels": False},  # the reference's
             trust_remote_code=recipe.trust_remote_code,
         )
 

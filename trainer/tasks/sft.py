@@ -19,7 +19,7 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
 
     @property
     def own_head(self) -> bool:
-        return bool(self.args.device.type == "cpu" and self.setup.layout.sharding != "zero3")
+        return self.setup.native and self.setup.layout.sharding != "zero3"
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:

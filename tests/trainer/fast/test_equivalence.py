@@ -6,9 +6,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head
 
-from trainer.fast import blockwise, head
+from trainer.fast import head
 from trainer.fast.forward import speed_up
 from trainer.fast.support import FAMILIES
+from trainer.model import load_base
+from trainer.origin import find_origin
 
 VOCABULARY = 97
 WINDOW = {"sliding_window": 21}
@@ -30,6 +32,7 @@ SETTINGS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "smollm3": {"no_rope_layer_interval": 2},
 }
+WHOLE_TILES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
 DEVICES = [
     "cpu",
     pytest.param(
@@ -41,13 +44,11 @@ DEVICES = [
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    """So that these short rows take several blocks and chunks."""
-    monkeypatch.setattr(blockwise, "QUERIES", {"cpu": 16, "cuda": 16})
+    """So that these short rows take several chunks."""
     monkeypatch.setattr(head, "HEAD_TOKENS", 48)
-    monkeypatch.setattr(head, "CACHED_LOGITS", 20 * VOCABULARY)
 
 
-def build(family, method, fast=None, own_head=True, device="cpu", dropout=0.0, **settings):
+def build(family, method, fast=None, device="cpu", dropout=0.0, rank=4, **settings):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "vocab_size": VOCABULARY, "pad_token_id": None}
     config = AutoConfig.for_model(family, **sizes | SETTINGS.get(family, {}) | settings)
@@ -56,7 +57,7 @@ def build(family, method, fast=None, own_head=True, device="cpu", dropout=0.0, *
     add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
     if method == "lora":
         adapter = LoraConfig(
-            r=4,
+            r=rank,
             lora_alpha=12,
             lora_dropout=dropout,
             target_modules="all-linear",
@@ -64,9 +65,9 @@ def build(family, method, fast=None, own_head=True, device="cpu", dropout=0.0, *
         )
         model = get_peft_model(model, adapter)
     for parameter in model.parameters():  # norms, biases and adapters start at values that hide mistakes
-        parameter.data.add_(torch.randn_like(parameter) * 0.15)
+        parameter.data.add_(torch.randn_like(parameter) * 0.15 * 32 / config.hidden_size)
     if fast:
-        speed_up(model, fast, own_head and device == "cpu")
+        speed_up(model, fast, native=fast == "native", own_head=fast == "native")
     return model.to(device).train()
 
 
@@ -115,40 +116,61 @@ def assert_same(plain, fast, inputs):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_equal_the_plain_paths(family, method, device):
-    kernel = "eager" if device == "cpu" else "sdpa"
+    kernel = "native" if device == "cpu" else "sdpa"
     assert_same(
         build(family, method, device=device), build(family, method, kernel, device=device), batch(device)
     )
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "qwen2", "gpt2"])
-def test_so_do_those_of_the_attention_and_head_that_a_gpu_takes(family):
-    assert_same(build(family, "full"), build(family, "full", "sdpa", own_head=False), batch())
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
+def test_so_do_those_of_the_attention_and_head_that_a_gpu_takes(family, kernel):
+    assert_same(build(family, "full"), build(family, "full", kernel), batch())
+
+
+@pytest.mark.parametrize(("rank", "heads"), [(4, 1), (16, 2), (20, 4), (40, 2)])
+def test_so_do_those_of_layers_that_fill_the_kernels_tiles(rank, heads):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 64 // heads}
+    sizes |= {"num_attention_heads": 2 * heads, "num_key_value_heads": heads, "rank": rank}
+    assert_same(build("llama", "lora", **sizes), build("llama", "lora", "native", **sizes), batch())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_none_of_the_plain_steps_is_left_in_a_model_as_the_trainer_loads_it(family, tmp_path):
+    build(family, "full", **WHOLE_TILES).save_pretrained(tmp_path)
+    model = load_base(find_origin(str(tmp_path), trust_remote_code=False), trust_remote_code=False)
+    model = get_peft_model(model, LoraConfig(target_modules="all-linear"))
+    speed_up(model, "native", native=True, own_head=True)
+    with torch.profiler.profile() as profile:
+        model.train()(**batch(), fused_lm_head=True).loss.backward()
+    steps = {event.key.removeprefix("aten::") for event in profile.key_averages()}
+    assert "mm" in steps and not steps & {"pow", "silu", "gelu", "softmax", "exp", "bmm", "addmm_"}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_attention_takes_dropout(family):
-    assert_same(build(family, "full"), build(family, "full", "eager", attention_dropout=1e-12), batch())
-    model = build(family, "full", "eager", attention_dropout=0.5)
+    assert_same(build(family, "full"), build(family, "full", "native", attention_dropout=1e-12), batch())
+    model = build(family, "full", "native", attention_dropout=0.5)
     assert model(**batch(), fused_lm_head=True).loss != model(**batch(), fused_lm_head=True).loss
 
 
-def test_an_adapters_dropout_draws_what_pefts_does():
+@pytest.mark.parametrize("sizes", [{}, WHOLE_TILES])
+def test_an_adapters_dropout_draws_what_pefts_does(sizes):
     """Rows that aren't packed have the same shape on both paths, and so the same draws."""
-    found = []
-    for fast in None, "eager":
-        model = build("llama", "lora", fast, dropout=0.3)
-        found.append(gradients(model, plain_scores(model, batch())["log_probs"]))
+    found, inputs = [], {name: values[:, :64] for name, values in batch().items()}
+    for fast in None, "native":
+        model = build("llama", "lora", fast, dropout=0.3, **sizes)
+        found.append(gradients(model, plain_scores(model, inputs)["log_probs"]))
     torch.testing.assert_close(*found, atol=2e-6, rtol=1e-4)
 
 
 def test_recomputing_gives_the_same():
-    fast = build("qwen3", "lora", "eager")
+    fast = build("qwen3", "lora", "native")
     fast.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     assert_same(build("qwen3", "lora"), fast, batch())
 
 
-@pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+@pytest.mark.parametrize("kernel", ["native", "sdpa"])
 def test_changing_one_row_leaves_its_neighbours_losses_as_they_are(kernel):
     model, inputs = build("llama", "lora", kernel), batch()
     before = model(**inputs, fused_lm_head=True).log_probs
@@ -160,7 +182,7 @@ def test_changing_one_row_leaves_its_neighbours_losses_as_they_are(kernel):
 
 
 def test_a_batch_without_a_label_has_no_gradient():
-    model, inputs = build("llama", "full", "eager"), batch()
+    model, inputs = build("llama", "full", "native"), batch()
     log_probs = model(**inputs | {"labels": inputs["labels"] * 0 - 100}, fused_lm_head=True).log_probs
     assert not any(gradient.any() for gradient in gradients(model, log_probs).values())
 
@@ -168,11 +190,11 @@ def test_a_batch_without_a_label_has_no_gradient():
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(
     ("device", "kernel"),
-    [("cpu", "eager"), *(pytest.param("cuda", name, marks=DEVICES[1].marks) for name in ("sdpa", "flash"))],
+    [("cpu", "native"), *(pytest.param("cuda", name, marks=DEVICES[1].marks) for name in ("sdpa", "flash"))],
 )
 def test_bf16_is_no_further_from_fp32_than_on_the_plain_path(device, kernel, method):
     def flat(fast, bf16):
-        model, inputs = build("qwen2", method, fast, device=device), batch(device)
+        model, inputs = build("qwen2", method, fast, device=device, **WHOLE_TILES), batch(device)
         for parameter in model.parameters():
             if bf16 and not parameter.requires_grad:
                 parameter.data = parameter.data.bfloat16()

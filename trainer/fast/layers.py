@@ -1,0 +1,119 @@
+"""Norms, gates and rotary embeddings in one step each way, where transformers takes up to eight."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from trainer.fast.native import call
+from trainer.fast.precision import computed_in
+
+# Each is x * sigmoid(a * x + b * x**3).
+_GELU = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
+ACTIVATIONS = {"SiLUActivation": (1.0, 0.0), "SiLU": (1.0, 0.0), "GELUTanh": _GELU}
+
+
+def fuse_layers(model: torch.nn.Module, native: bool) -> None:
+    """Without the `native` kernels, only a GPU's norms have a fused step: PyTorch's own."""
+    layer: Any
+    for layer in model.modules():
+        kind = type(layer).__name__
+        if kind.endswith("RMSNorm"):
+            layer.forward = partial(_norm, layer, native)
+        elif native and hasattr(layer, "gate_proj") and type(layer.act_fn).__name__ in ACTIVATIONS:
+            layer.forward = partial(_gated, layer)
+        elif native and kind.endswith("Attention"):
+            own = inspect.unwrap(type(layer).forward)
+            if rotate := own.__globals__.get("apply_rotary_pos_emb"):
+                # A copy of the method that finds another function under this name; other models keep theirs.
+                names = own.__globals__ | {"apply_rotary_pos_emb": partial(_rotate, rotate)}
+                layer.forward = MethodType(FunctionType(own.__code__, names, None, own.__defaults__), layer)
+
+
+def _norm(layer: Any, native: bool, x: torch.Tensor) -> Any:
+    if x.is_cpu and not native:
+        return type(layer).forward(layer, x)
+    if type(layer).__name__.startswith("Gemma"):  # whose weights are offsets from 1
+        weight, epsilon = 1 + layer.weight.float(), layer.eps
+    else:
+        weight, epsilon = layer.weight, layer.variance_epsilon
+    if native:
+        return _Norm.apply(
+            x.contiguous(), weight.to(torch.float32, copy=True), float(epsilon), computed_in(x)
+        )
+    wider = torch.promote_types(x.dtype, weight.dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        normed = torch.nn.functional.rms_norm(x.to(wider), x.shape[-1:], weight.to(wider), epsilon)
+    return normed.to(computed_in(x))
+
+
+def _gated(layer: Any, x: torch.Tensor) -> Any:
+    gate, up = layer.gate_proj(x).contiguous(), layer.up_proj(x).contiguous()
+    return layer.down_proj(_Gate.apply(gate, up.to(gate.dtype), ACTIVATIONS[type(layer.act_fn).__name__]))
+
+
+def _rotate(own: Any, query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+    if len(query) > 1 or cos.shape[-1] != query.shape[-1]:  # not packed, or turned only in part
+        return own(query, key, cos, sin)
+    cos, sin = cos.float().contiguous(), sin.float().contiguous()
+    return [_Rotation.apply(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (query, key)]
+
+
+def _rows(x: torch.Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> Any:
+        output, factors = torch.empty_like(x, dtype=dtype), weight.new_empty(x.shape[:-1])
+        call("norm", x, weight, output, factors, *_rows(x), epsilon, x.dtype, dtype)
+        ctx.save_for_backward(x, weight, factors)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        x, weight, factors = ctx.saved_tensors
+        d_x, types = torch.empty_like(x), (x.dtype, d_output.dtype)
+        parts = weight.new_zeros(torch.get_num_threads(), len(weight)) if ctx.needs_input_grad[1] else None
+        call("norm_back", x, weight, d_output.contiguous(), factors, d_x, parts, *_rows(x), *types)
+        return d_x, None if parts is None else parts.sum(dim=0), None, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, activation: tuple[float, float]) -> Any:
+        output, ctx.activation = torch.empty_like(gate), activation
+        call("gated", gate, up, output, *_rows(gate), *activation, gate.dtype)
+        ctx.save_for_backward(gate, up)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        found = torch.empty_like(gate), torch.empty_like(up)
+        call("gated_back", gate, up, d_output.contiguous(), *found, *_rows(gate), *ctx.activation, gate.dtype)
+        return *found, None
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
+        ctx.save_for_backward(cos, sin)
+        return _turned(x, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        return _turned(d_output, cos, sin, -1.0), None, None
+
+
+def _turned(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: float) -> torch.Tensor:
+    output = x.new_empty(x.shape)
+    call("rotate", x.contiguous(), cos, sin, output, *x.shape[1:], direction, x.dtype)
+    return output
