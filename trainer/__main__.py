@@ -15,6 +15,8 @@ def main() -> int:
     environ = os.environ
     output = Path(environ[variables.OUTPUT])
     interruption.listen(output)
+    if sys.platform == "linux":
+        environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch puts large tensors in large pages
     quiet.no_chatter()
     quiet.no_progress_bars()
     try:

@@ -9,6 +9,9 @@ import sys
 
 import torch
 
+# What the trainer sets for itself, for the sides of TRL that end in -malloc.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": 2**40, "MALLOC_MMAP_THRESHOLD_": 2**25, "THP_MEM_ALLOC_ENABLE": 1}
+
 
 class Side:
     def __init__(self, name, recipe, rows, ranks, folder):
@@ -18,6 +21,7 @@ class Side:
             port = free.getsockname()[1]
         shared = {"OMP_NUM_THREADS": max(1, torch.get_num_threads() // ranks), "GLOO_SOCKET_IFNAME": "lo"}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        shared |= ALLOCATOR if name.endswith("-malloc") else {}
         for rank in range(ranks):
             seat = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "RANK": rank, "LOCAL_RANK": rank}
             variables = {key: str(value) for key, value in (shared | (seat if ranks > 1 else {})).items()}

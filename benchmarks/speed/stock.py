@@ -12,6 +12,8 @@ SETTINGS = {
     "trl-one-eager": _ONE,
     "trl-one-eager-16": {**_ONE, "pad_to_multiple_of": 16},
     "trl-one-sdpa": {**_ONE, "attention": "sdpa"},
+    "trl-one-eager-malloc": _ONE,
+    "trl-one-sdpa-malloc": {**_ONE, "attention": "sdpa"},
     "trl-padded": {**_ONE, "rows": None, "attention": "sdpa"},
     "trl-packed": _PACKED,
     "trl-packed-pairs": {**_PACKED, "rows": 2, "attention": "eager"},
@@ -22,7 +24,7 @@ SETTINGS = {
 def best_settings(kind, method, gpu):
     if gpu:
         return "trl-packed" if kind == "short" else "trl-padded"
-    return "trl-one-eager" if kind == "short" else "trl-one-sdpa"
+    return "trl-one-eager-malloc" if kind == "short" else "trl-one-sdpa-malloc"
 
 
 def train(side, recipe, folder, wait_for_turn):

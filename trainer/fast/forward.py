@@ -19,7 +19,7 @@ from trainer.fast.packing import Packed, pack
 from trainer.fast.precision import computed_in
 
 # oneDNN and cuDNN build a kernel for each shape that they meet, so shapes should repeat.
-MULTIPLE = 64
+MULTIPLE = 32
 ROW_MULTIPLE = {"cpu": 1, "cuda": 128}
 
 

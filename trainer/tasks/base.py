@@ -15,6 +15,7 @@ from trl.models import unwrap_model_for_generation
 
 from trainer import interruption, out_of_memory, ranks
 from trainer.batches import Hand, RowOrder, deal, deal_packed
+from trainer.fast.allocator import keep_freed_memory
 from trainer.fast.forward import speed_up
 from trainer.hardware import Setup
 from trainer.origin import Origin
@@ -73,6 +74,8 @@ class Task(TrlTrainer):  # type: ignore[misc]
             for parameter in self.model.parameters():
                 if parameter.requires_grad:  # TRL made them bf16, in which small updates are lost
                     parameter.data = parameter.data.float()
+        if setup.native:
+            keep_freed_memory()
         if setup.packed_attention:
             kernels = setup.packed_attention, setup.native, self.own_head
             for model in filter(None, (self.model, getattr(self, "ref_model", None))):
@@ -135,7 +138,8 @@ class Task(TrlTrainer):  # type: ignore[misc]
             raise interruption.Interrupted
 
     def training_step(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
-        model.train()
+        if not model.training:  # it walks all layers
+            model.train()
         self._reseed()
         batches = self.micro_batches([self.train_dataset[row] for row in inputs["rows"]])
         units = max(1, ranks.total(sum(batch.units for batch in batches)))

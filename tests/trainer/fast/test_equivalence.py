@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head
 
-from trainer.fast import head
+from trainer.fast import head, lora
 from trainer.fast.forward import speed_up
 from trainer.fast.support import FAMILIES
 from trainer.model import load_base
@@ -46,6 +46,12 @@ DEVICES = [
 def small_pieces(monkeypatch):
     """So that these short rows take several chunks."""
     monkeypatch.setattr(head, "HEAD_TOKENS", 48)
+
+
+@pytest.fixture(params=["oneDNN's", "ours"])
+def products(request, monkeypatch):
+    """Whose kernel multiplies by frozen weights. Runs take ours only in bf16, on some processors."""
+    monkeypatch.setattr(lora, "beats_onednn", lambda _: request.param == "ours")
 
 
 def build(family, method, fast=None, device="cpu", dropout=0.0, rank=4, **settings):
@@ -129,7 +135,7 @@ def test_so_do_those_of_the_attention_and_head_that_a_gpu_takes(family, kernel):
 
 
 @pytest.mark.parametrize(("rank", "heads"), [(4, 1), (16, 2), (20, 4), (40, 2)])
-def test_so_do_those_of_layers_that_fill_the_kernels_tiles(rank, heads):
+def test_so_do_those_of_layers_that_fill_the_kernels_tiles(rank, heads, products):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 64 // heads}
     sizes |= {"num_attention_heads": 2 * heads, "num_key_value_heads": heads, "rank": rank}
     assert_same(build("llama", "lora", **sizes), build("llama", "lora", "native", **sizes), batch())
@@ -155,7 +161,7 @@ def test_attention_takes_dropout(family):
 
 
 @pytest.mark.parametrize("sizes", [{}, WHOLE_TILES])
-def test_an_adapters_dropout_draws_what_pefts_does(sizes):
+def test_an_adapters_dropout_draws_what_pefts_does(sizes, products):
     """Rows that aren't packed have the same shape on both paths, and so the same draws."""
     found, inputs = [], {name: values[:, :64] for name, values in batch().items()}
     for fast in None, "native":

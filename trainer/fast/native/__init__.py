@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 SOURCES = Path(__file__).parent
-FLAGS = "-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp"
+FLAGS = "-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp"
 
 
 @cache
@@ -31,6 +31,12 @@ def why_missing() -> str | None:
 def call(kernel: str, *arguments: torch.Tensor | torch.dtype | float | None) -> None:
     """A type is passed as whether it is bf16, and the number of threads comes last."""
     getattr(_library(), kernel)(*map(_argument, (*arguments, torch.get_num_threads())))
+
+
+@cache
+def beats_onednn(dtype: torch.dtype) -> bool:
+    """At a frozen layer's product."""
+    return dtype == torch.bfloat16 and bool(_library().frozen_is_faster())
 
 
 def _argument(value: torch.Tensor | torch.dtype | float | None) -> object:

@@ -5,7 +5,6 @@
 #include "products.h"
 
 constexpr Int TOKENS = 32;  // at a time
-constexpr Int NARROW = 32;  // the greatest rank, and the width of the tensor `narrow`
 
 struct Sizes { Int tokens, inputs, outputs, rank; };
 
@@ -34,7 +33,7 @@ struct Adapter {
 
     // narrow = scale * wide x weights
     void narrow_down(T* narrow, Left wide, const float* weights, Int width, float scale) const {
-        in_tiles<T, 8, 1>(wide, weights, TOKENS, rank, width / PER_WORD, [&](Int row, Int column, Floats product) {
+        in_tiles<T, 8, 1>({Term{wide, weights, width / PER_WORD}}, 0, TOKENS, rank, [&](Int row, Int column, Floats product) {
             store(narrow + row * NARROW + column, product * scale);
         });
     }
@@ -52,7 +51,7 @@ struct Adapter {
     }
 };
 
-// narrow = scale * x x down', and output += narrow x up'
+// narrow = scale * x x down', and output += narrow x up' unless it is null
 template <class T>
 void adapt(const Adapter<T>& adapter, const T* x, T* narrow, T* output, float scale, Int threads) {
     const Sizes sizes = adapter.sizes;
@@ -67,24 +66,24 @@ void adapt(const Adapter<T>& adapter, const T* x, T* narrow, T* output, float sc
         for (Int token = 0; token < sizes.tokens; token += TOKENS) {
             T* own = narrow + token * NARROW;
             adapter.narrow_down(own, adapter.rows(x + token * sizes.inputs, sizes.inputs, wide), down, sizes.inputs, scale);
-            multiply<T>(output + token * sizes.outputs, adapter.rows(own, NARROW, thin), up, TOKENS, sizes.outputs, words, true);
+            if (output) multiply<T>(output + token * sizes.outputs, adapter.rows(own, NARROW, thin), up, TOKENS, sizes.outputs, words, true);
         }
     }
 }
 
 // Adds to d_x unless it is null, and to d_down and d_up in an order that doesn't depend on timing.
 template <class T>
-void adapt_back(const Adapter<T>& adapter, const T* x, const T* narrow, const T* d_output, T* d_x,
+void adapt_back(const Adapter<T>& adapter, const T* x, const T* narrow, const T* d_output, T* d_narrows, T* d_x,
                 float* d_down, float* d_up, float scale, Int threads) {
     const Sizes sizes = adapter.sizes;
-    const Int rank = adapter.rank, tiles = sizes.tokens / TOKENS, parts = std::min(threads, tiles / 2);
+    const Int rank = adapter.rank, tiles = sizes.tokens / TOKENS, parts = std::min(threads, (tiles + 1) / 2);
 #pragma omp parallel for ordered num_threads(threads)
     for (Int part = 0; part < parts; part++) {
         Matrix<T> inputs(TOKENS, sizes.inputs), outputs(TOKENS, sizes.outputs), thin(TOKENS, rank);
         Buffer down_sums(rank * sizes.inputs), up_sums(rank * sizes.outputs);
-        T d_narrow[TOKENS * NARROW];
         for (Int token = tiles * part / parts * TOKENS; token < tiles * (part + 1) / parts * TOKENS; token += TOKENS) {
             const T* gradients = d_output + token * sizes.outputs;
+            T* d_narrow = d_narrows + token * NARROW;
             adapter.take(narrow + token * NARROW, NARROW, thin);
             adapter.add_outer(up_sums, thin, gradients, outputs);
             adapter.narrow_down(d_narrow, adapter.rows(gradients, sizes.outputs, outputs), adapter.up.down, sizes.outputs, scale);
@@ -97,25 +96,31 @@ void adapt_back(const Adapter<T>& adapter, const T* x, const T* narrow, const T*
         {
             for (Int at = 0; at < sizes.rank * sizes.inputs; at += LANES)
                 store(d_down + at, load(d_down + at) + load(down_sums + at));
-            for (Int output = 0; output < sizes.outputs; output++)
-                for (Int r = 0; r < sizes.rank; r++) d_up[output * sizes.rank + r] += up_sums[r * sizes.outputs + output];
+            for (Int output = 0; output < sizes.outputs; output += LANES)
+                in_vectors(sizes.rank, EACH(i, n) {
+                    Floats square[LANES];
+                    for (Int r = 0; r < LANES; r++) square[r] = load(up_sums + (i + r) * sizes.outputs + output);
+                    mirror(square);
+                    float* to = d_up + output * sizes.rank + i;
+                    for (Int r = 0; r < LANES; r++, to += sizes.rank) store(to, load(to, n) + square[r], n);
+                });
         }
     }
 }
 
 extern "C" {
 
-// Tokens, inputs and outputs are multiples of 64.
+// Tokens are a multiple of TOKENS, and inputs and outputs of 64.
 void adapt(void* x, float* down, float* up, void* narrow, void* output, Int tokens, Int inputs, Int outputs,
            Int rank, double scale, Int bf16, Int threads) {
     const Sizes sizes{tokens, inputs, outputs, rank};
     TYPED(T, bf16, adapt(Adapter<T>(sizes, down, up), (T*)x, (T*)narrow, (T*)output, scale, threads))
 }
 
-void adapt_back(void* x, float* down, float* up, void* narrow, void* d_output, void* d_x, float* d_down,
+void adapt_back(void* x, float* down, float* up, void* narrow, void* d_output, void* d_narrow, void* d_x, float* d_down,
                 float* d_up, Int tokens, Int inputs, Int outputs, Int rank, double scale, Int bf16, Int threads) {
     const Sizes sizes{tokens, inputs, outputs, rank};
-    TYPED(T, bf16, adapt_back(Adapter<T>(sizes, down, up), (T*)x, (T*)narrow, (T*)d_output, (T*)d_x, d_down, d_up,
+    TYPED(T, bf16, adapt_back(Adapter<T>(sizes, down, up), (T*)x, (T*)narrow, (T*)d_output, (T*)d_narrow, (T*)d_x, d_down, d_up,
                               scale, threads))
 }
 }

@@ -56,6 +56,7 @@ struct Worker {
     Matrix<T> queries{COLUMNS, width}, weights{KEYS, COLUMNS};
     Buffer query_columns{depth * COLUMNS}, scores{KEYS * COLUMNS}, sums{depth * COLUMNS}, positions{COLUMNS};
     Block block{-1, -1};
+    Int first_position;
     Int place[COLUMNS];  // of each query, among all tokens' heads
 
     Int length() const { return task.spans[block.span].end - task.spans[block.span].start; }
@@ -67,10 +68,11 @@ struct Worker {
         const bool other = next.span != block.span || next.key_head != block.key_head;
         block = next;
         if (other) keys = keys_of(key), values = keys_of(value);
-        for (Int column = 0; column < COLUMNS; column++) {
-            const Int index = block.first + std::min(column, block.count - 1);
-            positions[column] = index / group;
-            place[column] = token(index / group) * task.heads + block.key_head * group + index % group;
+        Int position = first_position = block.first / group, head = block.first % group;
+        for (Int column = 0; column < COLUMNS; column++) {  // those past the last query repeat it
+            positions[column] = position;
+            place[column] = token(position) * task.heads + block.key_head * group + head;
+            if (column + 1 < block.count && ++head == group) head = 0, position++;
         }
         take_columns(query, queries, query_columns);
         return other;
@@ -105,16 +107,18 @@ struct Worker {
     }
 
     INLINE Floats if_seen(Floats values, Int key, Floats position) const {
-        values = position < float(key) ? all(UNSEEN) : values;
+        if (key > first_position) values = position < float(key) ? all(UNSEEN) : values;
         return task.window ? (position < float(key + task.window) ? values : all(UNSEEN)) : values;
     }
 
     void write(T* tensor, const float* factors) const {
-        for (Int column = 0; column < block.count; column++)
+        for (Int column = 0; column < block.count; column += LANES)
             in_vectors(task.size, EACH(i, n) {
-                Floats row{};
-                for (Int lane = 0; lane < n; lane++) row[lane] = sums[(i + lane) * COLUMNS + column];
-                store(tensor + place[column] * task.size + i, row * factors[column], n);
+                Floats square[LANES] = {};
+                for (Int r = 0; r < n; r++) square[r] = load(sums + (i + r) * COLUMNS + column) * load(factors + column);
+                mirror(square);
+                for (Int c = 0; c < std::min(LANES, block.count - column); c++)
+                    store(tensor + place[column + c] * task.size + i, square[c], n);
             });
     }
 };

@@ -90,15 +90,14 @@ void score(T* logits, const Int* targets, float* figures, Int rows, Int size, fl
 #pragma omp parallel for num_threads(threads)
     for (Int row = 0; row < rows; row++) {
         T *own = logits + row * size, *target = own + targets[row];
-        Floats lanes, top = all(-INFINITY), totals{}, weighted{};
-        for (Int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-        in_vectors(size, EACH(i, n) { top = lanes < float(n) ? larger(top, load(own + i, n)) : top; });
+        Floats top = all(-INFINITY), totals{}, weighted{};
+        in_vectors(size, EACH(i, n) { top = lanes() < uint32_t(n) ? larger(top, load(own + i, n)) : top; });
         for (Int lane = 1; lane < LANES; lane++) top[0] = std::max(top[0], top[lane]);
         top = capped(all(top[0]), cap);
         const Floats wanted = capped(load(target, 1), cap);
         in_vectors(size, EACH(i, n) {
             Floats logit = capped(load(own + i, n), cap);
-            Floats share = lanes < float(n) ? exponential<T>(logit - top) : Floats{};
+            Floats share = lanes() < uint32_t(n) ? exponential<T>(logit - top) : Floats{};
             totals += share;
             weighted += share * (logit - top);
             store(own + i, times_slope(share, logit, cap), n);

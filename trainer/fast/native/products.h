@@ -8,6 +8,7 @@
 
 #include "vectors.h"
 
+constexpr Int NARROW = 32;  // the greatest rank of an adapter, and the width of its tensors `narrow`
 constexpr Int TILE_ROWS = 4, TILE_VECTORS = LANES == 16 ? 4 : 2, COLUMNS = TILE_VECTORS * LANES;
 
 template <class T>
@@ -27,7 +28,7 @@ struct Operand<Bf16> {
         return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
     }
     static INLINE Floats interleave(const Floats* rows) {
-        const Words order = (Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001) + (16 << 16);
+        const Words order = lanes() * 0x10001 + (16 << 16);
         return (Floats)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(rows[1], rows[0]));
     }
 };
@@ -77,8 +78,13 @@ struct Matrix {
 
     // The first `rows` rows as a right operand that is summed along them.
     void transpose(float* to, Int rows, Int words) const {
-        for (Int word = 0; word < words; word++)
-            for (Int row = 0; row < rows; row++) memcpy(to + word * rows + row, along + row * row_words + word, 4);
+        for (Int row = 0; row < rows; row += LANES)
+            in_vectors(words, EACH(word, n) {
+                Floats square[LANES];
+                for (Int r = 0; r < LANES; r++) square[r] = load(along + (row + r) * row_words + word, n);
+                mirror(square);
+                for (Int w = 0; w < n; w++) store(to + (word + w) * rows + row, square[w]);
+            });
     }
 };
 
@@ -93,19 +99,30 @@ struct Left {
     Int row_stride, step;
 };
 
-// Gives each vector of left x right to finish(row, column, vector). `rows` and `columns` are whole tiles.
-template <class T, Int ROWS = TILE_ROWS, Int VECTORS = TILE_VECTORS, class Finish>
-INLINE void in_tiles(Left left, const float* right, Int rows, Int columns, Int words, Finish finish) {
+// left x right, summed over so many words.
+struct Term {
+    Left left;
+    const float* right;
+    Int words;
+};
+
+// Gives each vector of the terms' sum to finish(row, column, vector). Rows and columns are whole tiles.
+template <class T, Int ROWS = TILE_ROWS, Int VECTORS = TILE_VECTORS, size_t TERMS, class Finish>
+INLINE void in_tiles(const Term (&terms)[TERMS], Int first_row, Int end_row, Int columns, Finish finish) {
 #define TILE _Pragma("GCC unroll 8") for (Int r = 0; r < ROWS; r++) \
              _Pragma("GCC unroll 4") for (Int v = 0; v < VECTORS; v++)
-    for (Int row = 0; row < rows; row += ROWS)
+    for (Int row = first_row; row < end_row; row += ROWS)
         for (Int column = 0; column < columns; column += VECTORS * LANES) {
             Floats tile[ROWS][VECTORS];
             TILE tile[r][v] = Floats{};
-            const float *a = left.words + row * left.row_stride, *b = right + column;
-            for (Int word = 0; word < words; word++, a += left.step, b += columns)
-                TILE tile[r][v] =
-                    Operand<T>::add_product(tile[r][v], repeated(a + r * left.row_stride), load(b + v * LANES));
+#pragma GCC unroll 2
+            for (size_t term = 0; term < TERMS; term++) {
+                const auto [left, right, words] = terms[term];
+                const float *a = left.words + row * left.row_stride, *b = right + column;
+                for (Int word = 0; word < words; word++, a += left.step, b += columns)
+                    TILE tile[r][v] = Operand<T>::add_product(
+                        tile[r][v], repeated(a + r * left.row_stride), load(b + v * LANES));
+            }
             TILE finish(row + r, column + v * LANES, tile[r][v]);
         }
 }
@@ -113,7 +130,7 @@ INLINE void in_tiles(Left left, const float* right, Int rows, Int columns, Int w
 // sums = left x right, or += with `add`.
 template <class T, class Sum>
 void multiply(Sum* sums, Left left, const float* right, Int rows, Int columns, Int words, bool add) {
-    in_tiles<T>(left, right, rows, columns, words, [&](Int row, Int column, Floats product) {
+    in_tiles<T>({Term{left, right, words}}, 0, rows, columns, [&](Int row, Int column, Floats product) {
         Sum* place = sums + row * columns + column;
         store(place, add ? load(place) + product : product);
     });

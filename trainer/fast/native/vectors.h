@@ -63,6 +63,30 @@ INLINE void store(Bf16* to, Floats values, Int count = LANES) {
     memcpy(to, &rounded, 2 * count);
 }
 
+// The lanes' numbers.
+INLINE Words lanes() {
+    Words numbers;
+#pragma GCC unroll 16
+    for (Int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// Mirrors a square of vectors at its diagonal, by riffling its two halves again and again.
+INLINE void mirror(Floats (&square)[LANES]) {
+    const Words low = lanes() / 2 + lanes() % 2 * LANES, high = low + LANES / 2;
+#pragma GCC unroll 4
+    for (Int turn = 1; turn < LANES; turn *= 2) {
+        Floats next[LANES];
+#pragma GCC unroll 8
+        for (Int row = 0; row < LANES / 2; row++) {
+            next[2 * row] = __builtin_shuffle(square[row], square[row + LANES / 2], low);
+            next[2 * row + 1] = __builtin_shuffle(square[row], square[row + LANES / 2], high);
+        }
+#pragma GCC unroll 16
+        for (Int row = 0; row < LANES; row++) square[row] = next[row];
+    }
+}
+
 // Calls work(index, count) for each vector of `size` values.
 template <class Work>
 INLINE void in_vectors(Int size, Work work) {
