@@ -87,7 +87,7 @@ class Footprint:
         length = self.row_tokens(longest) // (2 if self.settings.task == "dpo" else 1)
         parts, offloaded = self._states(layout)
         parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(layout, length))
-        parts["loss"] = self._loss(tokens)
+        parts["loss"] = self._loss(layout, tokens)
         saving = self.trained * (self.width if self.settings.method == "full" else 4)
         if self.on_gpu:
             parts["runtime"] = CUDA_ON_DEVICE
@@ -119,6 +119,11 @@ class Footprint:
     @cached_property
     def fast(self) -> bool:
         return not why_plain(self.settings, self.shape.family)
+
+    @property
+    def native(self) -> bool:
+        """The image has the compiler that the kernels need."""
+        return self.fast and not self.on_gpu
 
     @cached_property
     def completion_tokens(self) -> int:
@@ -207,12 +212,14 @@ class Footprint:
     def _activations(self, layout: Layout, tokens: int, length: int) -> float:
         """What the backward pass keeps."""
         shape, settings = self.shape, self.settings
-        layer = shape.kept * self.width
-        if self.width == 2:  # the norms work in fp32, and each adapter keeps its own cast of its input
+        layer = (shape.kept - shape.spared * self.native) * self.width
+        if self.width == 2 and self.fast and shape.family != "gpt2":  # whose layers aren't fused
+            layer += 4 * shape.hidden * (settings.method == "full")  # the norms' inputs are fp32
+        elif self.width == 2:  # the norms work in fp32, and each adapter keeps its own cast of its input
             adapters = 0 if settings.method == "full" else sum(inputs for inputs, _ in self._adapted)
             layer += 2 * (2 * shape.hidden + adapters)
         attention = settings.compute.attention
-        eager = attention == "eager" or (shape.capped_scores and attention == "auto")
+        eager = attention == "eager" or (shape.capped_scores and not (self.native and attention == "auto"))
         if eager or (shape.attention_dropout and not self.on_gpu):  # the scores are stored
             copies = 4 + self.width % 4 + self.width * (2 * shape.attention_dropout + shape.capped_scores)
             layer += shape.heads * length * copies
@@ -230,7 +237,10 @@ class Footprint:
         cached = next((o for name, _, o in shape.linears if name == "k_proj"), shape.hidden)
         return rows * length * (2 * cached * shape.layers + shape.kept / 2) * self.width
 
-    def _loss(self, tokens: int) -> float:
+    def _loss(self, layout: Layout, tokens: int) -> float:
+        if self.native and self.settings.task == "sft" and layout.sharding != "zero3":
+            held = tokens if self.settings.method == "full" else min(tokens, HEAD_TOKENS)
+            return held * self.shape.vocabulary * self.width
         tile = min(tokens, LOSS_TILE[0]) * min(self.shape.vocabulary, LOSS_TILE[1])
         return tile * (self.width if self.on_gpu else CPU_TILE_COPIES * 4)
 

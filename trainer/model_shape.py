@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 # The families that are built like Llama, each with the defaults in which it differs.
@@ -41,6 +41,8 @@ class ModelShape:
     """Of one layer: the name, the inputs and the outputs."""
     kept: int
     """How many values a layer keeps of each token for the backward pass, apart from attention scores."""
+    spared: int
+    """How many of those the fast path's kernels for a processor do without."""
     attention_dropout: bool
     capped_scores: bool
     """Only eager attention applies the cap."""
@@ -69,7 +71,8 @@ def like_llama(config: Mapping[str, Any]) -> ModelShape:
     # Before and after two norms; queries, keys, values and their result; gate, activation, up and product.
     kept = 4 * hidden + 4 * queries + 4 * inner
     tables = _size(config, "vocab_size") * (1 if config.get("tie_word_embeddings") else 2)
-    return _shape(config, _size(config, "num_hidden_layers"), hidden, heads, linears, kept, tables)
+    shape = _shape(config, _size(config, "num_hidden_layers"), hidden, heads, linears, kept, tables)
+    return replace(shape, spared=2 * (queries - keys) + inner * ("gate_proj" in linears))
 
 
 def _gpt2(config: Mapping[str, Any]) -> ModelShape:
@@ -107,6 +110,7 @@ def _shape(
         heads=heads,
         linears=tuple((name, *sizes) for name, sizes in linears.items()),
         kept=kept,
+        spared=0,
         attention_dropout=bool(config.get("attention_dropout")),
         capped_scores=bool(config.get("attn_logit_softcapping")),
     )

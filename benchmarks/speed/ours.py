@@ -14,7 +14,7 @@ WITHOUT = {
     "no-own-attention": ("trainer.hardware._packed_attention", lambda *_: "sdpa"),
     "no-own-head": ("trainer.tasks.sft.Sft.own_head", False),
     "no-fused-lora": ("trainer.fast.forward.fuse_adapters", lambda *_: None),
-    "no-own-products": ("trainer.fast.lora.beats_onednn", lambda _: False),
+    "no-own-products": ("trainer.fast.linear.beats_onednn", lambda _: False),
     "no-fused-layers": ("trainer.fast.forward.fuse_layers", lambda *_: None),
     "no-kept-memory": ("trainer.tasks.base.keep_freed_memory", lambda: None),
     "no-compiler": ("trainer.hardware._has_kernels", lambda: False),

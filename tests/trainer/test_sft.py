@@ -7,7 +7,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from tests.fixtures.training import chats, plain_loss, start, write_rows
+from tests.fixtures.training import assert_same_run, chats, plain_loss, start, write_rows
 from trainer import variables
 from trainer.data import prepare
 from trainer.recipe import Recipe
@@ -111,6 +111,19 @@ def test_tensorboard_gets_the_losses(run):
 
     events = EventAccumulator(str(run.folder / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(run.column("loss"))
+
+
+def test_without_a_compiler_the_run_is_the_same_and_says_that_it_is_slower(run, recipe, tmp_path):
+    other = start(tmp_path / "run", recipe, environment={"CXX": str(tmp_path / "absent")}).succeeded()
+    assert "ours need g++" in other.output
+    assert other.json("run.json")["attention"] == "sdpa"
+    assert_same_run(other, run)
+
+
+def test_an_argument_that_needs_padded_rows_takes_the_plain_path(recipe, tmp_path):
+    run = start(tmp_path / "run", recipe, trl={"neftune_noise_alpha": 5}).succeeded()
+    assert "plain path, which is slower: trl.neftune_noise_alpha" in run.output
+    assert not run.json("run.json")["fast_path"]
 
 
 def test_a_finished_run_is_left_alone(run, recipe):

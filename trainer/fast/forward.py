@@ -14,6 +14,7 @@ from trainer.data.encoding import IGNORED
 from trainer.fast.attention import keep_rows_apart
 from trainer.fast.head import Head
 from trainer.fast.layers import fuse_layers
+from trainer.fast.linear import take_over_trained_layers
 from trainer.fast.lora import fuse_adapters
 from trainer.fast.packing import Packed, pack
 from trainer.fast.precision import computed_in
@@ -32,6 +33,8 @@ def speed_up(model: Any, attention: str, native: bool, own_head: bool, multiple:
     keep_rows_apart(model, attention)
     fuse_adapters(model, native)
     fuse_layers(model, native)
+    if native:
+        take_over_trained_layers(model)
     trl_forward = model.forward
 
     @wraps(type(model).forward)  # `generate` reads the signature

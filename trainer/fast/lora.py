@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear
 
-from trainer.fast.native import beats_onednn, call
+from trainer.fast.linear import product, takes, whole_tiles
+from trainer.fast.native import call
 from trainer.fast.precision import computed_in
 
-# Our kernels for a processor take tokens and features in such multiples.
-TOKENS, FEATURES = 32, 64
-DEEPEST = 4096  # features summed over; more of them overflow the cache, and oneDNN is faster
 NARROW = 32  # above this rank, PyTorch's products are as fast
 
 
@@ -36,8 +34,7 @@ def _forward(layer: Any, native: bool, x: torch.Tensor) -> Any:
     dropped = layer.lora_dropout[name](rows)
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     scale = float(layer.scaling[name])
-    whole_tiles = not (len(rows) % TOKENS or base.in_features % FEATURES or base.out_features % FEATURES)
-    narrow = native and whole_tiles and len(down) <= NARROW and down.dtype == torch.float32
+    narrow = native and whole_tiles(rows, base.weight) and len(down) <= NARROW and down.dtype == torch.float32
     output = (_NarrowAdapted if narrow else _Adapted).apply(
         rows.contiguous(),
         None if dropped is rows else dropped.contiguous(),
@@ -94,13 +91,11 @@ class _NarrowAdapted(torch.autograd.Function):
         adapted, narrow = x if dropped is None else dropped, x.new_empty(len(x), NARROW)
         ctx.sizes, ctx.has_dropout = (*x.shape, *up.shape, scale, x.dtype), dropped is not None
         ctx.save_for_backward(adapted, down, up, narrow, weight)
-        if bias is None and _own_product(x, weight):
-            output = x.new_empty(len(x), len(up))
+        if bias is None and takes(x, weight):
             call("adapt", adapted, down, up, narrow, None, *ctx.sizes)
-            call("frozen", x, weight, narrow, up, output, *x.shape, *up.shape, True, x.dtype)
-        else:
-            output = torch.nn.functional.linear(x, weight, bias)
-            call("adapt", adapted, down, up, narrow, output, *ctx.sizes)
+            return product(x, weight, True, narrow, up)
+        output = torch.nn.functional.linear(x, weight, bias)
+        call("adapt", adapted, down, up, narrow, output, *ctx.sizes)
         return output
 
     @staticmethod
@@ -108,29 +103,11 @@ class _NarrowAdapted(torch.autograd.Function):
         adapted, down, up, narrow, weight = ctx.saved_tensors
         d_output, d_narrow = d_output.contiguous(), torch.empty_like(narrow)
         d_adapter = torch.zeros_like(down), torch.zeros_like(up)
-        own = ctx.needs_input_grad[0] and _own_product(d_output, weight)
+        own = ctx.needs_input_grad[0] and takes(d_output, weight)
         d_x = d_output @ weight.to(d_output.dtype) if ctx.needs_input_grad[0] and not own else None
         d_dropped = torch.zeros_like(adapted) if ctx.needs_input_grad[1] else None
         d_adapted = d_dropped if ctx.has_dropout else d_x
         call("adapt_back", adapted, down, up, narrow, d_output, d_narrow, d_adapted, *d_adapter, *ctx.sizes)
         if own:
-            d_x, rank = torch.empty_like(adapted), 0 if ctx.has_dropout else len(down)
-            call(
-                "frozen",
-                d_output,
-                weight,
-                d_narrow,
-                down,
-                d_x,
-                len(d_x),
-                *weight.shape,
-                rank,
-                False,
-                d_x.dtype,
-            )
+            d_x = product(d_output, weight, False, d_narrow, None if ctx.has_dropout else down)
         return d_x, d_dropped, None, None, *d_adapter, None
-
-
-def _own_product(left: torch.Tensor, weight: torch.Tensor) -> bool:
-    fits = left.shape[1] <= DEEPEST and weight.dtype == left.dtype and weight.is_contiguous()
-    return fits and beats_onednn(left.dtype)

@@ -1,16 +1,20 @@
 """The fast path against plain transformers and PEFT, in one process."""
 
+from functools import cache, partial
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head
 
-from trainer.fast import head, lora
+from trainer.fast import head, linear, native
 from trainer.fast.forward import speed_up
 from trainer.fast.support import FAMILIES
 from trainer.model import load_base
 from trainer.origin import find_origin
+
+pytestmark = pytest.mark.slow
 
 VOCABULARY = 97
 WINDOW = {"sliding_window": 21}
@@ -50,8 +54,8 @@ def small_pieces(monkeypatch):
 
 @pytest.fixture(params=["oneDNN's", "ours"])
 def products(request, monkeypatch):
-    """Whose kernel multiplies by frozen weights. Runs take ours only in bf16, on some processors."""
-    monkeypatch.setattr(lora, "beats_onednn", lambda _: request.param == "ours")
+    """Whose kernel multiplies by the weights. Runs take ours only in bf16, on some processors."""
+    monkeypatch.setattr(linear, "beats_onednn", lambda _: request.param == "ours")
 
 
 def build(family, method, fast=None, device="cpu", dropout=0.0, rank=4, **settings):
@@ -72,6 +76,8 @@ def build(family, method, fast=None, device="cpu", dropout=0.0, rank=4, **settin
         model = get_peft_model(model, adapter)
     for parameter in model.parameters():  # norms, biases and adapters start at values that hide mistakes
         parameter.data.add_(torch.randn_like(parameter) * 0.15 * 32 / config.hidden_size)
+    if fast == "native" and (missing := native.why_missing()):
+        pytest.skip(missing)
     if fast:
         speed_up(model, fast, native=fast == "native", own_head=fast == "native")
     return model.to(device).train()
@@ -144,6 +150,7 @@ def test_so_do_those_of_layers_that_fill_the_kernels_tiles(rank, heads, products
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_none_of_the_plain_steps_is_left_in_a_model_as_the_trainer_loads_it(family, tmp_path):
     build(family, "full", **WHOLE_TILES).save_pretrained(tmp_path)
+    build(family, "full", "native")  # skips without a compiler
     model = load_base(find_origin(str(tmp_path), trust_remote_code=False), trust_remote_code=False)
     model = get_peft_model(model, LoraConfig(target_modules="all-linear"))
     speed_up(model, "native", native=True, own_head=True)
@@ -168,6 +175,39 @@ def test_an_adapters_dropout_draws_what_pefts_does(sizes, products):
         model = build("llama", "lora", fast, dropout=0.3, **sizes)
         found.append(gradients(model, plain_scores(model, inputs)["log_probs"]))
     torch.testing.assert_close(*found, atol=2e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 40])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_any_number_of_threads_gives_the_same(threads, method, products, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    plain, fast = (build("mistral", method, kernel, **WHOLE_TILES) for kernel in (None, "native"))
+    torch.set_num_threads(threads)
+    assert_same(plain, fast, batch())
+
+
+def test_the_kernels_work_without_this_processors_instructions(monkeypatch):
+    monkeypatch.setattr(native, "FLAGS", tuple(flag for flag in native.FLAGS if flag != "-march=native"))
+    monkeypatch.setattr(native, "_library", cache(native._library.__wrapped__))
+    monkeypatch.setattr(linear, "beats_onednn", lambda dtype: dtype == torch.float32)
+    for method in "lora", "full":
+        models = (build("gemma2", method, kernel, **WHOLE_TILES) for kernel in (None, "native"))
+        assert_same(*models, batch())
+        test_bf16_is_no_further_from_fp32_than_on_the_plain_path("cpu", "native", method)
+
+
+def test_a_weight_that_is_not_a_number_reaches_the_loss():
+    for name, _ in build("llama", "full").named_parameters():
+        model = build("llama", "full", "native")
+        model.get_parameter(name).data[-1] = torch.nan
+        with torch.autocast("cpu", torch.bfloat16):
+            assert model(**batch(), fused_lm_head=True).loss.isnan(), name
+
+
+def test_a_trained_layers_gradient_is_summed_over_many_tokens(products):
+    plain, fast = (build("llama", "full", kernel, **WHOLE_TILES) for kernel in (None, "native"))
+    ids = torch.randint(VOCABULARY, (4, 300), generator=torch.Generator().manual_seed(2))
+    assert_same(plain, fast, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
 
 
 def test_recomputing_gives_the_same():

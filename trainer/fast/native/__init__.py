@@ -35,8 +35,8 @@ def call(kernel: str, *arguments: torch.Tensor | torch.dtype | float | None) -> 
 
 @cache
 def beats_onednn(dtype: torch.dtype) -> bool:
-    """At a frozen layer's product."""
-    return dtype == torch.bfloat16 and bool(_library().frozen_is_faster())
+    """At a linear layer's products."""
+    return dtype == torch.bfloat16 and bool(_library().linear_is_faster())
 
 
 def _argument(value: torch.Tensor | torch.dtype | float | None) -> object:

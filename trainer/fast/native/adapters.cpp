@@ -41,12 +41,9 @@ struct Adapter {
     // sums += the transpose of narrow x wide
     void add_outer(float* sums, const Matrix<T>& narrow, const T* wide, Matrix<T>& spare) const {
         for (Int row = 0; row < TOKENS; row += PER_WORD)
-            for (Int column = 0; column < spare.width; column += LANES) {
-                Floats values[PER_WORD];
-                for (Int next = 0; next < PER_WORD; next++)
-                    values[next] = load(wide + (row + next) * spare.width + column);
-                spare.set_down(row, column, values);
-            }
+            for (Int column = 0; column < spare.width; column += LANES)
+                store(spare.down + row / PER_WORD * spare.width + column,
+                      Operand<T>::interleaved(wide + row * spare.width + column, spare.width));
         multiply<T>(sums, {narrow.down, 1, rank}, spare.down, rank, spare.width, TOKENS / PER_WORD, true);
     }
 };

@@ -17,6 +17,7 @@ struct Operand {
     static constexpr Int PER_WORD = 1;
     static INLINE Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
     static INLINE Floats interleave(const Floats* rows) { return rows[0]; }
+    static INLINE Floats interleaved(const T* first, Int) { return load(first); }
 };
 
 #ifdef __AVX512BF16__
@@ -30,6 +31,9 @@ struct Operand<Bf16> {
     static INLINE Floats interleave(const Floats* rows) {
         const Words order = lanes() * 0x10001 + (16 << 16);
         return (Floats)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(rows[1], rows[0]));
+    }
+    static INLINE Floats interleaved(const Bf16* first, Int stride) {
+        return (Floats)((Words)load(first) >> 16 | (Words)load(first + stride));
     }
 };
 #endif
