@@ -1,6 +1,8 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# A file's tests share their fixtures, so they stay in one worker.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test quick lint conformance frameworks install-test gpu-test install lock
 
@@ -11,7 +13,7 @@ demo: install
 	$(BIN)/tunestack run demo
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 # The tests that start no Terraform, API server or training.
 quick: $(INSTALLED)
@@ -25,7 +27,7 @@ lint: $(INSTALLED)
 
 # Against the operators' upstream CRDs: from the folder TUNESTACK_MIRROR, or else downloaded.
 conformance: $(INSTALLED)
-	$(BIN)/pytest -m conformance
+	$(PYTEST) -m conformance
 
 # JAX, MLX and torchtune, each in a Python environment of its own.
 frameworks: $(INSTALLED)

@@ -19,6 +19,7 @@ os.environ.update(
     GOOGLE_OAUTH_ACCESS_TOKEN="dummy",
     HF_HUB_DISABLE_TELEMETRY="1",
     NO_GCE_CHECK="true",
+    OMP_WAIT_POLICY="passive",  # two workers share the cores, and spinning threads would take them
 )
 
 

@@ -35,7 +35,8 @@ def _forward(layer: Any, native: bool, x: torch.Tensor) -> Any:
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     scale = float(layer.scaling[name])
     narrow = native and whole_tiles(rows, base.weight) and len(down) <= NARROW and down.dtype == torch.float32
-    output = (_NarrowAdapted if narrow else _Adapted).apply(
+    step: Any = _NarrowAdapted if narrow else _Adapted
+    output = step.apply(
         rows.contiguous(),
         None if dropped is rows else dropped.contiguous(),
         base.weight,

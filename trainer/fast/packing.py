@@ -85,7 +85,7 @@ def pack(
 def _needed(mask: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The columns of a row's tokens, up to the last that predicts a label. There is at least one."""
     real = np.flatnonzero(mask[:-1])
-    return real[real <= np.flatnonzero(wanted).max(initial=real[0])]
+    return np.extract(real <= np.flatnonzero(wanted).max(initial=real[0]), real)
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
