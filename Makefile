@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # A file's tests share their fixtures, so they stay in one worker.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test quick lint conformance frameworks install-test gpu-test install lock
+.PHONY: demo test quick lint conformance frameworks install-test gpu-test benchmark install lock
 
 # A real Terraform plan of the example environment, then a real fine-tune on this machine.
 demo: install
@@ -39,6 +39,10 @@ install-test: $(INSTALLED)
 
 gpu-test: $(INSTALLED)
 	$(BIN)/pytest -m gpu
+
+# Against stock TRL, on a GPU if there is one.
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed
 
 install: $(INSTALLED)
 	@$(BIN)/python -m stacks.toolchain

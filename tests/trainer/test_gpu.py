@@ -5,15 +5,19 @@ import shutil
 import pytest
 import torch
 
+from tests.fixtures.families import family_tokenizer
+from tests.fixtures.models import save_model
 from tests.fixtures.training import assert_same_run, chats, start, write_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 @pytest.fixture(scope="module")
-def recipe(quick_model, tmp_path_factory):
+def recipe(tmp_path_factory):
+    """Nothing in it is downloaded."""
+    model = save_model(tmp_path_factory.mktemp("model"), family_tokenizer("qwen"), "llama", hidden_size=64)
     return {
-        "model": str(quick_model),
+        "model": str(model),
         "method": "full",
         "data": {
             "train": write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", chats(14)),

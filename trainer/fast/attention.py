@@ -41,18 +41,14 @@ def _attend(
 ) -> Any:
     if packed is None:
         return own(module, *tensors, **options)
-    query, key, value = (
-        tensor.squeeze(0).transpose(0, 1).to(computed_in(tensors[2])) for tensor in tensors[:3]
-    )
-    sizes, window = [span.end - span.start for span in packed.spans], options.get("sliding_window") or 0
-    scoring = Scoring(
-        window * (window < max(sizes)), float(options["scaling"]), float(options.get("softcap") or 0)
-    )
-    dropout = options.get("dropout", 0.0)
+    dtype = computed_in(tensors[2])
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in tensors[:3])
+    sizes = [span.end - span.start for span in packed.spans]
+    window, cap, dropout = (options.get(name) or 0 for name in ("sliding_window", "softcap", "dropout"))
+    scoring = Scoring(window if window < max(sizes) else 0, float(options["scaling"]), float(cap))
     if kernel == "native" and not dropout:
-        return _Native.apply(query.contiguous(), key.contiguous(), value.contiguous(), packed, scoring)[
-            None
-        ], None
+        output = _Native.apply(query.contiguous(), key.contiguous(), value.contiguous(), packed, scoring)
+        return output[None], None
     query, key, value = (tensor.index_select(0, packed.token_of_slot) for tensor in (query, key, value))
     if kernel == "flash" and not (dropout or scoring.cap):
         output = _all_at_once(query, key, value, packed.spans, scoring)

@@ -67,10 +67,8 @@ def _inputs(packed: Packed) -> dict[str, Any]:
 def _own_scores(model: Any, packed: Packed) -> dict[str, torch.Tensor]:
     hidden = model.base_model(**_inputs(packed)).last_hidden_state[0].index_select(0, packed.predictors)
     hidden = (hidden / getattr(model.config, "logits_scaling", 1)).to(computed_in(hidden))
-    cap, weight = (
-        float(getattr(model.config, "final_logit_softcapping", None) or 0),
-        model.get_output_embeddings().weight,
-    )
+    cap = float(getattr(model.config, "final_logit_softcapping", None) or 0)
+    weight = model.get_output_embeddings().weight
     scores = Head.apply(hidden, weight, packed.targets, cap, torch.is_grad_enabled())
     return dict(zip(("log_probs", "entropy", "is_top1"), scores, strict=True))
 
@@ -87,6 +85,5 @@ def _trl_scores(model: Any, trl_forward: Any, packed: Packed) -> dict[str, torch
 
 
 def _unpack(values: torch.Tensor, packed: Packed, shape: torch.Size) -> torch.Tensor:
-    return (
-        values.new_zeros(shape.numel()).index_copy(0, packed.places, values[: len(packed.places)]).view(shape)
-    )
+    placed = values.new_zeros(shape.numel()).index_copy(0, packed.places, values[: len(packed.places)])
+    return placed.view(shape)

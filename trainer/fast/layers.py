@@ -19,7 +19,7 @@ ACTIVATIONS = {"SiLUActivation": (1.0, 0.0), "SiLU": (1.0, 0.0), "GELUTanh": _GE
 
 
 def fuse_layers(model: torch.nn.Module, native: bool) -> None:
-    """Without the `native` kernels, only a GPU's norms have a fused step: PyTorch's own."""
+    """Without the `native` kernels, only the norms are replaced, by PyTorch's own."""
     layer: Any
     for layer in model.modules():
         kind = type(layer).__name__
@@ -36,8 +36,6 @@ def fuse_layers(model: torch.nn.Module, native: bool) -> None:
 
 
 def _norm(layer: Any, native: bool, x: torch.Tensor) -> Any:
-    if x.is_cpu and not native:
-        return type(layer).forward(layer, x)
     if type(layer).__name__.startswith("Gemma"):  # whose weights are offsets from 1
         weight, epsilon = 1 + layer.weight.float(), layer.eps
     else:

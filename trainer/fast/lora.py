@@ -15,7 +15,7 @@ from trainer.fast.linear import product, takes, whole_tiles
 from trainer.fast.native import call
 from trainer.fast.precision import computed_in
 
-NARROW = 32  # above this rank, PyTorch's products are as fast
+NARROW = 32  # the greatest rank that our kernel takes, as in native/products.h
 
 
 def fuse_adapters(model: torch.nn.Module, native: bool) -> None:

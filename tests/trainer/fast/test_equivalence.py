@@ -8,8 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head
 
-from trainer.fast import head, linear, native
-from trainer.fast.forward import speed_up
+from trainer.fast import attention, head, linear, native
+from trainer.fast.forward import ROW_MULTIPLE, speed_up
+from trainer.fast.packing import Span
 from trainer.fast.support import FAMILIES
 from trainer.model import load_base
 from trainer.origin import find_origin
@@ -37,6 +38,8 @@ SETTINGS = {
     "smollm3": {"no_rope_layer_interval": 2},
 }
 WHOLE_TILES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
+LLAMA_8B_LAYERS = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+LLAMA_8B_LAYERS |= {"num_key_value_heads": 8, "vocab_size": 128256}
 DEVICES = [
     "cpu",
     pytest.param(
@@ -136,7 +139,8 @@ def test_loss_and_gradients_equal_the_plain_paths(family, method, device):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "qwen2", "gpt2"])
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
-def test_so_do_those_of_the_attention_and_head_that_a_gpu_takes(family, kernel):
+def test_so_do_those_of_the_attention_and_head_that_a_gpu_takes(family, kernel, monkeypatch):
+    monkeypatch.setitem(ROW_MULTIPLE, "cpu", ROW_MULTIPLE["cuda"])
     assert_same(build(family, "full"), build(family, "full", kernel), batch())
 
 
@@ -193,7 +197,7 @@ def test_the_kernels_work_without_this_processors_instructions(monkeypatch):
     for method in "lora", "full":
         models = (build("gemma2", method, kernel, **WHOLE_TILES) for kernel in (None, "native"))
         assert_same(*models, batch())
-        test_bf16_is_no_further_from_fp32_than_on_the_plain_path("cpu", "native", method)
+        test_bf16_is_no_further_from_fp32_than_on_the_plain_path("cpu", "native", WHOLE_TILES, method)
 
 
 def test_a_weight_that_is_not_a_number_reaches_the_loss():
@@ -208,6 +212,13 @@ def test_a_trained_layers_gradient_is_summed_over_many_tokens(products):
     plain, fast = (build("llama", "full", kernel, **WHOLE_TILES) for kernel in (None, "native"))
     ids = torch.randint(VOCABULARY, (4, 300), generator=torch.Generator().manual_seed(2))
     assert_same(plain, fast, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
+
+
+def test_pytorch_takes_the_call_of_its_variable_length_kernel():
+    """Only shapes are worked out: the kernel itself needs a GPU."""
+    query, key = (torch.empty(9, heads, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    spans, scoring = [Span(0, 4, 0), Span(4, 9, 0)], attention.Scoring(window=3, scale=0.5, cap=0)
+    assert attention._all_at_once(query, key, key, spans, scoring).shape == query.shape
 
 
 def test_recomputing_gives_the_same():
@@ -235,12 +246,16 @@ def test_a_batch_without_a_label_has_no_gradient():
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(
-    ("device", "kernel"),
-    [("cpu", "native"), *(pytest.param("cuda", name, marks=DEVICES[1].marks) for name in ("sdpa", "flash"))],
+    ("device", "kernel", "sizes"),
+    [
+        ("cpu", "native", WHOLE_TILES),
+        ("cpu", "sdpa", WHOLE_TILES),
+        *(pytest.param("cuda", name, LLAMA_8B_LAYERS, marks=DEVICES[1].marks) for name in ("sdpa", "flash")),
+    ],
 )
-def test_bf16_is_no_further_from_fp32_than_on_the_plain_path(device, kernel, method):
+def test_bf16_is_no_further_from_fp32_than_on_the_plain_path(device, kernel, sizes, method):
     def flat(fast, bf16):
-        model, inputs = build("qwen2", method, fast, device=device, **WHOLE_TILES), batch(device)
+        model, inputs = build("mistral", method, fast, device=device, **sizes), batch(device)
         for parameter in model.parameters():
             if bf16 and not parameter.requires_grad:
                 parameter.data = parameter.data.bfloat16()

@@ -10,7 +10,9 @@
 constexpr Int KEYS = 64;  // at a time
 constexpr float UNSEEN = -1e30f;
 
-struct Span { Int start, end, shared; };
+struct Span {
+    Int start, end, shared;
+};
 
 struct Task {
     const Span* spans;
@@ -19,7 +21,9 @@ struct Task {
     float scale, cap;
 };
 
-struct Block { Int span, key_head, first, count, first_key, end_key; };
+struct Block {
+    Int span, key_head, first, count, first_key, end_key;
+};
 
 // The blocks in order, cut into parts of equal work.
 static std::vector<std::vector<Block>> share_out(const Task& task, Int parts) {
@@ -81,12 +85,14 @@ struct Worker {
     std::unique_ptr<Matrix<T>> keys_of(const T* tensor) const {
         const Int rows = round_up(length(), TILE_ROWS);
         auto matrix = std::make_unique<Matrix<T>>(rows, width);
-        matrix->gather(rows, length(), task.size, [&](Int row) { return tensor + key_place(row) * task.size; });
+        matrix->gather(rows, length(), task.size,
+                       [&](Int row) { return tensor + key_place(row) * task.size; });
         return matrix;
     }
 
     void take_columns(const T* tensor, Matrix<T>& matrix, float* columns) const {
-        matrix.gather(COLUMNS, block.count, task.size, [&](Int row) { return tensor + place[row] * task.size; });
+        matrix.gather(COLUMNS, block.count, task.size,
+                      [&](Int row) { return tensor + place[row] * task.size; });
         matrix.transpose(columns, COLUMNS, depth / PER_WORD);
     }
 
@@ -99,7 +105,8 @@ struct Worker {
     // Adds the keys or values to each column of `sums`, in these amounts.
     void mix(const Matrix<T>& rows, Int key, Int count, const Matrix<T>& amounts) const {
         const Left left{rows.down + key / PER_WORD * width, 1, width};
-        multiply<T, float>(sums, left, amounts.down, depth, COLUMNS, count / PER_WORD, key != block.first_key);
+        multiply<T, float>(sums, left, amounts.down, depth, COLUMNS, count / PER_WORD,
+                           key != block.first_key);
     }
 
     INLINE Floats score(Int row, Int column) const {
@@ -115,7 +122,8 @@ struct Worker {
         for (Int column = 0; column < block.count; column += LANES)
             in_vectors(task.size, EACH(i, n) {
                 Floats square[LANES] = {};
-                for (Int r = 0; r < n; r++) square[r] = load(sums + (i + r) * COLUMNS + column) * load(factors + column);
+                for (Int r = 0; r < n; r++)
+                    square[r] = load(sums + (i + r) * COLUMNS + column) * load(factors + column);
                 mirror(square);
                 for (Int c = 0; c < std::min(LANES, block.count - column); c++)
                     store(tensor + place[column + c] * task.size + i, square[c], n);
@@ -137,7 +145,8 @@ void attend(const Task& task, const std::vector<Block>& blocks, const T* query, 
             for (Int column = 0; column < COLUMNS; column += LANES) {
                 Floats top = load(tops + column), position = load(work.positions + column), seen[KEYS];
                 for (Int row = 0; row < count; row++)
-                    top = larger(top, seen[row] = work.if_seen(work.score(row, column), first + row, position));
+                    top =
+                        larger(top, seen[row] = work.if_seen(work.score(row, column), first + row, position));
                 const Floats fade = exponential<T>(load(tops + column) - top);
                 Floats total = load(totals + column) * fade;
                 for (Int row = 0; row < count; row += work.PER_WORD) {
@@ -162,7 +171,10 @@ void attend(const Task& task, const std::vector<Block>& blocks, const T* query, 
 }
 
 // One thread's part of the gradients of a row's keys and values.
-struct KeyGradients { Block block; Buffer keys, values; };
+struct KeyGradients {
+    Block block;
+    Buffer keys, values;
+};
 
 template <class T>
 std::vector<KeyGradients> attend_back(const Task& task, const std::vector<Block>& blocks, const T* query,
@@ -199,7 +211,8 @@ std::vector<KeyGradients> attend_back(const Task& task, const std::vector<Block>
                     for (Int next = 0; next < work.PER_WORD; next++) {
                         const Floats score = work.score(row + next, column);
                         const Floats d_weight = load(d_weights + (row + next) * COLUMNS + column);
-                        weights[next] = exponential<T>(work.if_seen(score, first + row + next, position) - log);
+                        weights[next] =
+                            exponential<T>(work.if_seen(score, first + row + next, position) - log);
                         slopes[next] = times_slope(weights[next] * (d_weight - mean), score, task.cap);
                     }
                     work.weights.set(row, column, weights);
@@ -235,25 +248,29 @@ extern "C" {
 void attend(void* query, void* key, void* value, void* output, float* log_totals, Span* spans,
             Int* token_of_slot, Int span_count, Int heads, Int key_heads, Int size, Int window, double scale,
             double cap, Int bf16, Int threads) {
-    const Task task{spans, token_of_slot, span_count, heads, key_heads, size, window, float(scale), float(cap)};
+    const Task task{spans, token_of_slot, span_count,   heads,     key_heads,
+                    size,  window,        float(scale), float(cap)};
     const auto shares = share_out(task, threads);
 #pragma omp parallel for num_threads(threads)
     for (Int part = 0; part < threads; part++) {
-        TYPED(T, bf16, attend(task, shares[part], (T*)query, (T*)key, (T*)value, (T*)output, log_totals))
+        TYPED(T, bf16, attend(task, shares[part], (T*)query, (T*)key, (T*)value, (T*)output, log_totals));
     }
 }
 
 // Adds to d_key and d_value, in an order that doesn't depend on timing.
 void attend_back(void* query, void* key, void* value, void* output, float* log_totals, void* d_output,
                  void* d_query, float* d_key, float* d_value, Span* spans, Int* token_of_slot, Int span_count,
-                 Int heads, Int key_heads, Int size, Int window, double scale, double cap, Int bf16, Int threads) {
-    const Task task{spans, token_of_slot, span_count, heads, key_heads, size, window, float(scale), float(cap)};
+                 Int heads, Int key_heads, Int size, Int window, double scale, double cap, Int bf16,
+                 Int threads) {
+    const Task task{spans, token_of_slot, span_count,   heads,     key_heads,
+                    size,  window,        float(scale), float(cap)};
     const auto shares = share_out(task, threads);
 #pragma omp parallel for ordered num_threads(threads)
     for (Int part = 0; part < threads; part++) {
         std::vector<KeyGradients> found;
-        TYPED(T, bf16, found = attend_back(task, shares[part], (T*)query, (T*)key, (T*)value, (T*)output,
-                                           log_totals, (T*)d_output, (T*)d_query))
+        TYPED(T, bf16,
+              found = attend_back(task, shares[part], (T*)query, (T*)key, (T*)value, (T*)output, log_totals,
+                                  (T*)d_output, (T*)d_query));
 #pragma omp ordered
         for (const KeyGradients& gradients : found) add_up(task, gradients, d_key, d_value);
     }

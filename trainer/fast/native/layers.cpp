@@ -44,7 +44,8 @@ void norm_back(const In* x, const float* weight, const Out* d_output, const floa
 
 // The activation is x * sigmoid(linear * x + cubic * x^3): SiLU, or GELU in its tanh form.
 template <class T>
-void gated(const T* gate, const T* up, T* output, Int rows, Int size, float linear, float cubic, Int threads) {
+void gated(const T* gate, const T* up, T* output, Int rows, Int size, float linear, float cubic,
+           Int threads) {
 #pragma omp parallel for num_threads(threads)
     for (Int at = 0; at < rows * size; at += size)
         in_vectors(size, EACH(i, n) {
@@ -83,8 +84,8 @@ void rotate(const T* x, const float* cos, const float* sin, T* output, Int token
     }
 }
 
-// With each row's largest logit at 0, `figures` gets the target's logit, the sum of exponentials, and that sum
-// weighted by logit. The logits are replaced by the loss's slopes, times that sum.
+// With each row's largest logit at 0, `figures` gets the target's logit, the sum of exponentials, and that
+// sum weighted by logit. The logits are replaced by the loss's slopes, times that sum.
 template <class T>
 void score(T* logits, const Int* targets, float* figures, Int rows, Int size, float cap, Int threads) {
 #pragma omp parallel for num_threads(threads)
@@ -112,33 +113,37 @@ extern "C" {
 
 void norm(void* x, float* weight, void* output, float* factors, Int rows, Int size, double epsilon,
           Int bf16_in, Int bf16_out, Int threads) {
-    TYPED(In, bf16_in, TYPED(Out, bf16_out,
-        norm((In*)x, weight, (Out*)output, factors, rows, size, epsilon, threads)))
+    TYPED(In, bf16_in,
+          TYPED(Out, bf16_out, norm((In*)x, weight, (Out*)output, factors, rows, size, epsilon, threads)));
 }
 
 void norm_back(void* x, float* weight, void* d_output, float* factors, void* d_x, float* d_weights, Int rows,
                Int size, Int bf16_in, Int bf16_out, Int threads) {
-    TYPED(In, bf16_in, TYPED(Out, bf16_out,
-        norm_back((In*)x, weight, (Out*)d_output, factors, (In*)d_x, d_weights, rows, size, threads)))
+    TYPED(
+        In, bf16_in,
+        TYPED(Out, bf16_out,
+              norm_back((In*)x, weight, (Out*)d_output, factors, (In*)d_x, d_weights, rows, size, threads)));
 }
 
 void gated(void* gate, void* up, void* output, Int rows, Int size, double linear, double cubic, Int bf16,
            Int threads) {
-    TYPED(T, bf16, gated((T*)gate, (T*)up, (T*)output, rows, size, linear, cubic, threads))
+    TYPED(T, bf16, gated((T*)gate, (T*)up, (T*)output, rows, size, linear, cubic, threads));
 }
 
 void gated_back(void* gate, void* up, void* d_output, void* d_gate, void* d_up, Int rows, Int size,
                 double linear, double cubic, Int bf16, Int threads) {
-    TYPED(T, bf16,
-        gated_back((T*)gate, (T*)up, (T*)d_output, (T*)d_gate, (T*)d_up, rows, size, linear, cubic, threads))
+    TYPED(
+        T, bf16,
+        gated_back((T*)gate, (T*)up, (T*)d_output, (T*)d_gate, (T*)d_up, rows, size, linear, cubic, threads));
 }
 
 void rotate(void* x, float* cos, float* sin, void* output, Int tokens, Int heads, Int size, double direction,
             Int bf16, Int threads) {
-    TYPED(T, bf16, rotate((T*)x, cos, sin, (T*)output, tokens, heads, size, direction, threads))
+    TYPED(T, bf16, rotate((T*)x, cos, sin, (T*)output, tokens, heads, size, direction, threads));
 }
 
-void score(void* logits, Int* targets, float* figures, Int rows, Int size, double cap, Int bf16, Int threads) {
-    TYPED(T, bf16, score((T*)logits, targets, figures, rows, size, cap, threads))
+void score(void* logits, Int* targets, float* figures, Int rows, Int size, double cap, Int bf16,
+           Int threads) {
+    TYPED(T, bf16, score((T*)logits, targets, figures, rows, size, cap, threads));
 }
 }

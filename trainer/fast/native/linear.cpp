@@ -22,21 +22,28 @@ struct Panel {
 };
 
 template <class T, class Weight>
-void linear(const T* x, const Weight* weight, const T* narrow, const float* adapter, T* output, Int tokens, Int depth,
-            Int columns, Int rank, bool transposed, Int threads) {
+void linear(const T* x, const Weight* weight, const T* narrow, const float* adapter, T* output, Int tokens,
+            Int depth, Int columns, Int rank, bool transposed, Int threads) {
     constexpr Int PER_WORD = Operand<T>::PER_WORD;
-    const Int pairs = columns / COLUMNS * tokens / 2;  // of tokens, in each panel: the threads share these out
+    // The threads share out all panels' pairs of tokens.
+    const Int pairs = columns / COLUMNS * tokens / 2;
 #pragma omp parallel for num_threads(threads)
     for (Int part = 0; part < threads; part++) {
-        Panel<T> wide{.depth = depth, .transposed = transposed}, thin{.depth = rank, .transposed = transposed};
+        Panel<T> wide{.depth = depth, .transposed = transposed};
+        Panel<T> thin{.depth = rank, .transposed = transposed};
         const Int stop = pairs * (part + 1) / threads * 2;
         for (Int at = pairs * part / threads * 2; at < stop; at = (at / tokens + 1) * tokens) {
-            const Int column = at / tokens * COLUMNS, first = at % tokens, end = std::min(tokens, first + stop - at);
+            const Int column = at / tokens * COLUMNS, first = at % tokens;
+            const Int end = std::min(tokens, first + stop - at);
             const Term terms[] = {
                 {{(const float*)x, depth / PER_WORD, 1}, wide.take(weight, columns, column), wide.words},
-                {{(const float*)narrow, NARROW / PER_WORD, 1}, thin.take(adapter, columns, column), thin.words},
+                {{(const float*)narrow, NARROW / PER_WORD, 1},
+                 thin.take(adapter, columns, column),
+                 thin.words},
             };
-            auto finish = [&](Int row, Int at, Floats sum) { store(output + row * columns + column + at, sum); };
+            auto finish = [&](Int row, Int at, Floats sum) {
+                store(output + row * columns + column + at, sum);
+            };
             const Int middle = end - (end - first) % TALL;
             in_tiles<T, TALL>(terms, first, middle, COLUMNS, finish);
             in_tiles<T, 2>(terms, middle, end, COLUMNS, finish);
@@ -48,7 +55,8 @@ void linear(const T* x, const Weight* weight, const T* narrow, const float* adap
 template <class T>
 void outer(const T* left, const T* right, float* sums, Int tokens, Int rows, Int columns, Int threads) {
     constexpr Int SPAN = 1024;  // tokens at a time, so that two panels stay in the cache
-    const Int across = columns / COLUMNS, pairs = rows / COLUMNS * across, stride = SPAN / Operand<T>::PER_WORD * COLUMNS;
+    const Int across = columns / COLUMNS, pairs = rows / COLUMNS * across;
+    const Int stride = SPAN / Operand<T>::PER_WORD * COLUMNS;
     const std::unique_ptr<Floats[]> space(new Floats[(rows + columns) / COLUMNS * stride / LANES]);
     float* panels = (float*)space.get();  // right's, and then left's
 #pragma omp parallel num_threads(threads)
@@ -57,7 +65,8 @@ void outer(const T* left, const T* right, float* sums, Int tokens, Int rows, Int
 #pragma omp for
         for (Int word = 0; word < words; word++)
             for (Int column = 0; column < columns + rows; column += LANES) {
-                const Int width = column < columns ? columns : rows, token = first + word * Operand<T>::PER_WORD;
+                const Int width = column < columns ? columns : rows;
+                const Int token = first + word * Operand<T>::PER_WORD;
                 const T* from = (column < columns ? right + column : left + column - columns) + token * width;
                 float* to = panels + column / COLUMNS * stride + word * COLUMNS + column % COLUMNS;
                 store(to, Operand<T>::interleaved(from, width));
@@ -65,7 +74,8 @@ void outer(const T* left, const T* right, float* sums, Int tokens, Int rows, Int
 #pragma omp for
         for (Int pair = 0; pair < pairs; pair++) {
             const Int row = pair / across, column = pair % across;
-            const Term terms[] = {{{panels + (across + row) * stride, 1, COLUMNS}, panels + column * stride, words}};
+            const Term terms[] = {
+                {{panels + (across + row) * stride, 1, COLUMNS}, panels + column * stride, words}};
             auto finish = [&](Int r, Int c, Floats sum) {
                 float* place = sums + (row * COLUMNS + r) * columns + column * COLUMNS + c;
                 store(place, first ? load(place) + sum : sum);
@@ -80,14 +90,16 @@ void outer(const T* left, const T* right, float* sums, Int tokens, Int rows, Int
 extern "C" {
 
 // output = x x weight + narrow x adapter, or with the transposes of both weights. A rank of 0 is no adapter.
-void linear(void* x, void* weight, void* narrow, float* adapter, void* output, Int tokens, Int depth, Int columns,
-            Int rank, Int transposed, Int bf16, Int bf16_weight, Int threads) {
-    TYPED(T, bf16, TYPED(Weight, bf16_weight, linear((T*)x, (Weight*)weight, (T*)narrow, adapter, (T*)output,
-                                                     tokens, depth, columns, rank, transposed, threads)))
+void linear(void* x, void* weight, void* narrow, float* adapter, void* output, Int tokens, Int depth,
+            Int columns, Int rank, Int transposed, Int bf16, Int bf16_weight, Int threads) {
+    TYPED(T, bf16,
+          TYPED(Weight, bf16_weight,
+                linear((T*)x, (Weight*)weight, (T*)narrow, adapter, (T*)output, tokens, depth, columns, rank,
+                       transposed, threads)));
 }
 
 void outer(void* left, void* right, float* sums, Int tokens, Int rows, Int columns, Int bf16, Int threads) {
-    TYPED(T, bf16, outer((T*)left, (T*)right, sums, tokens, rows, columns, threads))
+    TYPED(T, bf16, outer((T*)left, (T*)right, sums, tokens, rows, columns, threads));
 }
 
 // Whether they are faster than oneDNN: where bf16 has vector instructions, and no matrix unit.

@@ -1,7 +1,7 @@
 // Small matrix products whose operands stay in the cache.
 //
-// An operand is made of 32-bit words: one float, or two Bf16 where the processor multiplies those. The two are
-// neighbours along the dimension that is summed over.
+// An operand is made of 32-bit words: one float, or two Bf16 where the processor multiplies those. The two
+// are neighbours along the dimension that is summed over.
 #pragma once
 
 #include <memory>
@@ -30,7 +30,8 @@ struct Operand<Bf16> {
     }
     static INLINE Floats interleave(const Floats* rows) {
         const Words order = lanes() * 0x10001 + (16 << 16);
-        return (Floats)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(rows[1], rows[0]));
+        return (Floats)_mm512_permutexvar_epi16((__m512i)order,
+                                                (__m512i)_mm512_cvtne2ps_pbh(rows[1], rows[0]));
     }
     static INLINE Floats interleaved(const Bf16* first, Int stride) {
         return (Floats)((Words)load(first) >> 16 | (Words)load(first + stride));
@@ -71,10 +72,12 @@ struct Matrix {
     void gather(Int rows, Int count, Int size, Source source) {
         for (Int row = 0; row < rows; row += PER_WORD) {
             decltype(source(0)) from[PER_WORD];
-            for (Int next = 0; next < PER_WORD; next++) from[next] = row + next < count ? source(row + next) : nullptr;
+            for (Int next = 0; next < PER_WORD; next++)
+                from[next] = row + next < count ? source(row + next) : nullptr;
             in_vectors(size, EACH(i, n) {
                 Floats values[PER_WORD];
-                for (Int next = 0; next < PER_WORD; next++) values[next] = from[next] ? load(from[next] + i, n) : Floats{};
+                for (Int next = 0; next < PER_WORD; next++)
+                    values[next] = from[next] ? load(from[next] + i, n) : Floats{};
                 set(row, i, values);
             });
         }
@@ -113,8 +116,9 @@ struct Term {
 // Gives each vector of the terms' sum to finish(row, column, vector). Rows and columns are whole tiles.
 template <class T, Int ROWS = TILE_ROWS, Int VECTORS = TILE_VECTORS, size_t TERMS, class Finish>
 INLINE void in_tiles(const Term (&terms)[TERMS], Int first_row, Int end_row, Int columns, Finish finish) {
-#define TILE _Pragma("GCC unroll 8") for (Int r = 0; r < ROWS; r++) \
-             _Pragma("GCC unroll 4") for (Int v = 0; v < VECTORS; v++)
+#define TILE                                               \
+    _Pragma("GCC unroll 8") for (Int r = 0; r < ROWS; r++) \
+        _Pragma("GCC unroll 4") for (Int v = 0; v < VECTORS; v++)
     for (Int row = first_row; row < end_row; row += ROWS)
         for (Int column = 0; column < columns; column += VECTORS * LANES) {
             Floats tile[ROWS][VECTORS];
@@ -123,9 +127,11 @@ INLINE void in_tiles(const Term (&terms)[TERMS], Int first_row, Int end_row, Int
             for (size_t term = 0; term < TERMS; term++) {
                 const auto [left, right, words] = terms[term];
                 const float *a = left.words + row * left.row_stride, *b = right + column;
-                for (Int word = 0; word < words; word++, a += left.step, b += columns)
-                    TILE tile[r][v] = Operand<T>::add_product(
-                        tile[r][v], repeated(a + r * left.row_stride), load(b + v * LANES));
+                for (Int word = 0; word < words; word++, a += left.step, b += columns) {
+                    TILE
+                        tile[r][v] = Operand<T>::add_product(tile[r][v], repeated(a + r * left.row_stride),
+                                                             load(b + v * LANES));
+                }
             }
             TILE finish(row + r, column + v * LANES, tile[r][v]);
         }

@@ -109,7 +109,9 @@ INLINE Floats exponential(Floats x) {
 }
 
 template <class T>
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential<T>(-x)); }
+INLINE Floats sigmoid(Floats x) {
+    return 1 / (1 + exponential<T>(-x));
+}
 
 // cap * tanh(x / cap), and the slope of that at a value which it gave. A cap of 0 is none.
 INLINE Floats capped(Floats x, float cap) { return cap ? cap * (2 * sigmoid<float>(x * (2 / cap)) - 1) : x; }
@@ -118,6 +120,11 @@ INLINE Floats times_slope(Floats gradient, Floats result, float cap) {
 }
 
 // Runs the rest with the type T that a flag names.
-#define TYPED(T, is_bf16, ...)                       \
-    if (is_bf16) { using T = Bf16; __VA_ARGS__; }    \
-    else { using T = float; __VA_ARGS__; }
+#define TYPED(T, is_bf16, ...) \
+    if (is_bf16) {             \
+        using T = Bf16;        \
+        __VA_ARGS__;           \
+    } else {                   \
+        using T = float;       \
+        __VA_ARGS__;           \
+    }
