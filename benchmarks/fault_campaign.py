@@ -31,7 +31,7 @@ from tests.fixtures.flaky_bucket import flaky_bucket
 from tests.fixtures.models import SMOLLM
 from tests.fixtures.workspace import KINDS, Folder
 from trainer import variables
-from trainer.__main__ import QUIET
+from trainer.quiet import QUIET
 from trainer.run_folder import MARKER, RunFolder
 
 TOLERANCE = 1e-3

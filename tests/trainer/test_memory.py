@@ -18,8 +18,8 @@ def footprint(config=LLAMA_8B, ranks=1, on_gpu=True, **settings):
     [
         (LLAMA_8B, "lora", 80, 4, ("ddp", False, False)),
         (LLAMA_8B, "lora", 22, 1, ("ddp", False, True)),
-        (LLAMA_8B, "lora", 15, 4, ("zero3", False, True)),
-        (LLAMA_8B, "qlora", 15, 1, ("ddp", False, True)),
+        (LLAMA_8B, "lora", 12, 4, ("zero3", False, True)),
+        (LLAMA_8B, "qlora", 12, 1, ("ddp", False, True)),
         (GEMMA_2B, "full", 40, 4, ("zero2", False, False)),
         (LLAMA_8B, "full", 40, 6, ("zero3", False, True)),
         (LLAMA_8B, "full", 40, 1, ("zero2", True, False)),
@@ -33,7 +33,7 @@ def test_the_fastest_layout_that_fits_is_chosen(config, method, gib, ranks, expe
 
 
 def test_the_micro_batch_grows_with_the_memory_up_to_a_ranks_share():
-    sizes = [footprint(ranks=3).choose_layout(gib * GIB).micro_batch_size for gib in (32, 60, 500)]
+    sizes = [footprint(ranks=3).choose_layout(gib * GIB).micro_batch_size for gib in (28, 46, 500)]
     assert sizes == [1, 4, 6]
 
 
@@ -62,6 +62,7 @@ def test_offload_moves_the_optimizer_to_the_host():
         ("weights", {"method": "qlora"}, {}),
         ("weights", {"method": "full"}, {"method": "full", "task": "dpo"}),
         ("activations", {}, {"task": "dpo"}),
+        ("activations", {}, {"compute": {"fast_path": False}}),
         ("activations", {}, {"compute": {"attention": "eager"}}),
         ("activations", {"task": "grpo"}, {"task": "grpo", "trl": {"max_completion_length": 2048}}),
     ],

@@ -138,8 +138,7 @@ class Task(TrlTrainer):  # type: ignore[misc]
             raise interruption.Interrupted
 
     def training_step(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
-        if not model.training:  # it walks all layers
-            model.train()
+        model.train()
         self._reseed()
         batches = self.micro_batches([self.train_dataset[row] for row in inputs["rows"]])
         units = max(1, ranks.total(sum(batch.units for batch in batches)))
