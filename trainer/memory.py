@@ -22,11 +22,13 @@ CPU_PADDED_TOKENS = 384  # likewise on the plain path, where padding costs
 HEAD_TOKENS = 256  # the fast path computes the logits for so many at a time
 SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time
 LOSS_TILE = 4096, 32768  # TRL computes the logits for so many tokens, and so much vocabulary, at a time
-# These three were set from measured CPU runs: see benchmarks/memory_forecast.py.
+# These were set from measured CPU runs: see benchmarks/memory_forecast.py.
 LIBRARIES = 650 * MIB  # a process that has run the trainer's code
 CPU_TILE_COPIES = 10  # without Triton, each step of the loss makes one
 HEAP_HOLES = 1.0  # what malloc holds on to between the activations, as a share of them
-HEAP_BLOCK = 32 * MIB  # it maps larger tensors one by one, and so leaves no holes
+NATIVE_HOLES = 0.35  # likewise with the fast path's kernels, which make fewer temporary tensors
+NATIVE_KEPT = 100 * MIB, 2 / 3  # they keep freed memory: so much, and this share of the gradients
+HEAP_BLOCK = 32 * MIB  # malloc maps larger tensors one by one, and so leaves no holes
 CUDA_ON_DEVICE = 768 * MIB  # the context, cuBLAS and NCCL
 SAVED_AT_ONCE = 1024 * MIB  # of a checkpoint, through host memory
 CUDA_ON_HOST = 2048 * MIB
@@ -96,6 +98,8 @@ class Footprint:
             parts["runtime"], host = LIBRARIES, 0
             parts["optimizer"] += offloaded
             parts["runtime"] += self._heap_holes(tokens)
+            if self.native:
+                parts["runtime"] += NATIVE_KEPT[0] + NATIVE_KEPT[1] * 4 * self.trained
             # The gradients are gone by then.
             parts["saving"], saving = max(0, saving - parts["gradients"]), 0
         return Need({name: int(size) for name, size in parts.items() if size}, int(host), saving)
@@ -248,4 +252,5 @@ class Footprint:
         """Every layer leaves them, also under gradient checkpointing."""
         if tokens * self.shape.hidden * self.width >= HEAP_BLOCK:
             return 0
-        return HEAP_HOLES * tokens * self.shape.layers * self.shape.kept * self.width
+        share = NATIVE_HOLES if self.native else HEAP_HOLES
+        return share * tokens * self.shape.layers * self.shape.kept * self.width
