@@ -1,8 +1,8 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-# A file's tests share their fixtures, so they stay in one worker.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Three workers keep two cores busy. A file's tests share their fixtures, so they stay in one worker.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick lint conformance frameworks install-test gpu-test benchmark install lock
 

@@ -19,8 +19,13 @@ os.environ.update(
     GOOGLE_OAUTH_ACCESS_TOKEN="dummy",
     HF_HUB_DISABLE_TELEMETRY="1",
     NO_GCE_CHECK="true",
-    OMP_WAIT_POLICY="passive",  # two workers share the cores, and spinning threads would take them
+    OMP_WAIT_POLICY="passive",  # the workers share the cores, and spinning threads would take them
 )
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("deploy", "review", "cluster", "local"))
 
 
 @pytest.hookimpl(wrapper=True)
