@@ -17,7 +17,7 @@ test: lint
 
 # The tests that start no Terraform, API server or training.
 quick: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow and not conformance and not frameworks and not install and not gpu'
+	$(PYTEST) --numprocesses 2 -m 'not slow and not conformance and not frameworks and not install and not gpu'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -16,6 +16,7 @@ os.environ.update(
     GCE_METADATA_HOST="127.0.0.1:9",
     GCE_METADATA_IP="127.0.0.1:9",
     GLOO_SOCKET_IFNAME="lo",
+    GOGC="300",  # Terraform spends much of its time collecting garbage
     GOOGLE_OAUTH_ACCESS_TOKEN="dummy",
     HF_HUB_DISABLE_TELEMETRY="1",
     NO_GCE_CHECK="true",

@@ -36,6 +36,9 @@ def options():
     parser.add_argument(
         "--against", nargs="+", metavar="SIDE", choices=[*SETTINGS, *WITHOUT], help="%(choices)s"
     )
+    parser.add_argument(
+        "--apart", action="store_true", default=GPU, help="one side at a time, to save memory"
+    )
     found = parser.parse_args()
     if unknown := set(found.cases) - set(CASES):
         parser.error(f"no case {unknown.pop()}; choose from {', '.join(CASES)}")
@@ -57,7 +60,7 @@ def compare(case, chosen, folder):
 
     names = ["tunestack", *(chosen.against or [best_settings(kind, method, GPU)])]
     runs = {}
-    for together in [[name] for name in names] if GPU else [names]:  # a GPU has room for one side
+    for together in [[name] for name in names] if chosen.apart else [names]:
         sides = [start(name) for name in together]
         for side in sides:
             side.wait()
