@@ -37,9 +37,9 @@ def work_of(run: Run, recipe: Recipe, tokenizer: Path | None) -> Work:
     data, train = recipe.data, recipe.train
     count, row_tokens, longest = data.max_rows, None, None
     rows, problems = None, []
-    for key in "eval", "train":
+    for key, measure in ("eval", None), ("train", tokenizer):  # held-out rows are only checked
         try:
-            rows = _read(run, recipe, key, tokenizer)
+            rows = _read(run, recipe, key, measure)
         except BadInput as error:
             problems += [replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in error.problems]
     if problems:
