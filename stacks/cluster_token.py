@@ -7,12 +7,15 @@ long deploy.
 import json
 import sys
 
-from stacks.google_api import access_token
 from trainer.errors import BadInput
 
 API_VERSION = "client.authentication.k8s.io/v1beta1"
 
 if __name__ == "__main__":
+    from stacks.google_api import (
+        access_token,  # Synthesis wants only the version, and this is slow to import.
+    )
+
     try:
         status = {"token": access_token()}
     except BadInput as error:

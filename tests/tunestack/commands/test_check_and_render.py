@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -44,6 +42,10 @@ def test_render_prints_the_manifests_and_quotes_what_kubernetes_would_take_for_a
     assert "value: '1e-4'" in printed and "value: 'y'" in printed
 
 
-def test_the_command_line_starts_without_torch_or_cdktf():
-    code = "import sys, tunestack.cli; print({'torch', 'transformers', 'cdktf', 'jsii'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+@pytest.mark.parametrize("command", ["--help", "render x --env dev"])
+def test_a_quick_command_imports_neither_torch_nor_cdktf(workspace, command):
+    workspace.experiment(compute={"pool": "l4"})
+    timings = workspace.tunestack(*command.split(), PYTHONPROFILEIMPORTTIME="1").stderr
+    imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "cdktf", "jsii"}
