@@ -24,6 +24,27 @@ os.environ.update(
 )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_the_machines_own_tools(tmp_path_factory):
+    """A user needs none of these, so those that this machine happens to have must not make a test pass."""
+    folder = tmp_path_factory.mktemp("absent")
+    for name in (
+        "cdktf",
+        "gcloud",
+        "helm",
+        "kubectl",
+        "mpirun",
+        "node",
+        "npm",
+        "ssh",
+        "ssh-keygen",
+        "terraform",
+    ):
+        (folder / name).write_text(f"#!/bin/sh\necho '{name}: not found' >&2\nexit 127\n")
+        (folder / name).chmod(0o755)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
 def pytest_collection_modifyitems(items):
     """The longest files first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("deploy", "review", "cluster", "local"))

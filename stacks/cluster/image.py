@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from cdktf import DataResource, ITerraformDependable
+from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.artifact_registry_repository import ArtifactRegistryRepository
 from cdktf_cdktf_provider_google.artifact_registry_repository_iam_member import (
     ArtifactRegistryRepositoryIamMember,
@@ -16,7 +16,7 @@ from cdktf_cdktf_provider_google.storage_bucket import StorageBucket, StorageBuc
 from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
 from constructs import Construct
 
-from stacks.cluster.stack import literal, waive
+from stacks.cluster.stack import literal, trigger, waive
 from stacks.workloads.target import Target
 
 
@@ -76,11 +76,8 @@ class Images(Construct):
         environment = target.environment
         for gpu in sorted({environment.node(pool).gpus > 0 for pool in environment.pools}):
             device = "gpu" if gpu else "cpu"
-            build = DataResource(
-                self,
-                device,
-                triggers_replace={"image": target.image(gpu), "registry": registry.create_time},
-                depends_on=grants,
+            build = trigger(
+                self, device, {"image": target.image(gpu), "registry": registry.create_time}, grants
             )
             # The provider has no resource that runs a build.
             arguments = [target.project, account.email, sources.name, device]

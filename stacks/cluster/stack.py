@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from cdktf import (
     GcsBackend,
+    ITerraformDependable,
     LocalBackend,
     TerraformElement,
     TerraformResource,
@@ -55,6 +57,21 @@ class Stack(TerraformStack):
         )
         # The bindings pin 6.50.0, which conda-forge lacks.
         self.add_override("terraform.required_providers.google.version", ">= 6.49.2, < 7.0.0")
+
+
+def trigger(
+    scope: Construct, id: str, facts: Mapping[str, Any], after: Sequence[ITerraformDependable] = ()
+) -> TerraformResource:
+    """A `terraform_data` that is replaced when the facts change.
+
+    CDKTF's own class for it runs `terraform version` for each one, which takes Terraform on the PATH and
+    asks HashiCorp for the latest release.
+    """
+    resource = TerraformResource(
+        scope, id, terraform_resource_type="terraform_data", depends_on=list(after) or None
+    )
+    resource.add_override("triggers_replace", facts)
+    return resource
 
 
 def stands(lookup: Lookup) -> str:

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cdktf import DataResource, ITerraformDependable
+from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_kubernetes.config_map_v1 import ConfigMapV1
 from cdktf_cdktf_provider_kubernetes.data_kubernetes_config_map_v1 import DataKubernetesConfigMapV1
 from constructs import Construct
 
 from stacks.cluster.chart_values import chart_values
 from stacks.cluster.kubernetes import KubernetesStack
-from stacks.cluster.stack import address, once_it_stands, quoted
+from stacks.cluster.stack import address, once_it_stands, quoted, trigger
 from stacks.config.run import Run
 from stacks.purpose import Purpose
 from stacks.workloads import keys
@@ -72,10 +72,10 @@ class WorkloadsStack(KubernetesStack):
             "pool": Workload(target, run).pool,
             "revision": revision(target, run),
         }
-        trigger = DataResource(self, f"revision_{name}", triggers_replace=facts)
+        record = trigger(self, f"revision_{name}", facts)
         # For the review. Any change to this resource replaces the release, so the keys alone make none.
-        trigger.add_override("input", keys.encode(run))
-        trigger.add_override("lifecycle.ignore_changes", ["input"])
+        record.add_override("input", keys.encode(run))
+        record.add_override("lifecycle.ignore_changes", ["input"])
         self.release(
             f"run_{name}",
             name=name,
@@ -84,7 +84,7 @@ class WorkloadsStack(KubernetesStack):
             depends_on=after,
             lifecycle={
                 "ignore_changes": "all",
-                "replace_triggered_by": [f"terraform_data.{trigger.friendly_unique_id}"],
+                "replace_triggered_by": [f"terraform_data.{record.friendly_unique_id}"],
             },
         )
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from stacks.errors import CloudError
 from stacks.purpose import LOOKUPS, PURPOSE, Lookup, Purpose
-from stacks.toolchain import TERRAFORM
+from stacks.toolchain import TERRAFORM, search_path
 from stacks.workloads.target import Target
 
 QUIET = {"CHECKPOINT_DISABLE": "1", "TF_IN_AUTOMATION": "1", "TF_INPUT": "0"}
@@ -132,6 +132,8 @@ def synthesized(root: Path, target: Target, purpose: Purpose) -> Iterator[dict[s
     with tempfile.TemporaryDirectory(prefix="tunestack-") as folder:
         print(f"Synthesizing {target.name}", file=sys.stderr)
         variables = {"CDKTF_OUTDIR": folder, "TUNESTACK_ENV": target.name, PURPOSE: purpose}
+        # For some constructs that the workspace may add, CDKTF runs `terraform version`.
+        variables |= QUIET | {"PATH": search_path(TERRAFORM.prefix() / "bin")}
         done = subprocess.run(
             [sys.executable, *app], cwd=root, env=os.environ | variables, stdout=sys.__stderr__
         )
