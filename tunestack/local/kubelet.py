@@ -34,6 +34,8 @@ def process(pod: Pod, folder: Path, python: str, inherited: dict[str, str], loca
         environ[entry["name"]] = expand(entry.get("value", ""), environ)
     command = [python, *(expand(word, environ) for word in container["command"][1:] + container["args"])]
     environ |= pod.injected | {variables.SCRATCH: str(folder / "scratch"), variables.POD_IP: pod.address}
+    if pod.serves:  # In a shared /tmp, one of Open MPI's daemons removes the folder that another is making.
+        environ["OMPI_MCA_orte_tmpdir_base"] = environ[variables.SCRATCH]
     environ.pop(variables.SECRETS, None)  # Here they come from the user's own variables.
     for name in variables.OUTPUT_URL, variables.COPY_URL:  # A rehearsal leaves the bucket alone.
         environ.pop(name, None)

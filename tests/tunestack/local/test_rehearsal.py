@@ -82,6 +82,18 @@ def test_ctrl_c_gives_every_rank_time_to_save(workspace, keys):
     assert len(list(workspace.root.glob("saved-*"))) == 2
 
 
+def test_open_mpis_daemons_share_no_folder(workspace):
+    workspace.script(RECORD, compute={"kind": "mpijob", "nodes": 3})
+    workspace.tunestack("run", "x")
+    assert len({rank["environ"]["PMIX_SERVER_TMPDIR"] for rank in seen(workspace)}) == 3
+
+
+def test_a_daemon_that_dies_as_it_starts_fails_the_run_instead_of_holding_its_nodes(workspace):
+    unwritable = {"OMPI_MCA_orte_top_session_dir": "/dev/null/session"}  # reaches the workers alone
+    workspace.script(RECORD, compute={"kind": "mpijob", "nodes": 2, "max_hours": 0.01}, env_vars=unwritable)
+    assert "/dev/null" in workspace.tunestack("run", "x", code=1).stderr
+
+
 def test_a_script_is_unfinished_if_one_node_fails_after_another_succeeded(workspace):
     source = "import os, time; rank = int(os.environ['RANK']); time.sleep(rank); exit(rank)"
     workspace.script(source, compute={"runtime": "jax", "nodes": 2})
