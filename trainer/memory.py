@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from trainer.fast.support import why_plain
+from trainer.fast.support import suits_own_head, why_plain
 from trainer.model_shape import ModelShape
 from trainer.recipe import Settings
 from trainer.recipe.trl import COMPLETION_TOKENS, GROUP_SIZE
@@ -242,7 +242,7 @@ class Footprint:
         return rows * length * (2 * cached * shape.layers + shape.kept / 2) * self.width
 
     def _loss(self, layout: Layout, tokens: int) -> float:
-        if self.native and self.settings.task == "sft" and layout.sharding != "zero3":
+        if self.native and suits_own_head(self.settings.task, layout.sharding):
             held = tokens if self.settings.method == "full" else min(tokens, HEAD_TOKENS)
             return held * self.shape.vocabulary * self.width
         tile = min(tokens, LOSS_TILE[0]) * min(self.shape.vocabulary, LOSS_TILE[1])

@@ -118,7 +118,7 @@ class OnGke:
                 repository=repository,
                 location=location,
                 role="roles/artifactregistry.reader",
-                member=f"serviceAccount:{target.account_id('nodes')}@{target.project}.iam.gserviceaccount.com",
+                member=f"serviceAccount:{target.account_email('nodes')}",
             )
             for location, repository in target.other_repositories(run.experiment.image for run in runs)
         ]

@@ -106,6 +106,9 @@ class Target:
         """A Google service account's id, which has at most 30 characters."""
         return f"ts-{self.name}-{role}"
 
+    def account_email(self, role: str) -> str:
+        return f"{self.account_id(role)}@{self.project}.iam.gserviceaccount.com"
+
     def image(self, gpu: bool) -> str:
         if self.environment.image:
             return self.environment.image

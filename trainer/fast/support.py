@@ -13,6 +13,11 @@ FAMILIES = (
 PLAIN_ARGUMENTS = "activation_offloading", "neftune_noise_alpha", "router_aux_loss_coef", "torch_compile"
 
 
+def suits_own_head(task: str, sharding: str) -> bool:
+    """Our head for processors gives only what SFT reads, and needs its weight whole."""
+    return task == "sft" and sharding != "zero3"
+
+
 def why_plain(settings: Settings, family: str | None) -> str | None:
     """None, if the run takes the fast path."""
     if not settings.compute.fast_path:

@@ -17,6 +17,7 @@ from trainer import interruption, out_of_memory, ranks
 from trainer.batches import Hand, RowOrder, deal, deal_packed
 from trainer.fast.allocator import keep_freed_memory
 from trainer.fast.forward import speed_up
+from trainer.fast.support import suits_own_head
 from trainer.hardware import Setup
 from trainer.origin import Origin
 from trainer.recipe import Recipe
@@ -84,7 +85,7 @@ class Task(TrlTrainer):  # type: ignore[misc]
 
     @property
     def own_head(self) -> bool:
-        return False
+        return self.setup.native and suits_own_head(self.recipe.task, self.setup.layout.sharding)
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:

@@ -17,10 +17,6 @@ from trainer.tasks.base import Row, Task
 class Sft(Task, SFTTrainer):  # type: ignore[misc]
     gathers_rows = False
 
-    @property
-    def own_head(self) -> bool:
-        return self.setup.native and self.setup.layout.sharding != "zero3"
-
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         return SFTConfig(**arguments, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})

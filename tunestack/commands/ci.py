@@ -24,8 +24,7 @@ def ci(
         if github and (github.nightly_down or not nightly):
             pool = f"projects/{github.project_number}/locations/global/workloadIdentityPools/{target.prefix}"
             accounts = {
-                who: f"{target.account_id(role)}@{target.project}.iam.gserviceaccount.com"
-                for who, role in (("planner", "plan"), ("deployer", "deploy"))
+                who: target.account_email(role) for who, role in (("planner", "plan"), ("deployer", "deploy"))
             }
             listed.append({"name": name, "provider": f"{pool}/providers/github", **accounts})
     print(json.dumps(listed))
