@@ -65,7 +65,7 @@ def _open_mpi(options: Options) -> tuple[list[str], dict[str, str]]:
         OMPI_MCA_plm_rsh_no_tree_spawn="1",
         # mpirun would wait for ever for a daemon that had detached itself, and then died.
         OMPI_MCA_orte_leave_session_attached="1",
-        OMPI_MCA_plm_rsh_num_concurrent=str(len(workers) + 1),
+        OMPI_MCA_plm_rsh_num_concurrent=str(len(workers) + 1),  # It refuses over 128 attached by default.
         OMPI_MCA_regx="naive",  # The default compression of host names mangles those with several numbers.
         OMPI_MCA_orte_keep_fqdn_hostnames="1",
         PRTE_MCA_plm_ssh_agent=agent,
