@@ -41,7 +41,7 @@ class Setup:
 def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: str | None) -> Setup:
     """The same on every rank: the weakest device decides."""
     on_gpu = ranks.device().type == "cuda"
-    precision = _precision(earlier_precision or recipe.train.precision, pinned=bool(earlier_precision))
+    precision = _precision(recipe.train.precision, earlier_precision)
     shape, available = _shape(recipe, config), min(ranks.gather(_memory()))
     footprint = memory.Footprint(recipe, shape, ranks.world_size(), precision, on_gpu)
     layout = footprint.choose_layout(available)
@@ -62,7 +62,9 @@ def choose_setup(recipe: Recipe, config: PreTrainedConfig, earlier_precision: st
     )
 
 
-def _precision(wanted: str, pinned: bool) -> str:
+def _precision(asked: str, earlier: str | None) -> str:
+    """A resumed run keeps its earlier one."""
+    wanted = earlier or asked
     on_gpu, fast_bf16 = ranks.device().type == "cuda", all(ranks.gather(has_fast_bf16()))
     if wanted == "auto":
         return "bf16" if fast_bf16 else "fp16" if on_gpu else "fp32"
@@ -70,10 +72,11 @@ def _precision(wanted: str, pinned: bool) -> str:
         ranks.say("fp16 needs a GPU; training in fp32")
         return "fp32"
     if wanted == "bf16" and not fast_bf16:
+        device = "GPU" if on_gpu else "processor"
+        fix = f"the run began in it, so resume on a {device} that has it" if earlier else "use auto"
         if on_gpu:
-            fix = "resume on a GPU like the one that the run began on" if pinned else "use auto"
             raise BadInput(Problem(f"this GPU has no bf16; {fix}", "train.precision"))
-        ranks.say("this processor has no bf16 instructions; precision: auto would be faster")
+        ranks.say(f"warning: this processor has no bf16, which can make training 100 times slower; {fix}")
     return wanted
 
 
