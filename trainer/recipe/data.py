@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from trainer.errors import suggest
 from trainer.recipe.section import Count, Section
@@ -15,6 +15,17 @@ Text = Annotated[str, Field(min_length=1)]
 Locations = Annotated[
     tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
+
+
+def _names_an_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no encoding {name!r}; write one such as cp1252 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[Text, AfterValidator(_names_an_encoding)]
 
 
 class Columns(Section):
@@ -56,6 +67,8 @@ class Source(Section):
     """In place of `data.columns`."""
     max_rows: Count | None = None
     """Read only its first rows."""
+    encoding: Encoding | None = None
+    """In place of `data.encoding`."""
 
 
 def weighted_count(rows: int, weight: float) -> int:
@@ -102,6 +115,8 @@ class Data(Section):
     """The share of the training rows to hold out for evaluation instead."""
     columns: Columns = Columns()
     """Only where the shape isn't a common one."""
+    encoding: Encoding | None = None
+    """Of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     max_rows: Count | None = None
     """Read only the first rows of `train`, over all its files."""
     chat_template: Text | None = None
@@ -128,6 +143,9 @@ class Data(Section):
     def sources(self, key: str) -> list[Source]:
         """Returns the entries of `train` or `eval`, each in its long form."""
         return [Source(path=entry) if isinstance(entry, str) else entry for entry in getattr(self, key)]
+
+    def encoding_of(self, source: Source) -> str | None:
+        return source.encoding or self.encoding
 
     @property
     def chat_template_file(self) -> str | None:

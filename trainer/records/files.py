@@ -92,7 +92,9 @@ def data_files(location: str, key: str) -> list[DataFile]:
     return listing(location, key).files
 
 
-def listing(location: str, key: str, entry: int = 0, trained_on: bool = False) -> Listing:
+def listing(
+    location: str, key: str, entry: int = 0, trained_on: bool = False, encoding: str | None = None
+) -> Listing:
     """Lists the files to read and to pass over. `trained_on` says that `data.train` names this location."""
     path = local_path(location, key)
     if not path.is_dir():
