@@ -53,10 +53,10 @@ def overrides(workload: Workload) -> list[str]:
         values["dataset.source"] = f"{WORKSPACE}/dataset"
     values |= {
         "dataset.train_on_input": False,
-        "epochs": int(train.epochs),
+        "epochs": int(train.epochs or 1),
         "batch_size": rows,
-        "gradient_accumulation_steps": train.global_batch_size // (rows * workload.processes),
-        "tokenizer.max_seq_len": train.max_length,
+        "gradient_accumulation_steps": train.batch_size // (rows * workload.processes),
+        "tokenizer.max_seq_len": train.max_length or "null",
         "optimizer.lr": experiment.learning_rate,
         "dtype": "fp32" if train.precision == "fp32" else "bf16",
         "shuffle": train.shuffle,
@@ -140,7 +140,7 @@ def problems(experiment: Experiment) -> Iterator[Problem]:
                 yield Problem(
                     "isn't passed to torchtune; remove it, and put torchtune's own key in args", key
                 )
-    if experiment.train.epochs % 1:
+    if (experiment.train.epochs or 1) % 1:
         yield Problem("torchtune takes a whole number", "train.epochs")
     if experiment.train.precision == "fp16":
         yield Problem("torchtune has no fp16; choose bf16 or fp32", "train.precision")
@@ -174,7 +174,7 @@ def pool_problems(workload: Workload) -> Iterator[Problem]:
         fix = "choose another pool, or set this one's max_nodes to 1"
         yield Problem(f"gets its nodes through Kueue, which can't run torchtune; {fix}", "compute.pool")
     together = (experiment.compute.micro_batch_size or 1) * workload.processes
-    if experiment.train.global_batch_size % together:
+    if experiment.train.batch_size % together:
         yield Problem(
             f"torchtune needs a multiple of {together}, the rows in flight", "train.global_batch_size"
         )

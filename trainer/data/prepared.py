@@ -218,7 +218,13 @@ def _cache_key(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, files: dict[s
     states = [(key, file, file.path.stat()) for key, each in files.items() for file in each]
     parts = (
         code,
-        (reading.version(), recipe.task, recipe.train.max_length, recipe.data, _template_arguments(recipe)),
+        (
+            reading.version(),
+            recipe.task,
+            (recipe.train.max_length or 1024),
+            recipe.data,
+            _template_arguments(recipe),
+        ),
         [(key, file, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for key, file, state in states],
         (question_count(recipe), recipe.model, recipe.images),
         (tokenizer.chat_template, tokenizer.special_tokens_map),
@@ -249,7 +255,7 @@ def _write(
     encoder = Encoder(
         tokenizer,
         recipe.task,
-        recipe.train.max_length,
+        (recipe.train.max_length or 1024),
         recipe.data.train_on,
         _template_arguments(recipe),
         eyes,

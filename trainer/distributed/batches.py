@@ -24,15 +24,15 @@ class RowOrder:
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.train.global_batch_size)
+        return self.train.steps_per_epoch(self.rows)
 
     @property
     def steps(self) -> int:
-        return self.train.max_steps or max(1, math.ceil(round(self.train.epochs * self.steps_per_epoch, 6)))
+        return self.train.steps(self.rows)
 
     def after(self, done: int) -> Iterator[list[int]]:
         """Yields the row numbers of each step that is left. An epoch's last step may be short."""
-        size, order = self.train.global_batch_size, None
+        size, order = self.train.batch_size, None
         for step in range(done, self.steps):
             epoch, position = divmod(step, self.steps_per_epoch)
             if order is None or position == 0:

@@ -160,7 +160,11 @@ def require_positions(recipe: Recipe, origin: Origin) -> None:
         if recipe.task_spec.samples
         else 0
     )
-    if limit and not getattr(config, "rope_parameters", None) and recipe.train.max_length + sampled > limit:
+    if (
+        limit
+        and not getattr(config, "rope_parameters", None)
+        and (recipe.train.max_length or 1024) + sampled > limit
+    ):
         also = " and trl.max_completion_length together" if sampled else ""
         raise BadInput(
             Problem(f"the model has only {limit} positions; lower this{also} to that", "train.max_length")

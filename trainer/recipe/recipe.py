@@ -1,12 +1,13 @@
 """Defines the recipe, which is everything that the trainer is told about a run."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
 
 from pydantic import JsonValue
 
 from trainer.errors import Problem
 from trainer.ranking import LOSS, REWARD
+from trainer.recipe import defaults
 from trainer.recipe import trl as trl_block
 from trainer.recipe.data import Data, Text
 from trainer.recipe.evaluation import Eval, score_name
@@ -56,13 +57,13 @@ class Settings(Section):
         return TASKS[self.task]
 
     @property
-    def default_learning_rate(self) -> float:
-        adapter, full = self.task_spec.learning_rates
-        return full if self.method == "full" else adapter
-
-    @property
     def learning_rate(self) -> float:
-        return self.train.learning_rate or self.default_learning_rate
+        """The stated one, or else the one for rows that haven't been read."""
+        return self.train.learning_rate or defaults.choose(self, None, None)["learning_rate"]
+
+    def with_train(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy in which these keys of `train` are set."""
+        return self.model_copy(update={"train": Train.model_validate({**self.train.model_dump(), **values})})
 
     @property
     def stopping_criterion(self) -> str:
@@ -122,11 +123,8 @@ class Recipe(Settings):
             },
         )
         keys["eval"] = self.eval.result_keys()
-        train = keys.get("train", {})
-        if self.learning_rate == self.default_learning_rate:
-            train.pop("learning_rate", None)
         if self.train.max_steps:
-            train.pop("epochs", None)
+            keys["train"].pop("epochs", None)
         return {key: value for key, value in keys.items() if value != {}}
 
     def problems(self) -> Iterator[Problem]:

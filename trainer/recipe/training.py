@@ -1,5 +1,6 @@
 """Defines the blocks of an experiment that say how to train."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
@@ -21,6 +22,7 @@ ALL_LINEAR = "all-linear"
 OUTPUT_LAYERS = "lm_head", "embed_out"
 INPUT_LAYERS = "embed_tokens", "embed_in", "embeddings", "wte"
 MAX_EPOCHS = 10**6
+USUAL_BATCH_SIZE, USUAL_LENGTH = 16, 1024  # what is assumed of rows that have not been read
 
 
 def names_a_run(location: str) -> bool:
@@ -96,21 +98,32 @@ def target_problems(targets: Sequence[str], layers: Sequence[str] | None) -> Ite
 
 
 class Train(Section):
-    epochs: Annotated[PositiveFloat, Field(le=MAX_EPOCHS)] = 1
+    epochs: Annotated[PositiveFloat, Field(le=MAX_EPOCHS)] | None = None
+    """Omitted: chosen from the number of rows."""
     max_steps: Count | None = None
     """Optimizer steps to take. It wins over `epochs`."""
-    global_batch_size: Annotated[int, Field(gt=0, le=2**20)] = 16
-    """Rows in each optimizer step, over all devices."""
-    max_length: Annotated[int, Field(ge=2, le=2**24)] = 1024
-    """Tokens in a row; longer rows are cut."""
+    global_batch_size: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """Rows in each optimizer step, over all devices. Omitted: chosen from the number of rows."""
+    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
+    """Tokens in a training row. Longer rows are cut, and plain text is split. Omitted: no row is cut."""
     learning_rate: PositiveFloat | None = None
-    """Omitted: chosen for the task and the method."""
+    """Omitted: chosen from the task, the method, the model and the number of rows."""
     optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     warmup_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.03
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     shuffle: bool = True
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+
+    @property
+    def batch_size(self) -> int:
+        return self.global_batch_size or USUAL_BATCH_SIZE
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return math.ceil(rows / self.batch_size)
+
+    def steps(self, rows: int) -> int:
+        return self.max_steps or max(1, math.ceil(round((self.epochs or 1) * self.steps_per_epoch(rows), 6)))
 
 
 class Checkpoint(Section):

@@ -56,7 +56,7 @@ class Evaluation(TrainerCallback):
         if self.scorer.names:
             of = f" of {len(task.eval_dataset):,}" if len(task.eval_dataset) > len(self.prompts) else ""
             ranks.say(f"answering {'the first ' if of else ''}{len(self.prompts):,}{of} held-out rows {when}")
-        longest = (task.setup.footprint and task.setup.footprint.longest) or task.recipe.train.max_length
+        longest = (task.setup.footprint and task.setup.footprint.longest) or 1024
         tokens = SAMPLED_PER_TRAINED * task.setup.layout.micro_batch_size * longest
         # A few samples take less time than a checkpoint, so a signal doesn't cut them short.
         before_batch = task.stop_if_asked if self.scorer.names else lambda: None

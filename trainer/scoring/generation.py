@@ -26,7 +26,7 @@ def answer_tokens(recipe: Recipe, questions: Sequence[Question]) -> int:
     if recipe.task_spec.samples:
         return int(recipe.trl_arguments.get("max_completion_length", COMPLETION_TOKENS))
     longest = max(question.answer_tokens for question in questions)
-    return max(FEWEST_NEW_TOKENS, min(2 * longest, recipe.train.max_length))
+    return max(FEWEST_NEW_TOKENS, min(2 * longest, (recipe.train.max_length or 1024)))
 
 
 def generate_answers(

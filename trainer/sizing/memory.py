@@ -5,6 +5,7 @@ from functools import cached_property
 
 from trainer.recipe import Settings
 from trainer.recipe.tasks import COMPLETION_TOKENS, GROUP_SIZE
+from trainer.recipe.training import USUAL_LENGTH
 from trainer.sizing.fast_path import suits_own_head, why_plain
 from trainer.sizing.layout import Layout as Layout
 from trainer.sizing.layout import choose_layout
@@ -106,7 +107,8 @@ class Footprint:
 
     def row_tokens(self, longest: int | None = None) -> int:
         """Returns the most tokens in one row: a pair has two sides, and a prompt gets a completion."""
-        length, task = longest or self.longest or self.settings.train.max_length, self.settings.task_spec
+        task = self.settings.task_spec
+        length = longest or self.longest or self.settings.train.max_length or USUAL_LENGTH
         return length * task.sequences + (self.completion_tokens if task.samples else 0)
 
     @property
@@ -148,7 +150,7 @@ class Footprint:
 
     @property
     def rows_per_rank(self) -> int:
-        return -(-self.settings.train.global_batch_size // self.ranks) * self.group
+        return -(-self.settings.train.batch_size // self.ranks) * self.group
 
     @property
     def width(self) -> int:

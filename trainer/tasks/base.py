@@ -141,7 +141,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
 
     @property
     def rows_per_rank(self) -> int:
-        return math.ceil(self.recipe.train.global_batch_size / ranks.world_size())
+        return math.ceil(self.recipe.train.batch_size / ranks.world_size())
 
     def stop_if_asked(self) -> None:
         """Gives up the step if any rank was signalled. Weights change only after its last micro-batch."""
@@ -198,7 +198,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         """Computes the mean loss over all held-out units, however they are divided among the ranks."""
         self.model_wrapped.eval()
         self._reseed()
-        loss, units, size = 0.0, 0, self.recipe.train.global_batch_size
+        loss, units, size = 0.0, 0, self.recipe.train.batch_size
         for start in range(0, len(self.eval_dataset), size):
             rows = [self.eval_dataset[row] for row in range(start, min(start + size, len(self.eval_dataset)))]
             with torch.no_grad(), self.compute_loss_context_manager():

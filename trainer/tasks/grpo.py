@@ -55,7 +55,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
             return "ours needs the fast path"
         if self.setup.layout.shards_weights and not gathers:
             return "ours needs room for the whole model on each device (trl.ds3_gather_for_generation)"
-        return sampler.why_not(self.recipe.train.max_length)
+        return sampler.why_not(self.recipe.train.max_length or 1024)
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:

@@ -24,7 +24,9 @@ class Kto(WithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[mis
         return KTOConfig(**arguments, max_length=recipe.train.max_length)
 
     def length(self, row: Row) -> int:
-        return min(len(row["prompt_ids"]) + len(row["completion_ids"]), self.recipe.train.max_length)
+        return min(
+            len(row["prompt_ids"]) + len(row["completion_ids"]), (self.recipe.train.max_length or 1024)
+        )
 
     def units(self, row: Row) -> int:
         return 1

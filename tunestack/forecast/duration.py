@@ -36,7 +36,7 @@ def duration_of(fit: Fit, work: Work, finished: Iterable[Finished] = ()) -> Dura
     """Takes the speed of the first like run among those `finished`, if there is one."""
     if not (work.steps and work.rows_trained):
         return None
-    full_steps = work.rows_trained / fit.footprint.settings.train.global_batch_size
+    full_steps = work.rows_trained / fit.footprint.settings.train.batch_size
     steps, assumptions = [_step_seconds(fit, work, end) for end in (0, 1)], _assumptions(fit, work)
     for earlier in finished:
         if seconds := earlier.step_seconds(fit, work):
@@ -76,7 +76,7 @@ def _step_seconds(fit: Fit, work: Work, end: int) -> float:
     settings, completion = fit.footprint.settings, fit.footprint.completion_tokens
     task = settings.task_spec
     sampled = completion * FILLED[end] * task.samples
-    row = work.row_tokens or settings.train.max_length * task.sequences * FILLED[end]
+    row = work.row_tokens or (settings.train.max_length or 1024) * task.sequences * FILLED[end]
     footprint = replace(
         fit.footprint, mean=row + sampled - completion * task.samples
     )  # which adds them whole

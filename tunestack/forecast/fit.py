@@ -67,7 +67,7 @@ class Fit:
         )
         precision = self.hardware.precision_for(experiment.train.precision, self.model.shape.family)
         rewards = sum(model.shape.parameters for model in self.reward_models)
-        lengths = self.longest and min(self.longest, experiment.train.max_length), self.mean
+        lengths = self.longest and min(self.longest, experiment.train.max_length or 1024), self.mean
         return Footprint(
             experiment, self.model.shape, ranks, precision, self.hardware.is_gpu, rewards, *lengths
         )

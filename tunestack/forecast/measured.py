@@ -44,7 +44,7 @@ class Finished:
         ):
             return None
         if work.row_tokens and not experiment.task_spec.samples:
-            ratio = work.row_tokens * experiment.train.global_batch_size / self.tokens
+            ratio = work.row_tokens * experiment.train.batch_size / self.tokens
             return self.seconds * ratio if 1 / ALIKE <= ratio <= ALIKE else None
         same_rows = (experiment.data, experiment.train.max_length) == (
             self.recipe.data,
@@ -59,7 +59,7 @@ def _work(settings: Settings) -> tuple[object, ...]:
     return (
         (settings.task, settings.method, settings.lora.targets, settings.lora.dora, settings.images),
         (
-            train.global_batch_size,
+            train.batch_size,
             train.optimizer,
             compute.micro_batch_size,
             compute.fast_path,

@@ -83,7 +83,7 @@ def _candidates(fit: Fit) -> Iterator[list[Keys]]:
         {"method": method}
         for method in {"full": ["lora", "qlora"], "lora": ["qlora"]}.get(experiment.method, [])
     ]
-    halves = (train.max_length >> times for times in range(1, train.max_length.bit_length()))
+    halves = ((train.max_length or 1024) >> times for times in range(1, 24))
     yield [{"train.max_length": length} for length in halves if length >= SHORTEST]
 
 

@@ -77,7 +77,7 @@ def amount(forecast: Forecast) -> str:
     """Describes how much a run trains on, as far as that is known."""
     work, train = forecast.work, forecast.workload.run.experiment.train
     rows, steps = (work.rows, work.steps) if work else (None, train.max_steps)
-    epochs = work.epochs if work and work.epochs else None if train.max_steps else train.epochs
+    epochs = work.epochs if work and work.epochs else None if train.max_steps else train.epochs or 1
     most = "at most " if work and work.bounded else ""
     counts = {"row": rows, "step": steps, "epoch": epochs and round(epochs, 2)}
     return most + ", ".join(

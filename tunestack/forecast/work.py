@@ -67,7 +67,7 @@ def work_of(
     counts = [entry.count for entry in rows.entries] if rows else _stated_counts(recipe)
     if not counts:
         steps = train.max_steps
-        return Work(None, steps, steps and steps * train.global_batch_size, None, None, warnings)
+        return Work(None, steps, steps and steps * train.batch_size, None, None, warnings)
     held_out = max(1, round(data.eval_fraction * sum(counts))) / sum(counts) if data.eval_fraction else 0
     weights = [source.weight for source in data.sources("train")]
     shares = [rows * (1 - held_out) * weight for rows, weight in zip(counts, weights, strict=True)]
@@ -76,11 +76,11 @@ def work_of(
         means = [sum(map(sum, entry.lengths)) / (len(entry.lengths) or 1) for entry in rows.entries]
         row_tokens = sum(mean * share for mean, share in zip(means, shares, strict=True)) / (sum(shares) or 1)
         if len(rows.lengths) == rows.count:
-            longest = min(train.max_length, math.ceil(max(map(max, rows.lengths)) * LONGEST_MARGIN))
-    per_epoch = math.ceil(count / train.global_batch_size)
-    steps = train.max_steps or max(1, math.ceil(round(train.epochs * per_epoch, 6)))
+            longest = min(train.max_length or 1024, math.ceil(max(map(max, rows.lengths)) * LONGEST_MARGIN))
+    per_epoch = math.ceil(count / train.batch_size)
+    steps = train.max_steps or max(1, math.ceil(round((train.epochs or 1) * per_epoch, 6)))
     epochs, further = divmod(steps, per_epoch)
-    trained = epochs * count + further * train.global_batch_size
+    trained = epochs * count + further * train.batch_size
     entries = zip(rows.entries, shares, strict=True) if rows else ()
     image_tokens = sum(entry.image_tokens * share for entry, share in entries) / (sum(shares) or 1)
     first_image = next((each.first_image for each in found.values() if each and each.first_image), None)
@@ -126,7 +126,7 @@ def _read(
         return None
     inputs = [run.inputs[location] for location in locations]
     digests, paths = tuple(found.digest for found in inputs), tuple(found.path for found in inputs)
-    length, most = recipe.train.max_length, data.max_rows if key == "train" else None
+    length, most = (recipe.train.max_length or 1024), data.max_rows if key == "train" else None
     return read_rows(
         digests, paths, key, recipe.task, data.columns, length, most, tokenizer, data, json.dumps(processor)
     )
