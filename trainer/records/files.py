@@ -11,7 +11,6 @@ from typing import IO, Any
 import pyarrow as pa
 
 from trainer.errors import BadInput, Problem
-from trainer.records import legacy, reading
 from trainer.records.images import SUFFIXES
 from trainer.records.json_records import first_line, json_records, spans_lines
 from trainer.records.lines import Record, TextFile, Unreadable
@@ -106,7 +105,7 @@ def listing(
     inside = {file.relative_to(path).as_posix() for glob in ("*", "*/**/*") for file in path.glob(glob)}
     names = sorted(n for n in inside if not n.startswith(("..", ".git/")) and (path / n).is_file())
     readable = [name for name in names if is_data_file(name)]
-    chosen = legacy.split_files(readable, key) if reading.legacy() else split_files(readable, key, trained_on)
+    chosen = split_files(readable, key, trained_on)
     if not chosen:
         raise BadInput(Problem(f"holds no data files ({KNOWN})", file=location))
     folder = location.rstrip("/")

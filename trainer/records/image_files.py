@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from trainer.errors import BadInput
 from trainer.recipe import Recipe
 from trainer.recipe.data import Columns
-from trainer.records import reading
 from trainer.records.images import SUFFIXES, Picture
 from trainer.records.rows import BrokenRow
 from trainer.records.shapes import Shapes
@@ -24,7 +23,7 @@ def image_files(recipe: Recipe, location: str, path: Path) -> tuple[str, ...]:
     entries = [
         (key, source) for key in ("train", "eval") for source in data.sources(key) if source.path == location
     ]
-    if not entries or recipe.task_spec.rows != "completion" or reading.legacy() or not _holds_images(root):
+    if not entries or recipe.task_spec.rows != "completion" or not _holds_images(root):
         return ()
     from trainer.records.files import listing  # which takes pyarrow
 

@@ -6,7 +6,6 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainer.records import reading
 from trainer.records.lines import Record
 from trainer.records.rows import BrokenRow, PaddedRow
 
@@ -25,7 +24,7 @@ def parquet_records(file: IO[bytes]) -> Iterator[Record]:
 
 def _values(column: pa.Array) -> list[Any]:
     try:
-        return list(column.to_pylist(maps_as_pydicts=None if reading.legacy() else "strict"))
+        return list(column.to_pylist(maps_as_pydicts="strict"))
     except UNCONVERTIBLE:
         return [_value(column, index) for index in range(len(column))]
 

@@ -4,7 +4,6 @@ import csv
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from trainer.records import reading
 from trainer.records.lines import Record, TextFile, Unreadable
 from trainer.records.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, column_name, counted, keys_found
 
@@ -24,8 +23,7 @@ def table_records(
     top = list(islice(lines, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):
         return
-    checked = not reading.legacy()
-    above, delimiter = _find_header(top, usual, is_header, named or not checked)
+    above, delimiter = _find_header(top, usual, is_header, named)
     line, size, taken = above + 1, 0, list[str]()
 
     def measured() -> Iterator[str]:
@@ -53,13 +51,13 @@ def table_records(
                 return
             if not "".join(cells).strip() or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
                 continue
-            if checked and len(names) > 1 and len(cells[0]) < LONGEST_NAME:
+            if len(names) > 1 and len(cells[0]) < LONGEST_NAME:
                 if (found := _names(cells)) == names:
                     continue
                 if is_header(found) and (len({*found} & {*names}) > 1 or _names_a_pair(found, is_header)):
                     fix = "give each table a file of its own"
                     raise Unreadable(line, f"looks like a second header ({keys_found(found)}); {fix}")
-            if checked and len(taken) > 1 and _swallows_rows(taken, cells, delimiter):
+            if len(taken) > 1 and _swallows_rows(taken, cells, delimiter):
                 cause = f"a quote makes one row of {len(taken)} lines that each look like a row"
                 yield line, BrokenRow(f"{cause}; {QUOTE_IT}, or save the file as JSON Lines")
             else:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.records import legacy, reading
 from trainer.records.rows import BrokenRow, listed
 from trainer.sources.data_files import EVAL_SPLITS
+
+WRAPPERS = "data", "rows", "records", "examples", "items", "train"
 
 
 @dataclass
@@ -22,9 +23,7 @@ class Unwrapper:
 
     def __call__(self, value: Any) -> list[Any]:
         self.values += 1
-        name = None
-        if isinstance(value, dict):
-            name = legacy.wrapper(value) if reading.legacy() else self._list_in(value)
+        name = self._list_in(value) if isinstance(value, dict) else None
         if self.doubt and self.values > 1:
             raise BrokenRow(self.doubt)
         return value[name] if name else [value]
@@ -35,7 +34,7 @@ class Unwrapper:
             return None
         names = [name for name, first in lists.items() if self.is_row(list(first))] or list(lists)
         splits = [name for name in (*(EVAL_SPLITS if self.key == "eval" else ()), "train") if name in names]
-        usual = [name for name in names if name in legacy.WRAPPERS]
+        usual = [name for name in names if name in WRAPPERS]
         if not splits and len(usual) > 1:
             raise BrokenRow(f"holds several lists of rows ({listed(usual)}); keep one, or name it 'train'")
         name = next(iter(splits or usual), None)

@@ -9,7 +9,6 @@ import pytest
 
 from tests.fixtures.rows import chat, json_lines
 from trainer.errors import BadInput
-from trainer.records import reading
 from trainer.sources.data_files import split_files
 
 SHOTS = [{"input": "shot", "output": "shot"}]
@@ -136,12 +135,3 @@ def test_every_file_of_a_folder_is_named_with_what_became_of_it(bench):
         "set/test-kitchen.jsonl: passed over, as its name suggests another split; "
         "to read it, list it in data.train",
     ]
-
-
-def test_the_first_reading_keeps_its_guesses(bench):
-    bench.file("set/training.json", json_lines([row | {"examples": SHOTS} for row in ROWS]))
-    bench.file("set/test.csv", "Vraag,Antwoord\nWhich kind?,text\nAnd?,sound\n")
-    with reading.under(1):
-        assert [text.strip() for (text,) in bench.prepare(train="set").trained] == [
-            f"{word}<|endoftext|>" for word in ("sound", "shot", "shot")
-        ]
