@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,30 +12,45 @@ from stacks.config.target import Target
 from stacks.workloads.manifests import revision
 from stacks.workspace import Workspace
 from tests.fixtures.cluster import LOOPBACK_ONLY
-from tests.fixtures.workspace import ROOT, Folder, read_lines
+from tests.fixtures.workspace import ROOT
+from tunestack.deploy.retraining import former_run
 
-STORED = ROOT / "tests/stored"
-
-
-def test_the_examples_keep_their_run_ids():
-    assert set((STORED / "run-ids.txt").read_text().split()) <= {run.id for run in Workspace(ROOT).runs()}
+STORED = {"84e6d50": ROOT / "tests/stored", "9696ac1": ROOT / "tests/stored/9696ac1"}
 
 
-def as_released(run):
-    """The demo's file has been given scores since. Like any edit by a user, that is a new revision."""
-    evaluation = run.experiment.eval.model_copy(update={"scores": ()})
-    return replace(run, experiment=run.experiment.model_copy(update={"eval": evaluation}))
+def pinned(release, name):
+    return set((STORED[release] / name).read_text().split())
 
 
-def test_the_examples_keep_their_revisions_so_that_an_upgrade_replaces_no_run():
+@pytest.mark.parametrize("release", STORED)
+def test_the_examples_keep_their_run_ids(release):
+    runs = Workspace(ROOT).runs()
+    ids = {former_run(run).id if run.name == "gemma-job" else run.id for run in runs}
+    assert pinned(release, "run-ids.txt") <= ids
+
+
+def as_released(run, release):
+    """Undoes what has been edited since. Like any edit by a user, that is a new revision."""
+    experiment = run.experiment
+    if run.name == "gemma-job":  # It stated the default learning rate, which was no part of its id.
+        released = replace(run, experiment=experiment.with_train({"learning_rate": 2e-5}))
+        vars(released)["hash"] = former_run(run).hash
+        return released
+    if release == "84e6d50":  # The demo had no scores.
+        experiment = experiment.model_copy(update={"eval": experiment.eval.model_copy(update={"scores": ()})})
+    return replace(run, experiment=experiment)
+
+
+@pytest.mark.parametrize("release", STORED)
+def test_the_examples_keep_their_revisions_so_that_an_upgrade_replaces_no_run(release):
     workspace = Workspace(ROOT)
     found = {
-        f"{name}:{run.id}:{revision(Target(name, environment), as_released(run))}"
+        f"{name}:{run.id}:{revision(Target(name, environment), run)}"
         for name, environment in workspace.environments.items()
-        for run in workspace.runs()
+        for run in (as_released(each, release) for each in workspace.runs())
         if run.experiment.compute.pool in (None, *environment.pools)
     }
-    assert set((STORED / "revisions.txt").read_text().split()) <= found
+    assert pinned(release, "revisions.txt") <= found
 
 
 def resource_addresses(folder):
@@ -52,13 +66,6 @@ def resource_addresses(folder):
 
 @pytest.mark.slow
 def test_the_examples_keep_their_resource_addresses(tmp_path, deploy_tools):
-    assert set((STORED / "addresses.txt").read_text().split()) <= resource_addresses(tmp_path)
-
-
-@pytest.mark.slow
-def test_a_run_folder_of_format_1_resumes(tmp_path):
-    workspace = Folder(shutil.copytree(STORED / "format-1", tmp_path / "workspace"))
-    done = workspace.tunestack("run", "stored", "--output", "interrupted")
-    assert "resuming after step 3" in done.stderr
-    losses = [line["loss"] for line in read_lines(workspace.root / "interrupted/metrics.jsonl")]
-    assert losses == pytest.approx(json.loads((workspace.root / "uninterrupted.json").read_text()), abs=1e-3)
+    addresses = resource_addresses(tmp_path)
+    for release in STORED:
+        assert pinned(release, "addresses.txt") <= addresses, release

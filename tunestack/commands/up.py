@@ -16,6 +16,9 @@ def up(
     interrupt: Annotated[
         bool, typer.Option("--interrupt", help="Go ahead even if an active run is stopped.")
     ] = False,
+    retrain: Annotated[
+        bool, typer.Option("--retrain", help="Train a run anew whose id changed only by a stated default.")
+    ] = False,
     if_up: Annotated[bool, typer.Option("--if-up", help="Do nothing if the environment is down.")] = False,
     no_forecast: Annotated[
         bool, typer.Option("--no-forecast", help="Start runs even if the forecast refuses them.")
@@ -39,5 +42,6 @@ def up(
     runs = workspace.runs(env)
     forecasts = ceilings_in(target, runs) if no_forecast else forecasts_in(target, runs)
     checks = tuple if no_doctor else partial(preflight, target, runs)
-    changed = up(root, target, forecasts, yes=yes, interrupt=interrupt, preflight=checks)
+    kept = () if retrain else runs
+    changed = up(root, target, forecasts, yes=yes, interrupt=interrupt, not_to_retrain=kept, preflight=checks)
     print(f"{env} is up." if changed else f"{env} is up. No changes.")

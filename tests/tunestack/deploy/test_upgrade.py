@@ -60,10 +60,17 @@ def test_runs_of_the_last_release_stay_and_its_operators_are_kept_for_another_te
     site.environment(operators=["jobset", "mpi"])
     site.experiment("tune", compute={"nodes": 2})
     site.experiment("over-ssh", compute={"nodes": 2, "kind": "mpijob"})
+    site.experiment("stated", train={"epochs": 1})
     deploy_with(LAST_RELEASE, site)
     before, [mpijob] = deployed(site), site.get("mpijobs").values()
+    assert "to keep it, remove train.epochs from stated" in site.tunestack(*UP, "--interrupt", code=2).stderr
+    site.experiment("stated")
     site.tunestack(*UP)
     assert not replaced(site, before) and list(site.get("mpijobs").values()) == [mpijob]
+
+    site.experiment("stated", train={"epochs": 1})
+    site.tunestack(*UP, "--interrupt", "--retrain")
+    assert len(deployed(site).keys() - before.keys()) == 1
 
     theirs = other_team.jobset()
     theirs["metadata"]["finalizers"] = ["example.com/audit"]

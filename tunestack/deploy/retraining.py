@@ -1,0 +1,94 @@
+"""Refuses a deploy that would train a run again, only because its experiment states a former default.
+
+Up to 9696ac1 these values were fixed defaults, and so no part of a run's id. Now an omitted one is chosen, so
+a stated one counts.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from stacks.claim.manifest import claim_pod
+from stacks.claim.pod import opened
+from stacks.config.run import Parent, Run
+from stacks.config.target import Target
+from stacks.errors import CloudError
+from stacks.kubernetes_api import connect
+from trainer.errors import BadInput
+from tunestack.watch.bucket import RunsBucket
+
+FORMER_DEFAULTS = {"epochs": 1, "global_batch_size": 16, "max_length": 1024}
+# For an adapter, and for all weights.
+FORMER_RATES = {
+    "sft": (2e-4, 2e-5),
+    "dpo": (5e-6, 1e-6),
+    "kto": (5e-6, 1e-6),
+    "reward": (1e-4, 1e-5),
+    "grpo": (1e-5, 1e-6),
+}
+
+
+def refuse_retraining(target: Target, runs: Sequence[Run], deployed: Collection[str]) -> None:
+    """Raises BadInput for each run that the environment has under its former id, and not under today's."""
+    ids = {run.id for run in runs}
+    pairs = [(run, former_run(run).id) for run in runs if run.id not in deployed]
+    # A former id that is still in the workspace, as `null` in a sweep, is kept beside the new one.
+    if not (renamed := [(run, former) for run, former in pairs if former not in ids]):
+        return
+    try:
+        known = {*deployed, *_stored(target)}
+    except CloudError as error:
+        if not any(former in deployed for _, former in renamed):
+            fix = "so it is unknown whether a run would be trained again; to go ahead, pass --retrain"
+            raise CloudError(f"{error}; {fix}") from None
+        known = set(deployed)
+    problems = [
+        f"{target.name} has the run {former}, and would train it anew as {run.id}, because a stated default "
+        f"now counts in a run's id; to keep it, {' and '.join(dict.fromkeys(_fixes(run)))}"
+        for run, former in renamed
+        if former in known and run.id not in known
+    ]
+    if problems:
+        raise BadInput(*problems, "to train anew, pass --retrain")
+
+
+def former_run(run: Run) -> Run:
+    """Returns the run under its former id: without the former defaults that it and its ancestors state."""
+
+    def former_parent(parent: Parent) -> Parent:
+        return Parent(parent.name, tuple(map(former_run, parent.runs)))
+
+    return replace(
+        run,
+        experiment=run.experiment.with_train(dict.fromkeys(_stated_defaults(run))),
+        parent=run.parent and former_parent(run.parent),
+        reward_parents={location: former_parent(each) for location, each in run.reward_parents.items()},
+    )
+
+
+def _stated_defaults(run: Run) -> dict[str, float]:
+    experiment, former = run.experiment, dict[str, float](FORMER_DEFAULTS)
+    if run.recipe:  # Without a model and data, a script's learning rate always counted.
+        if rates := FORMER_RATES.get(experiment.task):
+            former["learning_rate"] = rates[experiment.method == "full"]
+        if experiment.train.max_steps:
+            del former["epochs"]  # They still don't count.
+    return {key: value for key, value in former.items() if getattr(experiment.train, key) == value}
+
+
+def _fixes(run: Run) -> Iterator[str]:
+    for each in *run.ancestors, run:
+        for name, value in _stated_defaults(each).items():
+            if (key := f"train.{name}") in each.swept:
+                yield f"write null for {value:g} in {each.name}'s sweep of {key}"
+            else:
+                yield f"remove {key} from {each.name}"
+
+
+def _stored(target: Target) -> set[str]:
+    """Returns the ids of the runs that have a result, or checkpoints to go on from: all that have begun."""
+    if target.on_gke:
+        return RunsBucket(target).runs()
+    cluster = connect(target)
+    assert cluster  # An existing cluster is never down.
+    with opened(cluster.api, claim_pod(target)) as claim:
+        return claim.runs()
