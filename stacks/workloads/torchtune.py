@@ -159,7 +159,9 @@ def problems(experiment: Experiment) -> Iterator[Problem]:
         columns = data.columns.model_dump(exclude_none=True)
         if columns and set(columns) != {"prompt", "completion"}:
             yield Problem("torchtune takes prompt and completion, or none for Alpaca's", "data.columns")
-        for text in (first, *columns.values()):
+        if isinstance(data.columns.completion, tuple):
+            yield Problem("torchtune takes one column, not a list", "data.columns.completion")
+        for text in (first, *(name for name in columns.values() if isinstance(name, str))):
             if not _PLAIN.fullmatch(text):
                 yield Problem(f"torchtune would misread '{text}'; use only letters, digits and ./_-", "data")
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from trainer.errors import suggest
+from trainer.recipe.prompt import Prompt
 from trainer.recipe.section import Count, Section
 
 NAMED_TEMPLATES = ("chatml", "none", "plain")
@@ -28,13 +29,26 @@ def _names_an_encoding(name: str) -> str:
 Encoding = Annotated[Text, AfterValidator(_names_an_encoding)]
 
 
+def _one_or_several(value: Any) -> Any:
+    """Checks the value here, since a union's own errors would speak of each of its members."""
+    names = value if isinstance(value, list | tuple) else [value]
+    if value is not None and not (names and all(isinstance(name, str) and name.strip() for name in names)):
+        raise ValueError(
+            "must be a column's name, or a list of them; put a name such as 2024 or no in quotes"
+        )
+    if len(names) > len({"_".join(str(name).lower().split()) for name in names}):
+        raise ValueError("lists a column twice; remove one")
+    return value
+
+
 class Columns(Section):
     """Which column holds each part of a row. Parts left out are found by their usual names."""
 
     prompt: Text | None = None
     input: Text | None = None
     """Added to the prompt after a blank line."""
-    completion: Text | None = None
+    completion: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
+    """A list of columns becomes one JSON object, with these names as its keys."""
     system: Text | None = None
     history: Text | None = None
     """Earlier turns, as [question, answer] pairs."""
@@ -57,6 +71,14 @@ class Columns(Section):
         return self
 
 
+_HOLD_THE_PROMPT = "prompt", "input", "messages", "text"
+
+
+def _refuse_two_prompts(prompt: str | None, columns: Columns | None) -> None:
+    if prompt and (part := next((part for part in _HOLD_THE_PROMPT if getattr(columns, part, None)), None)):
+        raise ValueError(f"prompt and columns.{part} both give the prompt; remove columns.{part}, or prompt")
+
+
 class Source(Section):
     """An entry of `data.train` or `data.eval` with settings of its own."""
 
@@ -65,10 +87,17 @@ class Source(Section):
     """How often an epoch has each of its rows: 3 repeats them, and 0.5 samples half."""
     columns: Columns | None = None
     """In place of `data.columns`."""
+    prompt: Prompt | None = None
+    """In place of `data.prompt`."""
     max_rows: Count | None = None
     """Read only its first rows."""
     encoding: Encoding | None = None
     """In place of `data.encoding`."""
+
+    @model_validator(mode="after")
+    def _one_prompt(self) -> Self:
+        _refuse_two_prompts(self.prompt, self.columns)
+        return self
 
 
 def weighted_count(rows: int, weight: float) -> int:
@@ -95,6 +124,8 @@ def _entry(entry: Any, number: int) -> str | Source:
 
 
 def _mistake(error: Any) -> str:
+    if not error["loc"]:
+        return str(error["msg"]).removeprefix("Value error, ")
     *block, name = error["loc"]
     if error["type"] == "extra_forbidden":
         return f"unknown key '{name}'; {suggest(name, (Columns if block else Source).model_fields)}"
@@ -108,13 +139,15 @@ Entries = Annotated[tuple[str | Source, ...], BeforeValidator(_entries)]
 class Data(Section):
     train: Annotated[Entries, Field(min_length=1)]
     """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, or a list of them. An entry
-    may be `{path, weight, columns, max_rows}`."""
+    may be `{path, weight, columns, prompt, max_rows, encoding}`."""
     eval: Entries = ()
     """Rows to evaluate on, in the same forms, without weights."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of the training rows to hold out for evaluation instead."""
     columns: Columns = Columns()
     """Only where the shape isn't a common one."""
+    prompt: Prompt | None = None
+    """Each row's prompt, as a text with `{column}` in it. `{{` and `}}` are literal braces."""
     encoding: Encoding | None = None
     """Of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     max_rows: Count | None = None
@@ -126,10 +159,11 @@ class Data(Section):
     train_on: Literal["all", "last"] = "all"
     """Which of a conversation's answers are trained."""
     ignore_columns: Locations = ()
-    """Columns to leave out of every row, such as images that the text doesn't need."""
+    """Columns to leave out of every row, such as images or labels, and keys of turns that have no effect."""
 
     @model_validator(mode="after")
     def _one_source_of_evaluation(self) -> Self:
+        _refuse_two_prompts(self.prompt, self.columns)
         if self.eval and self.eval_fraction:
             raise ValueError("set either eval or eval_fraction, not both")
         if any(source.weight != 1 for source in self.sources("eval")):
@@ -143,6 +177,18 @@ class Data(Section):
     def sources(self, key: str) -> list[Source]:
         """Returns the entries of `train` or `eval`, each in its long form."""
         return [Source(path=entry) if isinstance(entry, str) else entry for entry in getattr(self, key)]
+
+    def columns_of(self, source: Source) -> Columns:
+        """Returns an entry's columns. Its own prompt replaces those of `data.columns` that hold one."""
+        if source.prompt and not source.columns:
+            return self.columns.model_copy(update=dict.fromkeys(_HOLD_THE_PROMPT))
+        return source.columns or self.columns
+
+    def prompt_of(self, source: Source) -> str | None:
+        """Returns an entry's prompt. `data.prompt` doesn't apply if the entry's own columns hold one."""
+        if any(getattr(source.columns, part, None) for part in _HOLD_THE_PROMPT):
+            return None
+        return source.prompt or self.prompt
 
     def encoding_of(self, source: Source) -> str | None:
         return source.encoding or self.encoding

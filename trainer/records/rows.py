@@ -1,7 +1,12 @@
 """Defines the limits on a row, and the errors for a broken row and a dropped one."""
 
+import json
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
+
+from trainer.errors import Problem
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 100
@@ -25,6 +30,23 @@ class BrokenRow(Exception):
 
 class DroppedRow(Exception):
     """A sound row with nothing to learn from. It is counted under this reason."""
+
+
+@dataclass(frozen=True)
+class UnusedColumn(Problem):
+    """A column, or a key of turns, that looks meant to affect training, and is neither mapped nor ignored."""
+
+    column: str = ""
+    """As `data.ignore_columns` would list it."""
+
+
+def in_yaml(name: str | Iterable[str]) -> str:
+    """Returns a column's name, or a list of them, as a line of YAML must write it."""
+    if not isinstance(name, str):
+        return f"[{', '.join(map(in_yaml, name))}]"
+    name = name.replace("\ufeff", "").strip()
+    plain = re.fullmatch(r"(?!(true|false|yes|no|on|off|null)$)[^\W\d][\w .-]*", name, re.I)
+    return name if plain else json.dumps(name, ensure_ascii=False)
 
 
 def column_name(written: str) -> str:

@@ -3,51 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import product
 from typing import Any, Literal
 
 from trainer.recipe.data import Columns
+from trainer.recipe.prompt import PromptTemplate
 from trainer.recipe.tasks import TASKS
-from trainer.records import hosted, images, instructions, reading
+from trainer.records import composed, hosted, images, instructions
 from trainer.records.images import Picture
 from trainer.records.instructions import Remarks
+from trainer.records.layouts import ANSWER, PROMPT, Layout, Layouts
 from trainer.records.messages import Message, shared_length
-from trainer.records.rows import BrokenRow, PaddedRow, Row, column_name, keys_found
+from trainer.records.rows import BrokenRow, PaddedRow, Row, column_name, in_yaml
 from trainer.records.turns import as_list, as_text, as_tools, as_turns, is_turns, turn, turns_in_text
 
-# Each part of a row, and the names that its column usually has. The first one present is taken.
-USUAL = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("instruction", "prompt", "question", "query", "problem", "input"),
-    "completion": ("completion", "output", "response", "solution", "answer", "target"),
-    "input": ("input", "context"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "text": ("text",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "label": ("label", "kto_tag"),
-    "images": ("images", "image", "image_paths", "image_path", "image_file", "image_url", "img"),
-    "instances": ("instances",),
-    "options": ("chat_template_kwargs",),
-}
-# These belong together, whatever other columns there are.
-PAIRS = (
-    ("prompt", "completion"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-)
-_NEEDS = {
-    "completion": "messages, text, or a prompt and its answer (such as prompt and completion)",
-    "preference": "chosen and rejected",
-    "unpaired": "a prompt, its answer and a label (true for a good answer), or chosen and rejected",
-    "prompt": "a prompt (prompt, question, instruction or messages)",
-}
-SUFFICIENT = {*USUAL["messages"], *USUAL["prompt"], "text", "chosen", "preferred_output", "contents"}
 LABELS = instructions.FLAGS | {"good": True, "bad": False}
-OPTIONAL = ("input", "system", "history", "tools", "images")
 
 
 @dataclass(slots=True)
@@ -68,6 +37,10 @@ class Example:
     good: bool = True
     """False if the answer is one to avoid."""
     remarks: Remarks = field(default_factory=Remarks)
+    asked: str | None = None
+    """With `data.prompt`, the values of its columns, sorted, without the text around them."""
+    text_keys: tuple[str, ...] = ()
+    """Of plain text that has other columns beside it: the key of the text, then theirs."""
 
     def default_system(self, text: str) -> None:
         """Opens the conversation with this system turn, unless it opens with one of its own."""
@@ -79,13 +52,21 @@ class Example:
 
 
 class Shapes:
-    def __init__(self, task: str, columns: Columns, ignored: Iterable[str] = ()) -> None:
-        self._task, self._rows = task, TASKS[task].rows
-        self._ignored = {column_name(name) for name in ignored}
-        self._named = {
-            part: column_name(name) for part, name in columns.model_dump(exclude_none=True).items()
-        }
+    """Builds the examples of one entry's records, for one task."""
+
+    def __init__(
+        self, task: str, columns: Columns, ignored: Iterable[str] = (), prompt: str | None = None
+    ) -> None:
+        self._rows = TASKS[task].rows
+        self._prompt = PromptTemplate.parse(prompt) if prompt else None
+        self._layouts = Layouts(task, columns, self._prompt)
+        self._others = instructions.UnusedColumns(self._rows, columns)
+        # Another entry may have no use for a column that this one names.
+        self._ignored = {column_name(name) for name in ignored} - self._layouts.mapped
         self._layout = lru_cache(1024)(self._find_layout)
+        self._is_ignored = lru_cache(1024)(lambda key: column_name(key) in self._ignored)
+        self.composes = bool(prompt) or isinstance(columns.completion, tuple)
+        """Whether the prompt or the answer is made of several columns."""
         self.seen: set[str] = set()
         """The names of all the columns so far."""
         self.unused: dict[str, None] = {}
@@ -93,127 +74,79 @@ class Shapes:
 
     @property
     def named(self) -> bool:
-        return bool(self._named)
-
-    @property
-    def _sees(self) -> bool:
-        return self._rows == "completion" and not reading.legacy()
+        return bool(self._layouts.mapped)
 
     def is_header(self, names: list[str]) -> bool:
         """Returns whether these are the keys of a row."""
-        present = {column_name(name) for name in names} - self._ignored
-        if not self._named and present.isdisjoint(SUFFICIENT):
-            return False
-        return bool(self._parts(present)) or {"chosen", "rejected"} <= present
+        return self._layouts.fit({column_name(name) for name in names} - self._ignored)
+
+    def why_no_header(self, lines: list[list[str]]) -> str:
+        """Returns what is lacking in the line that comes nearest to being the header."""
+        mapped = self._layouts.mapped
+        nearest = max(lines, key=lambda names: (len(mapped & set(map(column_name, names))), len(names)))
+        return self._layouts.misfit(nearest)
 
     def never_seen(self) -> dict[str, str]:
         """Returns the entries of `data.columns` that no row had."""
-        return {part: name for part, name in self._named.items() if name not in self.seen}
+        return {part: name for part, name in self._layouts.named.items() if name not in self.seen}
 
     def kept(self, record: Row) -> Row:
         """Returns the record without the columns of `data.ignore_columns`."""
         if not self._ignored:
             return record
-        return type(record)((k, v) for k, v in record.items() if column_name(k) not in self._ignored)
+        return type(record)((k, v) for k, v in record.items() if not self._is_ignored(k))
 
     def examples(self, record: Row) -> list[Example]:
         padded = isinstance(record, PaddedRow)
-        if not hosted.KEYS.isdisjoint(record) and not reading.legacy():
-            record = hosted.usual_row(record, self._named.values())
+        if not hosted.KEYS.isdisjoint(record):
+            record = hosted.usual_row(record, self._layouts.mapped)
         null = tuple(key for key, value in record.items() if value is None) if None in record.values() else ()
-        layout, suspects = self._layout(tuple(record), null)
-        remarks = Remarks()
-        if not reading.legacy():
-            for key in suspects:
-                instructions.of_column(key, record[key], self._rows, remarks)
-            if padded or ("tools" in layout and _has_padded_tools(record[layout["tools"]])):
-                record = record | {key: _without_nulls(record[key]) for key in layout.values()}
+        found, suspects = self._layout(tuple(record), null)
+        layout, asked = found.parts, None
+        if "instances" in layout:
+            return self._instances(record, layout["instances"])
+        if padded or ("tools" in layout and _has_padded_tools(record[layout["tools"]])):
+            used = (*layout.values(), *found.in_prompt, *found.in_answer.values())
+            record = record | {key: _without_nulls(record[key]) for key in used if key in record}
+        if self._prompt:
+            prompt, asked = composed.filled_prompt(self._prompt, found.in_prompt, record)
+            record = record | {PROMPT: prompt}
+        if found.in_answer:
+            record = record | {ANSWER: composed.json_answer(found.in_answer, record)}
         if "text" in layout:
             text = as_text(record[layout["text"]], f"'{layout['text']}'")
-            return [Example([], [turn("assistant", text)], template="never", remarks=remarks)]
-        if "instances" not in layout:
-            record, parts = images.without_parts(record, layout) if self._sees else (record, [])
-            example = self._example(record, layout, remarks)
+            example = Example([], [turn("assistant", text)], template="never")
+            example.text_keys = (layout["text"], *found.rest) if found.rest else ()
+        else:
+            record, parts = (
+                images.without_parts(record, layout) if self._rows == "completion" else (record, [])
+            )
+            example = self._example(record, layout, Remarks())
+            example.asked = asked
             if parts or "images" in layout:
                 column = record[layout["images"]] if "images" in layout else None
                 example.images = images.placed(example.prompt + example.answer, parts, column)
-            return _marked(example, record, layout) if self._rows == "unpaired" else [example]
-        instances = as_list(record[layout["instances"]], "instances")
+        for key in suspects:
+            turns = example.prompt + example.answer
+            self._others.check(key, record[key], turns, "text" in layout, example.remarks)
+        return _marked(example, record, layout) if self._rows == "unpaired" else [example]
+
+    def _instances(self, record: Row, key: str) -> list[Example]:
+        instances = as_list(record[key], "instances")
         if not instances or not all(isinstance(instance, dict) for instance in instances):
             raise BrokenRow("instances must be a list of objects with input and output")
-        shared = {key: value for key, value in record.items() if key != layout["instances"]}
-        return [example for instance in instances for example in self.examples(shared | instance)]
+        shared = {name: value for name, value in record.items() if name != key}
+        return [example for each in instances for example in self.examples(shared | self.kept(each))]
 
-    def _find_layout(self, keys: tuple[str, ...], null: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
-        """Returns the key of each part of a record, and the other keys that look like instructions."""
+    def _find_layout(self, keys: tuple[str, ...], null: tuple[str, ...]) -> tuple[Layout, list[str]]:
+        """Returns a record's layout, and its other keys that look like instructions."""
         self.seen.update(column_name(key) for key in keys)
-        nulls = set(null)
-        written = {column_name(key): key for key in keys if key not in nulls}
-        parts = self._parts(written)
-        if not parts:
-            raise BrokenRow(self._no_shape(keys, nulls, written))
-        names = [column_name(key) for key in keys if key not in nulls]
-        if twice := next((name for name in parts.values() if names.count(name) > 1), None):
-            raise BrokenRow(f"there are two columns named '{twice}'; remove or rename one")
-        layout = {part: written[name] for part, name in parts.items()}
-        rest = (
-            [] if "instances" in parts else [k for n, k in written.items() if n and n not in parts.values()]
-        )
-        if self._rows == "prompt":  # whose reward functions get the other columns
-            rest = [key for key in rest if instructions.NOT_FOR_REWARDS.fullmatch(column_name(key))]
+        layout = self._layouts.find(keys, set(null))
+        rest = [] if "instances" in layout.parts else list(layout.rest)
+        if self._rows == "prompt":
+            rest = [key for key in rest if not instructions.is_for_rewards(key)]
         self.unused.update(dict.fromkeys(rest[:50] if len(self.unused) < 50 else ()))
-        return layout, [key for key in rest if instructions.looks_like_instruction(key)]
-
-    def _parts(self, present: Iterable[str]) -> dict[str, str]:
-        """Returns the parts that the task takes from these columns; none if they don't suffice."""
-        named, present = self._named, set(present)
-        if any(name not in present for part, name in named.items() if part not in OPTIONAL):
-            return {}
-        free = present - set(named.values())
-        found = {part: [name for name in names if name in free] for part, names in USUAL.items()}
-        found |= {part: [name] if name in present else [] for part, name in named.items()}
-
-        def take(*parts: str) -> dict[str, str]:
-            return {part: found[part][0] for part in parts if found[part]}
-
-        if "text" in named:
-            return take("text") if self._rows == "completion" else {}
-        parts = take("system", "tools", "options", *(["images"] if self._sees else []))
-        paired = self._rows == "preference" or (self._rows == "unpaired" and not found["label"])
-        if self._rows == "unpaired":
-            parts |= take("label")
-        if paired:
-            if not (found["chosen"] and found["rejected"]):
-                return {}
-            parts |= take("chosen", "rejected")
-            found["completion"] = []
-        if "completion" in named and "messages" not in named and found["prompt"]:
-            found["messages"] = []
-        if found["messages"] and not named.keys() & {"prompt", "input"}:
-            return parts | take("messages", *(["completion"] if "completion" in named else []))
-        if found["prompt"]:
-            pairs = list(product(found["prompt"], found["completion"]))
-            if pair := next((pair for pair in PAIRS if pair in pairs), pairs[0] if pairs else None):
-                found["prompt"], found["completion"] = [pair[0]], [pair[1]]
-            prompt = found["prompt"][0]
-            if "input" not in named and prompt in ("prompt", "input"):
-                found["input"] = []  # a prompt is whole already
-            if found["instances"] and not pair:
-                return take("instances")
-            if pair or paired or self._rows == "prompt":
-                return parts | take("prompt", "input", "history", "completion")
-        if paired:
-            return parts
-        return take("text") if self._rows == "completion" and not named else {}
-
-    def _no_shape(self, keys: tuple[str, ...], null: set[str], present: dict[str, str]) -> str:
-        found = keys_found(f"{key} (null)" if key in null else key for key in keys)
-        for part, name in self._named.items():
-            if name not in present and part not in OPTIONAL:
-                return f"has no '{name}', which data.columns.{part} names ({found})"
-        if self._rows == "completion" and {"chosen", "rejected"} <= present.keys():
-            return f"is a preference pair ({found}); set task: dpo, or data.columns: {{completion: chosen}}"
-        return f"task {self._task} needs {_NEEDS[self._rows]} ({found}); mend the row, or set data.columns"
+        return layout, [key for key in rest if instructions.kind_of(key)]
 
     def _example(self, record: Row, layout: dict[str, str], remarks: Remarks) -> Example:
         def text(part: str) -> str:
@@ -226,7 +159,7 @@ class Shapes:
                 return [turn(role, text(part))]
             return as_turns(record[layout[part]], f"'{layout[part]}'", remarks)
 
-        in_cells = set() if reading.legacy() else _parts_with_turns_in_text(record, layout, self._rows)
+        in_cells = _parts_with_turns_in_text(record, layout, self._rows)
         asked = turns("messages") or turns("prompt", "user")
         if asked and text("input").strip():
             asked[-1]["content"] = "\n\n".join(filter(None, (asked[-1]["content"], text("input"))))
@@ -237,11 +170,13 @@ class Shapes:
         if "messages" in layout and not layout.keys() & {"completion", "chosen"}:
             example.prompt, example.answer = [], example.prompt
         elif len(example.answer) > 1 and example.answer[0]["role"] != "assistant":
-            _take_prompt_from_answers(example)
+            _take_prompt_from_answers(example, layout)
         elif not example.prompt and "chosen" in layout:
             example = _split_at_difference(record[layout["chosen"]], record[layout["rejected"]])
-            if text("system").strip() or "tools" in layout:
-                remarks.notes.append("two whole texts have no place for a system text or tools")
+            for key in (layout[part] for part in ("system", "tools", "options") if part in layout):
+                if not instructions.is_empty(record[key]):
+                    fix = "give the prompt a column of its own"
+                    remarks.refuse(key, f"has '{key}', but two whole texts have no place for it", fix)
             return replace(example, remarks=remarks)
         elif self._rows == "completion" and len(asked) < len(
             example.prompt
@@ -252,7 +187,8 @@ class Shapes:
             if not own:
                 example.prompt.insert(0, turn("system", text("system")))
             elif system not in own:
-                remarks.notes.append(f"'{layout['system']}' is left out, as the turns have a system turn")
+                cause = f"has '{layout['system']}', and another text in a system turn"
+                remarks.refuse(layout["system"], cause, "keep one of the two")
         if "tools" in layout:
             example.tools = as_tools(record[layout["tools"]], f"'{layout['tools']}'")
         if "options" in layout:
@@ -292,7 +228,8 @@ def _parts_with_turns_in_text(record: Row, layout: dict[str, str], rows: str) ->
     last: dict[str, str] = {
         part: turns[-1]["role"]
         for part in ("prompt", "completion", "chosen", "rejected")
-        if part in layout and (turns := turns_in_text(record[layout[part]], f"'{layout[part]}'"))
+        if layout.get(part, ANSWER) not in (PROMPT, ANSWER)
+        and (turns := turns_in_text(record[layout[part]], f"'{layout[part]}'"))
     }
     asks = "prompt" in last and (last["prompt"] != "assistant" or len(last) > 1)
     answers = {part for part, role in last.items() if part != "prompt" and role == "assistant"}
@@ -319,9 +256,9 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
-def _take_prompt_from_answers(example: Example) -> None:
+def _take_prompt_from_answers(example: Example, layout: dict[str, str]) -> None:
     """Makes the turns that two whole conversations share the prompt."""
-    before = [] if reading.legacy() else example.prompt
+    before = example.prompt
     if before and example.answer[0]["role"] == "tool":  # they go on from the prompt's call
         return
     shared = shared_length(example.answer[:-1], (example.rejected or example.answer)[:-1])
@@ -334,8 +271,13 @@ def _take_prompt_from_answers(example: Example) -> None:
             lacking == before and before[-1]["role"] != "user"
         ):
             example.prompt = lacking + example.prompt
+        elif (key := layout.get("prompt") or layout["messages"]) == PROMPT:
+            raise BrokenRow("its answer begins with a prompt of its own; remove that, or data.prompt")
         else:
-            example.remarks.notes.append("the prompt is left out, as the answer begins with another")
+            fix = "make the two alike"
+            if "completion" in layout:
+                fix += f", or set `columns: {{messages: {in_yaml(layout['completion'])}}}`"
+            example.remarks.refuse(key, f"has '{key}', but the answer begins with another prompt", fix)
     example.answer, example.rejected = example.answer[shared:], example.rejected[shared:]
 
 

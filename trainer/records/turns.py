@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trainer.records import instructions, reading
+from trainer.records import instructions
 from trainer.records.instructions import Remarks
 from trainer.records.json_records import Number, parse
 from trainer.records.messages import Arguments, Message, to_json
@@ -134,9 +134,7 @@ def _turn(written: Row, where: str, remarks: Remarks) -> Message:
     message.update({key: as_text(written[key], where) for key in KEPT_KEYS if key in written})
     if calls:
         message["tool_calls"] = [_call(call, where) for call in as_list(calls, f"the tool call in {where}")]
-    if reading.legacy():
-        masked = written.get("weight") == 0
-    elif len(written) > 2:
+    if len(written) > 2:
         taken = [next((key for key in keys if key in written), "") for keys in (ROLE_KEYS, CONTENT_KEYS)]
         taken += [*KEPT_KEYS, "tool_calls" if written.get("tool_calls") else "function_call"]
         if "name" in written and role != "tool":
@@ -152,10 +150,9 @@ def _call(written: Any, where: str) -> Row:
     function = (written.get("function") or written) if isinstance(written, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BrokenRow(f"the tool call in {where} needs a name and arguments")
-    keys = ARGUMENT_KEYS[:2] if reading.legacy() else ARGUMENT_KEYS
-    arguments: Any = next(filter(None, map(function.get, keys)), {})
+    arguments: Any = next(filter(None, map(function.get, ARGUMENT_KEYS)), {})
     unknown = [key for key, value in function.items() if value and key not in ("name", "id", "type", "index")]
-    if unknown and not function.keys() & keys and not reading.legacy():
+    if unknown and not function.keys() & ARGUMENT_KEYS:
         raise BrokenRow(f"the tool call in {where} has no 'arguments' ({keys_found(function)})")
     if isinstance(spelling := arguments, str):
         arguments = _json(spelling, f"the tool call's arguments in {where}")
@@ -175,7 +172,7 @@ def _part(part: Any, what: str) -> str:
         return as_text(part, what)
     text = next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)
     kind = str(part.get("type") or "text")
-    thought = kind in ("reasoning", "thinking") or (part.get("thought") is True and not reading.legacy())
+    thought = kind in ("reasoning", "thinking") or part.get("thought") is True
     if thought and text is not None:
         return f"<think>\n{as_text(text, what)}\n</think>\n\n"
     if text is None or not kind.endswith("text"):

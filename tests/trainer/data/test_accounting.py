@@ -10,7 +10,6 @@ import pytest
 from tests.fixtures.rows import chat
 from trainer.data import sample
 from trainer.errors import BadInput
-from trainer.records import reading
 
 ASK = {"role": "user", "content": "Can we bake?"}
 THOUGHTS = {
@@ -179,16 +178,11 @@ def test_train_on_last_trains_the_last_answer_alone(bench):
 @pytest.mark.parametrize(
     ("row", "said"),
     [
-        ({"messages": [ASK, DONE | {"weight": 0.5}]}, "a turn's 'weight' looks like an instruction"),
-        ({"messages": [ASK | {"train": True}, DONE]}, "'train' asks to train a user turn"),
-        ({"messages": [ASK, DONE], "loss_mask": [0, 1]}, "the column 'loss_mask' looks like an instruction"),
-        ({"question": "Q", "reasoning": "R", "answer": "A"}, "the column 'reasoning' looks like"),
         (
             {"messages": [ASK, DONE], "chat_template_kwargs": {"mood": 1}},
             "the template has no argument 'mood'",
         ),
         ({"messages": [ASK, DONE, ASK]}, "the turns after the last trained answer are left out"),
-        ({"system": "S", **chat("system: T", "user: a", "assistant: b")}, "'system' is left out"),
         ({"messages": [ASK | {"mood": "glad"}, DONE], "id": 4}, "not used: id, mood (of a turn)"),
     ],
 )
@@ -269,11 +263,3 @@ def test_openais_preference_format_reads_as_a_pair(bench):
     ours = {"prompt": [ASK], "tools": TOOLS, "chosen": [DONE], "rejected": [no]}
     first, second = bench.prepare([theirs, ours], family="qwen", task="dpo").prepared.train
     assert first == second
-
-
-def test_the_first_reading_keeps_its_rows(bench):
-    masked = chat("user: a", "assistant: b", "user: c", "assistant: <think>d</think>e")
-    masked["messages"][1]["train"] = False
-    with reading.under(1):
-        found = bench.prepare([masked | {"images": ["a.png"]}], family="deepseek_r1_distill")
-    assert [text[0] for text in found.trained[0]] == ["b", "e"]

@@ -217,7 +217,7 @@ def test_preference_pairs_are_cut_and_dropped_like_other_rows(bench):
 
 def test_grpo_rows_keep_their_columns_for_the_reward_functions(bench):
     rows = [
-        {"question": "1+1?", "answer": 2, "image": "a.png"},
+        {"question": "1+1?", "answer": 2, "environment": "sums"},
         {"question": "Bond?", "answer": "007", "tags": [1]},
     ]
     assert list(

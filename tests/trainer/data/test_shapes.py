@@ -45,7 +45,7 @@ SHAPES = {
         {"prompt": chat("user: Q")["messages"], "completion": chat("assistant: A")["messages"]},
         ONE_TURN,
     ),
-    "text": ({"text": "A", "label": 1}, "[[A<|endoftext|>]]"),
+    "text": ({"text": "A", "id": 1}, "[[A<|endoftext|>]]"),
 }
 
 
