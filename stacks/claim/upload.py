@@ -28,6 +28,7 @@ def argument(target: Target, found: Input, kubeconfig: str, staging: Path | None
         "pod": claim_pod(target, writable=True),
         "input": [str(found.path), found.is_code, found.digest],
         **({"images": _listed(found, staging)} if found.images else {}),
+        **({"holds_rows": True} if found.is_packed and not found.images else {}),
     }
     return base64.b64encode(json.dumps(order).encode()).decode()
 
@@ -47,7 +48,7 @@ def main(encoded: str) -> None:
     order = json.loads(base64.b64decode(encoded))
     path, is_code, digest = order["input"]
     images = json.loads(Path(order["images"]).read_text()) if "images" in order else ()
-    found = Input(Path(path), is_code, tuple(images))
+    found = Input(Path(path), is_code, tuple(images), "holds_rows" in order)
     if found.digest != digest:
         raise CloudError(f"{path} has changed since the plan was made; deploy again")
     client = config.new_client_from_config(order["kubeconfig"], order["context"])

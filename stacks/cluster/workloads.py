@@ -59,7 +59,7 @@ class WorkloadsStack(KubernetesStack):
             large = {uploads(f)[0].id: f for f in run.inputs.values() if through_the_claim(target, f)}
             others = [found for found in run.inputs.values() if not through_the_claim(target, found)]
             files = {file.id: file for found in others for file in uploads(found)}
-            for found in (each for each in others if each.images and uploads(each)[0].id not in uploaded):
+            for found in (each for each in others if each.is_packed and uploads(each)[0].id not in uploaded):
                 (archive,) = uploads(found, self._staging)
                 files[archive.id] = archive
             uploaded |= {id: support.upload(file) for id, file in files.items() if id not in uploaded}

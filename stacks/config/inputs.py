@@ -13,6 +13,9 @@ from trainer.recipe.inputs import digest_of, named_files
 from trainer.recipe.recipe import CODE_KEYS
 from trainer.records.image_files import image_files
 
+MOST_FILES = 200  # that travel one by one, each as a Terraform resource
+
+_ROW_KEYS = "data.train", "data.eval"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", re.ASCII)
 _FORMS = {
     "gs": (r"[a-z0-9][a-z0-9._-]+(/.*)?", "gs://BUCKET/PATH"),
@@ -31,6 +34,8 @@ class Input:
     """Whether it is Python code, which brings the modules that it imports from its folder."""
     images: tuple[str, ...] = ()
     """The image files that its rows name. With any, all of it travels as one archive."""
+    holds_rows: bool = False
+    """Whether the trainer reads it as rows, and so can unpack it."""
 
     @cached_property
     def named(self) -> dict[str, Path]:
@@ -40,6 +45,11 @@ class Input:
     @property
     def files(self) -> list[Path]:
         return list(self.named.values())
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it travels as one archive."""
+        return bool(self.images) or (self.holds_rows and len(self.named) > MOST_FILES)
 
     @cached_property
     def size(self) -> int:
@@ -58,6 +68,7 @@ def local_inputs(experiment: Experiment, root: Path) -> dict[str, Input]:
             root / location,
             key in CODE_KEYS,
             image_files(recipe, location, root / location) if recipe else (),
+            recipe is not None and key in _ROW_KEYS,
         )
         for key, location in experiment.locations()
         if "://" not in location and os.path.exists(root / location)  # noqa: PTH110 (never raises)

@@ -34,4 +34,6 @@ def _needs(workload: Workload) -> dict[str, str]:
         needs["rewards (with the modules beside them)"] = neighbours.__name__
     if any(found.images for found in run.inputs.values()):
         needs["data (with its images)"] = archives.__name__
+    elif any(found.is_packed for found in run.inputs.values()):
+        needs["data (a folder of many files)"] = archives.__name__
     return needs

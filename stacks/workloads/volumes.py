@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stacks.config.inputs import Input
+from stacks.config.inputs import MOST_FILES, Input
 from stacks.config.run import Run
 from stacks.config.target import Target
 from trainer.errors import Problem
@@ -22,7 +22,6 @@ SECRETS = "/mnt/secrets"
 
 CONFIG_MAP_BYTES = 2**20
 CONFIG_MAP_KEY = "content"
-MOST_FILES = 200  # in a local folder; each is a Terraform resource
 
 _OWNER = ("uid=1000", "gid=1000", "file-mode=664", "dir-mode=775", "implicit-dirs")
 # Ranks on other nodes write here too, so nothing about a name may be remembered.
@@ -75,7 +74,7 @@ class Upload:
 
 def uploads(found: Input, staging: Path | None = None) -> list[Upload]:
     """An archive is written into `staging`. Without that folder, only its name is of use."""
-    if found.images:
+    if found.is_packed:
         folder = found.digest[:16]
         archive = archives.pack(found.path, found.named, staging / folder) if staging else found.path
         return [Upload(archive, folder, archives.name_of(found.path))]
@@ -85,7 +84,7 @@ def uploads(found: Input, staging: Path | None = None) -> list[Upload]:
 def through_the_claim(target: Target, found: Input) -> bool:
     """Returns whether the whole input goes to the claim: an archive, or one too large for ConfigMaps."""
     large = (file.stat().st_size > CONFIG_MAP_BYTES for file in found.files)
-    return not target.on_gke and (bool(found.images) or any(large))
+    return not target.on_gke and (found.is_packed or any(large))
 
 
 def buckets(run: Run) -> list[str]:
@@ -107,7 +106,7 @@ def storage(target: Target, run: Run) -> Storage:
 
     def uploaded(found: Input) -> str:
         files = uploads(found)
-        folder, name = found.digest[:16], files[0].name if found.images or found.path.is_file() else ""
+        folder, name = found.digest[:16], files[0].name if found.is_packed or found.path.is_file() else ""
         if target.on_gke:
             return in_bucket(target.bucket, f"inputs/{folder}/{name}")
         if through_the_claim(target, found):

@@ -82,7 +82,8 @@ SHARDS = [
     [
         (["x_train.jsonl", "x_eval.jsonl"], None, "", "train", ["x_train.jsonl"]),
         (["x_train.jsonl", "x_eval.jsonl"], None, "", "eval", ["x_eval.jsonl"]),
-        (["rows.csv"], None, "", "train", ["rows.csv"]),
+        (["rows.csv", "CHANGES.md", "raw.xlsx"], None, "", "train", ["rows.csv"]),
+        (["train/0.arrow", "train/state.json", "test/0.arrow"], None, "", "train", ["train/0.arrow"]),
         (SHARDS, CARD[:1], "", "train", ["main/train-0.parquet", "main/train-1.parquet"]),
         (SHARDS, CARD, "?config=other", "eval", ["other/test-0.parquet"]),
         (SHARDS, CARD, "?config=main&split=train_sft", "train", ["main/train_sft-0.parquet"]),

@@ -27,10 +27,10 @@ def image_files(recipe: Recipe, location: str, path: Path) -> tuple[str, ...]:
         return ()
     from trainer.records.files import listing  # which takes pyarrow
 
-    found = set()
+    found, trained_on = set(), any(key == "train" for key, _ in entries)
     for key, source in entries:
         with suppress(BadInput):
-            for file in listing(str(path), key, 0, any(key == "train" for key, _ in entries)).files:
+            for file in listing(str(path), key, 0, trained_on, data.encoding_of(source)).files:
                 state = file.path.stat()
                 changed = state.st_size, state.st_mtime_ns
                 for picture in _named_in(file, source.columns or data.columns, data.ignore_columns, changed):

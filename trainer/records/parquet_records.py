@@ -1,6 +1,6 @@
-"""Parses Parquet, a batch of rows at a time."""
+"""Parses Parquet and Arrow, a batch of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
@@ -9,11 +9,29 @@ import pyarrow.parquet as pq
 from trainer.records.lines import Record
 from trainer.records.rows import BrokenRow, PaddedRow
 
+BATCH_ROWS = 256
 UNCONVERTIBLE = OverflowError, ValueError, KeyError, pa.ArrowException
 
 
 def parquet_records(file: IO[bytes]) -> Iterator[Record]:
-    batches = pq.ParquetFile(file).iter_batches(256, use_threads=False)
+    return _records(pq.ParquetFile(file).iter_batches(BATCH_ROWS, use_threads=False))
+
+
+def arrow_records(file: IO[bytes]) -> Iterator[Record]:
+    """Reads Arrow's stream format, which `save_to_disk` writes, or its file format."""
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+    batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    return _records(part for batch in batches for part in _slices(batch))
+
+
+def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    batch.validate(full=True)  # Arrow trusts a file's offsets, so damage would end the process.
+    return (batch.slice(start, BATCH_ROWS) for start in range(0, batch.num_rows, BATCH_ROWS))
+
+
+def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
     rows = (
         PaddedRow(zip(batch.schema.names, values, strict=True))
         for batch in batches

@@ -1,10 +1,10 @@
 """Parses CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
-from trainer.records.lines import Record, TextFile, Unreadable
+from trainer.records.lines import Record, Unreadable
 from trainer.records.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, column_name, counted, keys_found
 
 DELIMITERS = ",;\t|"
@@ -14,16 +14,35 @@ NAME_THEM = "in data.columns, as in {prompt: NAME, completion: NAME}"
 QUOTE_IT = 'put the cell in quotes, and write each quote inside it as ""'
 
 
+class UnknownHeader(Unreadable):
+    """A table in which no line has the names of a row's columns."""
+
+    def __init__(self, line: int, names: list[str]) -> None:
+        self.cause = f"the column names aren't recognised ({keys_found(names)})"
+        super().__init__(line, f"{self.cause}; put them {NAME_THEM}, or add a header line if there is none")
+
+
 def table_records(
-    file: TextFile, usual: str, is_header: Callable[[list[str]], bool], named: bool = False
+    file: Iterable[str],
+    delimiters: str,
+    is_header: Callable[[list[str]], bool],
+    named: bool = False,
+    misfit: Callable[[list[str], int, str], BrokenRow | None] | None = None,
 ) -> Iterator[Record]:
-    """Yields the records. `named` says that the user named the columns, which settles the header."""
+    """Yields the records. `named` says that the user named the columns, which settles the header.
+
+    The likeliest of `delimiters` comes first. `misfit` gives the error for a row of another width.
+    """
+    misfit = misfit or _misfit
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = iter(file)
     top = list(islice(lines, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):
-        return
-    above, delimiter = _find_header(top, usual, is_header, named)
+        if not any(line.strip() for line in lines):
+            return
+        fix = "remove the empty lines above it"
+        raise Unreadable(0, f"has no header within its first {HEADER_WITHIN_LINES} lines; {fix}")
+    above, delimiter = _find_header(top, delimiters, is_header, named)
     line, size, taken = above + 1, 0, list[str]()
 
     def measured() -> Iterator[str]:
@@ -54,36 +73,35 @@ def table_records(
             if len(names) > 1 and len(cells[0]) < LONGEST_NAME:
                 if (found := _names(cells)) == names:
                     continue
-                if is_header(found) and (len({*found} & {*names}) > 1 or _names_a_pair(found, is_header)):
+                if is_header(found) and (len({*found} & {*names}) > 1 or names_a_pair(found, is_header)):
                     fix = "give each table a file of its own"
                     raise Unreadable(line, f"looks like a second header ({keys_found(found)}); {fix}")
             if len(taken) > 1 and _swallows_rows(taken, cells, delimiter):
                 cause = f"a quote makes one row of {len(taken)} lines that each look like a row"
                 yield line, BrokenRow(f"{cause}; {QUOTE_IT}, or save the file as JSON Lines")
             else:
-                yield line, _misfit(cells, width, delimiter) or dict(zip(keys, cells, strict=False))
+                yield line, misfit(cells, width, delimiter) or dict(zip(keys, cells, strict=False))
     except csv.Error as error:
         raise Unreadable(line, f"a cell's quotes don't match ({error}); {QUOTE_IT}") from None
 
 
 def _find_header(
-    top: list[str], usual: str, is_header: Callable[[list[str]], bool], settled: bool
+    top: list[str], delimiters: str, is_header: Callable[[list[str]], bool], settled: bool
 ) -> tuple[int, str]:
     """Returns how many lines lie above the header (a title, `sep=;`), and the delimiter that it uses."""
     for above, line in enumerate(top):
-        if fitting := [each for each in usual + DELIMITERS if is_header(_cells(line, each))]:
+        if fitting := [each for each in delimiters if is_header(_cells(line, each))]:
             delimiter = max(fitting, key=line.count)
             names = _cells(line, delimiter)
-            set_apart = not _cells(top[above - 1], delimiter) and _names_a_pair(_names(names), is_header)
+            set_apart = not _cells(top[above - 1], delimiter) and names_a_pair(_names(names), is_header)
             rival, others = _first_full_line(top[: above + 1], delimiter)
             if settled or rival == above or set_apart:
                 return above, delimiter
             doubt = f"may be the header ({keys_found(others)}), and so may line {above + 1}"
             raise Unreadable(rival + 1, f"{doubt}; put the right names {NAME_THEM}")
-    delimiter = max(usual + DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in top))
+    delimiter = max(delimiters, key=lambda delimiter: sum(delimiter in line for line in top))
     above, names = _first_full_line(top, delimiter)
-    cause = f"the column names aren't recognised ({keys_found(names)})"
-    raise Unreadable(above + 1, f"{cause}; put them {NAME_THEM}, or add a header line if there is none")
+    raise UnknownHeader(above + 1, names)
 
 
 def _first_full_line(lines: list[str], delimiter: str) -> tuple[int, list[str]]:
@@ -105,7 +123,7 @@ def _names(cells: list[str]) -> list[str]:
     return [column_name(cell[:LONGEST_NAME]) for cell in cells if cell.strip()]
 
 
-def _names_a_pair(names: list[str], is_header: Callable[[list[str]], bool]) -> bool:
+def names_a_pair(names: list[str], is_header: Callable[[list[str]], bool]) -> bool:
     """One cell with a usual name, such as `text`, may well be a value."""
     return is_header(names) and not any(is_header([name]) for name in names)
 

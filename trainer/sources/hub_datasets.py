@@ -13,7 +13,7 @@ from huggingface_hub import HfApi
 from trainer.errors import BadInput, Problem, suggest
 from trainer.sources import hub_cache
 from trainer.sources.cache import scratch
-from trainer.sources.data_files import EVAL_SPLITS, in_split, is_data_file
+from trainer.sources.data_files import EVAL_SPLITS, format_of, in_split, not_data
 from trainer.sources.hub import hub_errors
 
 ADDRESS = re.compile(
@@ -40,7 +40,9 @@ def download(location: str, key: str) -> Path:
             hub_cache.fetch(address["id"], str(info.sha), [path], "dataset")
             return fetch(path)
         configs = info.card_data.get("configs") if info.card_data and not path else None
-        names = [name for name in names if is_data_file(name) and (not path or _matches(name, path))]
+        others = not_data(names)  # and on the hub, Markdown describes the data
+        names = [name for name in names if name not in others and format_of(name) != ".md"]
+        names = [name for name in names if not path or _matches(name, path)]
         try:
             names = _choose(names, configs or [], options, key)
         except LookupError as error:
@@ -77,8 +79,11 @@ def _choose(names: list[str], configs: list[dict[str, Any]], options: dict[str, 
             raise LookupError(f"has no files of a split '{wanted[0]}'; add ?split=NAME, or name a file")
         names = of_split or names
     if not names:
-        raise LookupError("holds no JSON, CSV, TSV, Parquet or text files; check the path")
-    return names
+        raise LookupError("holds no JSON, CSV, TSV, Parquet, Arrow, Excel or text files; check the path")
+    # Beside other files of rows, these are what those were made from.
+    sources = [name for name in names if format_of(name) in (".arrow", ".xlsx")]
+    others = [name for name in names if name not in sources]
+    return others if any(format_of(name) != ".txt" for name in others) else names
 
 
 def _config(configs: list[dict[str, Any]], name: str | None) -> dict[str, Any]:

@@ -31,8 +31,14 @@ def write(workspace, count, location="shots/rows.jsonl", **keys):
     workspace.experiment(data={"train": location} | keys, environments=["dev"], compute={"pool": "cpu"})
 
 
+def write_documents(workspace, count):
+    for number in range(count):
+        workspace.write(f"shots/page {number}.md", f"Page {number}")
+    workspace.experiment(data={"train": "shots"}, environments=["dev"], compute={"pool": "cpu"})
+
+
 def arrives(workspace, archive, monkeypatch):
-    """Reads the rows as the pod would, without the workspace. Returns the content of their images."""
+    """Reads the rows as the pod would, without the workspace. Returns their images, or else their texts."""
     run = workspace.load(env="dev")
     (container,) = next(iter(pod_specs(workspace.render()[-1])))["containers"]
     given = {each["name"]: each.get("value") for each in container["env"]}
@@ -44,8 +50,10 @@ def arrives(workspace, archive, monkeypatch):
     monkeypatch.setenv(variables.DIGESTS, given[variables.DIGESTS])
     monkeypatch.setenv(variables.SCRATCH, str(workspace.root / "scratch"))
     require_unchanged(run.recipe, local_path, image_files)
-    reader, (file,) = RowReader(run.recipe.data, "sft", "train"), listing(location, "train").files
-    return [image.read() for *_, example in reader.examples(file) for image in example.images]
+    reader, files = RowReader(run.recipe.data, "sft", "train"), listing(location, "train").files
+    examples = [example for file in files for *_, example in reader.examples(file)]
+    texts = [example.answer[0]["content"] for example in examples]
+    return [image.read() for example in examples for image in example.images] or texts
 
 
 def test_the_id_counts_the_images_that_the_rows_name_and_no_others(workspace):
@@ -74,13 +82,14 @@ def test_five_thousand_images_are_one_resource(workspace, monkeypatch):
         assert len(set(arrives(workspace, Path(upload["source"]), monkeypatch))) == 5000
 
 
-def test_an_existing_clusters_claim_gets_the_one_archive(workspace, monkeypatch):
+@pytest.mark.parametrize(("writes", "count"), [(write, 3), (write_documents, volumes.MOST_FILES + 1)])
+def test_an_existing_clusters_claim_gets_the_one_archive(workspace, monkeypatch, writes, count):
     cluster = {"context": "kind", "namespace": "ml", "volume_claim": "results"}
     pools = {"cpu": {"cpus": 2, "memory_gb": 4}}
     workspace.write(
         "environments/dev.yaml", {"existing_cluster": cluster, "image": "trainer:1", "pools": pools}
     )
-    write(workspace, 3)
+    writes(workspace, count)
     folder, written = workspace.root / "claim", []
 
     def copy(name, source):
@@ -90,7 +99,7 @@ def test_an_existing_clusters_claim_gets_the_one_archive(workspace, monkeypatch)
     claim = SimpleNamespace(name="results", holds=lambda *_: False, write=copy)
     monkeypatch.setattr("stacks.claim.pod.opened", lambda *_: nullcontext(claim))
     monkeypatch.setattr("kubernetes.config.new_client_from_config", lambda *_: None)
-    found = workspace.load(env="dev").inputs["shots/rows.jsonl"]
+    (found,) = workspace.load(env="dev").inputs.values()
     assert volumes.through_the_claim(workspace.target(), found)
     claim_upload.main(claim_upload.argument(workspace.target(), found, "", workspace.root / "staging"))
-    assert len(set(arrives(workspace, *written, monkeypatch))) == 3
+    assert len(set(arrives(workspace, *written, monkeypatch))) == count

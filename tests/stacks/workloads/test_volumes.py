@@ -99,7 +99,8 @@ def test_on_an_existing_cluster_only_what_no_config_map_holds_goes_through_the_c
     [
         (GKE, {"train": "nfs://rows.jsonl"}, "data.train: dev has no NFS"),
         (GKE, {"compute": {"storage": "nfs"}}, "compute.storage: dev has no NFS"),
-        (GKE, {"train": "many"}, "name it as gs://"),
+        (GKE, {"model": "many"}, "name it as gs://"),
+        (GKE, {"train": "many"}, None),
         (GKE, {"train": "over.jsonl"}, None),
         (EXISTING, {"model": "gs://models/llama"}, "model: an existing cluster mounts no buckets"),
         (EXISTING, {"train": "over.jsonl"}, None),

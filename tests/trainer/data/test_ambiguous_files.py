@@ -125,13 +125,13 @@ def test_a_folder_that_is_only_evaluated_on_is_read_whole(bench):
 
 
 def test_every_file_of_a_folder_is_named_with_what_became_of_it(bench):
-    for name in "train.jsonl", "train-more.jsonl", "test-kitchen.jsonl", "rows.xlsx", "README.md":
+    for name in "train.jsonl", "train-more.jsonl", "test-kitchen.jsonl", "rows.pdf", "README.md":
         bench.file(f"set/{name}", ROWS)
     assert bench.prepare(train="set", max_rows=1).prepared.inventory()[:-1] == [
         "set/train-more.jsonl: 1 row (max_rows is reached)",
         "set/train.jsonl: 0 rows (max_rows is reached)",
         "set/README.md: passed over, as it is hidden, or describes the data",
-        "set/rows.xlsx: passed over, as it isn't in a known format",
+        "set/rows.pdf: passed over, as it isn't in a known format",
         "set/test-kitchen.jsonl: passed over, as its name suggests another split; "
         "to read it, list it in data.train",
     ]

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.fixtures.rows import json_lines
+from tests.fixtures.workbooks import workbook
 from trainer.errors import BadInput
 from trainer.records import json_records
 from trainer.records.rows import MAX_ROW_CHARACTERS
@@ -67,6 +68,13 @@ SAVED = {
     "concatenated.csv": table(rows=PAIRS[:2]) + "\ufeff" + table(rows=PAIRS[2:]),
     "tabs.csv": table(delimiter="\t"),
     "clean.tsv": table(delimiter="\t"),
+    "utf-16.csv": windows(table()).encode("utf-16-le"),
+    "big-endian.jsonl.gz": gzip.compress(windows(LINES).encode("utf-16-be")),
+    "unicode-text.txt": windows(table(delimiter="\t")).encode("utf-16-le"),
+    "titled-table.txt": "Export of 3 May\n\n" + table(delimiter=";"),
+    "lines.txt": LINES,
+    "array.txt": PRETTY,
+    "clean.xlsx": workbook(Rows=[("question", "answer"), *PAIRS]),
     "clean.parquet": parquet(),
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
     "zipped.csv.gz": gzip.compress(windows(table()).encode()),
@@ -100,7 +108,10 @@ def test_a_json_array_reads_the_same_wherever_its_chunks_end(bench, monkeypatch)
         ("a.json", PRETTY.replace('"NA"', "NA"), "a.json:8: isn't valid JSON: Expecting value at 'NA'"),
         ("a.json", PRETTY.replace('"question": "Tab"', '"q": "Tab"'), "a.json:14: task sft needs"),
         ("a.json", PRETTY[:-2], "a.json:17: the list has no closing"),
-        ("a.csv", table().encode("utf-16"), "a.csv:1: isn't UTF-8 text"),
+        ("a.csv", table().encode("cp1252", "ignore"), "a.csv:4: isn't UTF-8 text.*data.encoding: cp1252"),
+        ("a.csv", table().encode("utf-16")[:-1], "a.csv:6: isn't UTF-16 text"),
+        ("a.csv", table().encode("utf-16-le"), "a.csv:1: holds a NUL.*data.encoding: utf-16-le"),
+        ("a.csv", "\n" * 20 + table(), "a.csv: has no header within its first 20 lines"),
         ("a.csv", table() + "a,b\0\n", "a.csv:7: holds a NUL character"),
         ("a.csv", table() + "a,b,c\n", "a.csv:7: has 3 cells, but the header has 2; put quotes"),
         ("a.csv", table() + "a\n", "a.csv:7: has 1 cell, but the header has 2; add a ','"),
@@ -118,7 +129,16 @@ def test_a_json_array_reads_the_same_wherever_its_chunks_end(bench, monkeypatch)
         ("a.csv", "text,text\na,b\n", "a.csv:2: there are two columns named 'text'"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "a.jsonl.gz: can't be read as .jsonl.gz"),
         ("a.parquet", parquet()[:-20], "a.parquet: can't be read as .parquet"),
-        ("a.xlsx", "PK", "a.xlsx: isn't in a known format"),
+        ("a.xls", "rows", "a.xls: isn't in a known format; save it as .xlsx or CSV"),
+        ("a.arrow", "rows and more rows", "a.arrow: can't be read as .arrow"),
+        ("a.txt", table(("q", "a"), delimiter="\t"), r"a.txt:1: holds a table, but .*found: q, a"),
+        ("a.txt", "rye,dark\nwheat,light\n", "a.txt:1: holds a table, but"),
+        ("a.txt", 'q\ta\n"To be\tor not\nSum\t4\n', "a.txt:1: holds a table, but"),
+        ("a.txt", "| prompt | completion |\n|---|---|\n| a | b |\n", "a.txt: holds a Markdown table"),
+        ("a.txt", "question,answer\nRye?,Dark, mostly\n", "a.txt:2: has 3 cells"),
+        ("a.txt", "{'text': 'a'}\n", "a.txt:1: isn't valid JSON"),
+        ("a.txt", "Monday's export\n" + LINES, "a.txt:1: isn't valid JSON"),
+        ("a.txt", '["rye", "wheat"]', "a.txt:1: a row must be an object"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
 )
