@@ -17,6 +17,8 @@ RENAMED = {
     "dpo_beta": ("beta", None),
     "rl_beta": ("beta", None),
     "dpo_label_smoothing": ("label_smoothing", None),
+    "dpo_loss_type": ("loss_type", None),
+    "dpo_loss_weights": ("loss_weights", None),
     "dpo_use_weighting": ("use_weighting", None),
     "kto_desirable_weight": ("desirable_weight", None),
     "kto_undesirable_weight": ("undesirable_weight", None),
@@ -62,9 +64,11 @@ def convert(launch: Launch, draft: Draft) -> None:
     _method(config, draft)
     adapters.tokens(config, draft, "tokens")
     adapters.tokens(config.block("special_tokens"), draft, "additional_special_tokens")
+    _template(config, draft)
     axolotl_datasets.convert(config, draft)
     training_arguments.hold_out("val_set_size", config, draft)
-    _template(config, draft)
+    if not config.take("freeze_mm_modules", bool, True):
+        draft.set("images.train_tower", True, config, "freeze_mm_modules")
     draft.set("train.max_length", config.take("sequence_len", int, 512), config, "sequence_len")
     sets_warmup = config.values.keys() & {"warmup_ratio", "warmup_steps"}
     if not sets_warmup and config.values["lr_scheduler_type"] != "constant":
@@ -119,6 +123,9 @@ def _switches(config: ToolConfig, draft: Draft) -> None:
     for key in "bf16", "tf32":
         if str(config.values.get(key)).lower() == "auto":
             del config.values[key]
+    for key in training_arguments.PRECISIONS:
+        if config.take(key, bool, False):
+            draft.set("train.precision", training_arguments.PRECISIONS[key], config, key)
     if str(config.values.get("torch_compile")).lower() == "auto":
         config.leave("torch_compile", "set trl.torch_compile to true or false")
     if str(config.values.get("gradient_checkpointing")).startswith(("offload", "unsloth")):

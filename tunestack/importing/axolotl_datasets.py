@@ -1,58 +1,71 @@
 """Converts Axolotl's `datasets` and `test_datasets` into entries of `data.train` and `data.eval`."""
 
 import re
-from typing import Any
 
 from trainer.records.instructions import TRAINS
 from trainer.records.turns import CONTENT_KEYS, ROLE_KEYS, ROLES
+from tunestack.importing.axolotl_prompts import Wording, wording
 from tunestack.importing.draft import Draft
+from tunestack.importing.entries import SPLIT_TEXTS, Entry, set_entries, set_system
 from tunestack.importing.hub import hub_location
 from tunestack.importing.tool_config import ToolConfig
 from tunestack.importing.trl import FILE_LOADERS
 
-FIELDS = {
-    "field_instruction": "prompt",
-    "field_output": "completion",
-    **{
-        f"field_{part}": part
-        for part in (
-            "prompt",
-            "input",
-            "system",
-            "messages",
-            "tools",
-            "chosen",
-            "rejected",
-            "completion",
-            "label",
-        )
-    },
-}
-CHAT_TYPES = "chat_template", "chat_template.default", "sharegpt"
+ORIGINS = {"train": "datasets", "eval": "test_datasets"}
 
 
 def convert(config: ToolConfig, draft: Draft) -> None:
+    """Converts them. The chat template must be set already, as their wording may take its place."""
+    _pretraining(config)
+    sets = {key: [(each, wording(each)) for each in config.blocks(name)] for key, name in ORIGINS.items()}
     entries = {
-        key: [each for entry in config.blocks(theirs) for each in _entries(entry, key, draft)]
-        for key, theirs in (("train", "datasets"), ("eval", "test_datasets"))
+        key: [each for entry, words in listed for each in _entries(entry, words, key, draft)]
+        for key, listed in sets.items()
     }
     if not entries["train"]:
         config.error("datasets", "is required; name the data to train on")
         return
-    columns = [entry.get("columns") for entry in entries["train"] + entries["eval"]]
-    shared = columns[0] if all(each == columns[0] for each in columns) else None
-    for key, theirs in ("train", "datasets"), ("eval", "test_datasets"):
-        own = [{k: v for k, v in entry.items() if not (shared and k == "columns")} for entry in entries[key]]
-        short = [entry if len(entry) > 1 else entry["path"] for entry in own]
-        single = len(short) == 1 and isinstance(short[0], str)
-        draft.set(f"data.{key}", short[0] if single else short or None, config, theirs)
-    draft.set("data.columns", shared, config, "datasets")
+    set_entries(entries, ORIGINS, config, draft)
+    every = sets["train"] + sets["eval"]
+    if raw := [entry for entry, words in every if words.raw]:
+        if all(words.raw or "text" in words.columns for _, words in every):
+            if draft.get("data.chat_template"):
+                config.note("datasets", "their formats are the whole prompt, so data.chat_template is none")
+            draft.set("data.chat_template", "none", config, "datasets")
+        else:
+            for entry in raw:
+                entry.note(
+                    "type", "its prompt gets the other data sets' chat template; remove its own turn marks"
+                )
+    key = "default_system_message"
+    set_system(config.maybe(key, str), key, config, draft)
+    for entry, words in every:
+        if all(other.system == words.system for _, other in every):
+            set_system(words.system, "type.system_prompt", entry, draft)
+        elif words.system:
+            why = "data.system is for all entries; put the text in this one's prompt, or in a column"
+            entry.note("type.system_prompt", f"not carried over: {why}")
 
 
-def _entries(entry: ToolConfig, key: str, draft: Draft) -> list[dict[str, Any]]:
+def _pretraining(config: ToolConfig) -> None:
+    """Makes `pretraining_dataset`, which may be a bare name, the `datasets` of plain text."""
+    sets = config.values.get("pretraining_dataset")
+    if sets and "datasets" not in config.values:
+        listed = [
+            {"path": each} if isinstance(each, str) else each
+            for each in (sets if isinstance(sets, list) else [sets])
+        ]
+        config.values["pretraining_dataset"] = [
+            {"type": "pretrain"} | each if isinstance(each, dict) else each for each in listed
+        ]
+        config.rename("pretraining_dataset", "datasets")
+        config.note("datasets", SPLIT_TEXTS)
+
+
+def _entries(entry: ToolConfig, words: Wording, key: str, draft: Draft) -> list[Entry]:
     """Returns one of our entries for each of the data set's files."""
     split, _, part = entry.take("split", str, "train").removesuffix("]").partition("[")
-    settings: dict[str, Any] = {"columns": _columns(entry)}
+    settings: Entry = {"columns": words.columns, "prompt": words.prompt}
     weight = entry.take("weight", float, 1) if key == "train" else 1
     if first := re.fullmatch(r"0?:([1-9]\d{0,8})", part):
         settings["max_rows"] = int(first[1])
@@ -84,22 +97,6 @@ def _locations(entry: ToolConfig, split: str, key: str, draft: Draft) -> list[st
     return [f"hf://{name}/{file}" for file in files] or [
         hub_location(name, entry.maybe("name", str), split, key)
     ]
-
-
-def _columns(entry: ToolConfig) -> dict[str, str]:
-    fields = entry
-    if isinstance(entry.values.get("type"), dict):
-        fields = entry.block("type")
-    elif (kind := entry.take("type", str, "")) == "completion":
-        return {"text": entry.take("field", str, "text")}
-    elif not kind:
-        entry.note("type", "is omitted, so Axolotl took the rows for tokenized; here they must hold text")
-    elif kind not in CHAT_TYPES:
-        entry.leave(
-            "type", f"rows are known by their keys and get the chat template, not the wording of '{kind}'"
-        )
-    named = {part: fields.maybe(key, str) for key, part in FIELDS.items() if key in fields.values}
-    return {part: name for part, name in named.items() if name and name != part}
 
 
 def _turns(entry: ToolConfig) -> None:

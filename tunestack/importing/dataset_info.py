@@ -5,11 +5,13 @@ from pathlib import Path
 from stacks.config.document import Document
 from trainer.errors import BadInput, Problem, suggest
 from tunestack.importing.draft import Draft
+from tunestack.importing.entries import Entry, set_entries
 from tunestack.importing.hub import hub_location
 from tunestack.importing.sharding import json_object, side_file
 from tunestack.importing.tool_config import Launch, ToolConfig
 
 INFO = "dataset_info.json"
+ORIGINS = {"train": "dataset", "eval": "eval_dataset"}
 # Their name for a part of a row -> ours, and the columns that need no mention.
 PARTS = {
     "prompt": ("prompt", {"instruction"}),
@@ -45,31 +47,50 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None, plain_text: 
             "dataset", f"{folder}/{INFO} was not found, so the files' names are guesses; see --dataset-dir"
         )
 
-    columns: list[dict[str, str]] = []
-    for key, ours in (("dataset", "data.train"), ("eval_dataset", "data.eval")):
-        locations = []
+    entries: dict[str, list[Entry]] = {"train": [], "eval": []}
+    with_images = []
+    for ours, key in ORIGINS.items():
         for name in names[key]:
             if not found:
                 guesses = [f"{folder}/{name}{suffix}" for suffix in (".json", ".jsonl", ".csv", ".parquet")]
-                locations.append(draft.location(next(filter(draft.find, guesses), guesses[0])))
+                entries[ours].append({"path": draft.location(next(filter(draft.find, guesses), guesses[0]))})
             elif name in info:
                 entry = draft.track(Document(found[0], {name: info[name]})).block(name)
-                locations.append(_location(entry, folder, ours.removeprefix("data.")))
-                columns.append(_columns(entry, plain_text))
+                columns = entry.values.get("columns")
+                path = _location(entry, folder, ours)
+                if "://" not in path and isinstance(columns, dict) and "images" in columns:
+                    with_images.append(path)
+                entries[ours].append({"path": path, "columns": _columns(entry, plain_text)} | _sample(entry))
             else:
                 config.error(key, f"{found[0]} has no '{name}'; {suggest(name, info)}")
-        draft.set(ours, locations[0] if len(locations) == 1 else locations or None, config, key)
-    if any(each != columns[0] for each in columns):
-        config.note(
-            "dataset", f"columns not carried over: give the entries of data.train their own: {columns}"
+    if with_images:
+        media = config.take("media_dir", str, folder)
+        for path in with_images:
+            _note_images(media, path, config, draft)
+    most, every = config.maybe("max_samples", int), entries["train"] + entries["eval"]
+    if most and len(every) > 1:
+        for each in every:
+            each["max_rows"] = min(most, each.get("max_rows", most))
+    set_entries(entries, ORIGINS, config, draft)
+    if most and len(every) == 1:
+        draft.set("data.max_rows", most, config, "max_samples")
+
+
+def _sample(entry: ToolConfig) -> Entry:
+    if not (rows := entry.maybe("num_samples", int)):
+        return {}
+    entry.note("num_samples", "becomes max_rows, which takes the first rows; to repeat rows, set a weight")
+    return {"max_rows": rows}
+
+
+def _note_images(media: str, path: str, config: ToolConfig, draft: Draft) -> None:
+    """Says where a file's images must be, unless they are there."""
+    there, here = Path(draft.location(media)), Path(path).parent
+    if there.resolve() != here.resolve():
+        why = f"the paths of images in {path} start at its own folder, and must stay within it"
+        config.leave(
+            "media_dir", f"{why}; move the images from {there}/ to {here}/, or that file to {there}/"
         )
-    elif columns and columns[0]:
-        draft.set("data.columns", columns[0], config, "dataset")
-    if each := config.maybe("max_samples", int):
-        count = len(names["dataset"])
-        draft.set("data.max_rows", each * count, config, "max_samples")
-        if count > 1:
-            config.note("max_samples", f"data.max_rows counts over all files, so it is {count} x {each}")
 
 
 def _location(entry: ToolConfig, folder: str, key: str) -> str:

@@ -14,8 +14,8 @@ from trainer.errors import BadInput, Problem
 from tunestack.importing.reasons import reason
 from tunestack.importing.tool_config import ToolConfig
 
-ORDER = "model trust_remote_code task rewards method special_tokens lora data train eval checkpoint compute"
-ORDER += " env_vars trl"
+ORDER = "model trust_remote_code task rewards method special_tokens lora data images train eval"
+ORDER += " checkpoint compute env_vars trl"
 ESSENTIAL = ("model", "data.train", "rewards", "train", "lora")  # not to be dropped for a default
 
 

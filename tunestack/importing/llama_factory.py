@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer.errors import BadInput
-from tunestack.importing import adapters, dataset_info, training_arguments
+from tunestack.importing import adapters, dataset_info, entries, images, training_arguments
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 
@@ -40,6 +40,7 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None) -> None:
         config.leave(
             "template", f"the model's own chat template is used, not '{template}'; see `tunestack data`"
         )
+    entries.set_system(config.maybe("default_system", str), "default_system", config, draft)
     draft.set("train.max_length", config.take("cutoff_len", int, 2048), config, "cutoff_len")
     if config.take("mask_history", bool, False):
         draft.set("data.train_on", "last", config, "mask_history")
@@ -48,10 +49,15 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None) -> None:
     if config.take("disable_gradient_checkpointing", bool, False):
         draft.set("compute.gradient_checkpointing", False, config, "disable_gradient_checkpointing")
     if stage == "pt":
-        config.note("stage", "each text is a row of its own, cut to train.max_length; texts are not joined")
+        config.note("stage", entries.SPLIT_TEXTS)
     for theirs, ours in LOSS_KEYS.get(stage, {}).items():
         training_arguments.pass_on(ours, config.values.pop(theirs, None), config, draft, theirs)
+    if config.take("use_dft_loss", bool, False):
+        draft.set("trl.loss_type", "dft", config, "use_dft_loss")
+    config.rename("moe_aux_loss_coef", "router_aux_loss_coef")
+    config.rename("early_stopping_steps", "early_stopping_patience")
     training_arguments.convert(launch, draft, learning_rate=5e-5)
+    images.convert(config, draft)
 
 
 def _method(config: ToolConfig, draft: Draft) -> None:

@@ -4,6 +4,7 @@ import math
 
 from pydantic import ValidationError
 
+from trainer.ranking import LOSS, REWARD
 from trainer.recipe import trl as trl_block
 from tunestack.importing import sharding
 from tunestack.importing.draft import Draft
@@ -42,6 +43,7 @@ def convert(launch: Launch, draft: Draft, learning_rate: float) -> None:
     _precision(config, draft)
     draft.set("train.seed", config.take("seed", int, 42), config, "seed")
     _evaluation(config, draft)
+    _stopping(config, draft)
     _checkpoints(config, draft)
     recompute = config.maybe("gradient_checkpointing", bool)
     draft.set("compute.gradient_checkpointing", recompute, config, "gradient_checkpointing")
@@ -152,6 +154,27 @@ def _evaluation(config: ToolConfig, draft: Draft) -> None:
     config.maybe("do_eval", bool)
     strategy = config.take("eval_strategy", str, config.take("evaluation_strategy", str, "steps"))
     _interval("eval", "eval_steps", strategy, config, draft)
+
+
+def _stopping(config: ToolConfig, draft: Draft) -> None:
+    keys = "load_best_model_at_end", "early_stopping_patience"
+    best, patience = config.take(keys[0], bool, False), config.maybe(keys[1], int)
+    metric = config.take("metric_for_best_model", str, "loss").removeprefix("eval_")
+    ours = REWARD if draft.get("task") == "grpo" else LOSS
+    higher = config.take("greater_is_better", bool, metric == REWARD)
+    why = ""
+    if not (draft.get("data.eval") or draft.get("data.eval_fraction")):
+        why = "there is nothing to evaluate on; set data.eval or data.eval_fraction"
+    elif (metric, higher) != (ours, ours == REWARD):
+        why = f"it goes by '{metric}'; set eval.best to {ours} or a score, and eval.patience to stop early"
+    for key, name, value in (keys[0], "best", best and ours), (keys[1], "patience", patience):
+        if value and why:
+            config.leave(key, why)
+        elif value:
+            draft.set(f"eval.{name}", value, config, key)
+    for key in ("metric_for_best_model", "greater_is_better") if not (best or patience) else ():
+        if key in config.document.values:
+            config.leave(key, "it has no effect without load_best_model_at_end; see eval.best")
 
 
 def _checkpoints(config: ToolConfig, draft: Draft) -> None:

@@ -2,6 +2,7 @@
 
 from tunestack.importing import adapters, training_arguments
 from tunestack.importing.draft import Draft
+from tunestack.importing.entries import Entry, set_entries, set_system
 from tunestack.importing.environment import carry_variable
 from tunestack.importing.hub import hub_location
 from tunestack.importing.tool_config import Launch, ToolConfig
@@ -24,10 +25,16 @@ def convert(launch: Launch, draft: Draft) -> None:
             config.leave(key, "save that tokenizer's template as a file, and name it as data.chat_template")
         elif template:
             draft.set_template(template, config, key)
-    length = config.take("max_length", int, config.take("max_seq_length", int, 1024))
-    draft.set("train.max_length", length, config, "max_length")
+    _length(config, draft)
+    draft.set(
+        "train.shuffle",
+        config.maybe("shuffle_dataset", bool) if task == "grpo" else None,
+        config,
+        "shuffle_dataset",
+    )
     if task == "sft":
         _trained_tokens(config, draft)
+    set_system(config.maybe("system_prompt", str), "system_prompt", config, draft)
     if task == "grpo":
         rewards(config, draft)
     variables = config.block("env")
@@ -49,6 +56,15 @@ def _task(config: ToolConfig, draft: Draft) -> str:
         task = "dpo" if config.values.keys() & {"beta", "max_prompt_length"} or "dpo" in name else "sft"
     config.note("", f"going by its keys and its name, the task is {task}")
     return task
+
+
+def _length(config: ToolConfig, draft: Draft) -> None:
+    """TRL cuts nothing if the length is null. For GRPO it is the prompt's, and has no default."""
+    samples = draft.get("task") == "grpo"
+    keys = [*(["max_prompt_length"] if samples else []), "max_length", "max_seq_length"]
+    key = next((key for key in keys if key in config.values or key in config.document.lines), None)
+    length = config.maybe(key, int) if key else None if samples else 1024
+    draft.set("train.max_length", length, config, key or "max_length")
 
 
 def _method(config: ToolConfig, draft: Draft) -> None:
@@ -78,38 +94,49 @@ def _method(config: ToolConfig, draft: Draft) -> None:
 def _data(config: ToolConfig, draft: Draft) -> None:
     strategy = config.values.get("eval_strategy", config.values.get("evaluation_strategy", "no"))
     evaluates = str(strategy).lower() not in ("no", "false")
-    train: list[str] = []
+    train: list[Entry] = []
     held_out: list[str] = []
     mixture = config.block("dataset_mixture") if "dataset_mixture" in config.values else config
     if "datasets" in mixture.values:
-        train = [location for entry in mixture.blocks("datasets") for location in _mixed_in(entry, draft)]
+        for entry in mixture.blocks("datasets"):
+            weight = _weight(entry, "weight")
+            train += [{"path": location, **weight} for location in _mixed_in(entry, draft)]
         training_arguments.hold_out("test_split_size", mixture, draft)
     elif "dataset_mixer" in config.values:  # the handbook's earlier form
         mixer, splits = config.block("dataset_mixer"), config.names("dataset_splits") or ["train", "test"]
         for name in list(mixer.values):
-            if mixer.take(name, float, 1) != 1:
-                mixer.leave(name, "all of its rows are used; its entry of data.train takes a weight")
-            train += [hub_location(name, None, split) for split in splits if "train" in split]
+            weight = _weight(mixer, name)
+            train += [
+                {"path": hub_location(name, None, each), **weight} for each in splits if "train" in each
+            ]
             held_out += [hub_location(name, None, split, "eval") for split in splits if "train" not in split]
     elif name := config.take("dataset_name", str, ""):
         subset = config.maybe("dataset_config", str) or config.maybe("dataset_config_name", str)
-        train = [_location(name, subset, config.take("dataset_train_split", str, "train"), "train", draft)]
+        split = config.take("dataset_train_split", str, "train")
+        train = [{"path": _location(name, subset, split, "train", draft)}]
         if evaluates:
             held_out = [
                 _location(name, subset, config.take("dataset_test_split", str, "test"), "eval", draft)
             ]
-    for key, locations in (("data.train", train), ("data.eval", held_out)):
-        draft.set(key, locations[0] if len(locations) == 1 else locations or None, config, "dataset_name")
+    entries = {"train": train, "eval": [{"path": location} for location in held_out]}
+    set_entries(entries, dict.fromkeys(entries, "dataset_name"), config, draft)
+    draft.set("data.max_rows", config.maybe("max_train_samples", int), config, "max_train_samples")
+
+
+def _weight(config: ToolConfig, key: str) -> Entry:
+    """Returns the share of a data set's rows that is sampled."""
+    weight = config.take(key, float, 1)
+    if weight <= 0:
+        config.error(key, "must be above 0; remove the data set to leave it out")
+    return {} if weight == 1 else {"weight": weight}
 
 
 def _mixed_in(entry: ToolConfig, draft: Draft) -> list[str]:
     name = entry.take("id", str, entry.take("path", str, ""))
     if not name:
         entry.error("path", "is required; name the data set")
-    if entry.take("weight", float, 1) != 1:
-        entry.leave("weight", "all of its rows are used; its entry of data.train takes a weight")
     if "columns" in entry.values:
-        entry.leave("columns", "unused columns are always ignored")
+        entry.leave("columns", "columns are found by their names; list those to drop in data.ignore_columns")
     if name in FILE_LOADERS:
         files = entry.block("data_files") if isinstance(entry.values.get("data_files"), dict) else entry
         split = entry.take("split", str, "train")

@@ -111,3 +111,54 @@ def test_a_manifest_that_runs_axolotl(imported):
 def test_what_cannot_be_imported_is_refused(imported, text, message):
     with pytest.raises(BadInput, match=message):
         imported(text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "data"),
+    [
+        (
+            "{field_instruction: Ask me, field_input: doc, field_output: reply,"
+            " system_prompt: 'Be {brief}. ', format: '[{input}] {instruction} {{x}}: '}",
+            "",
+            {"columns": {"completion": "reply"}, "prompt": "Be {{brief}}. [{doc}] {Ask me} {{x}}: "},
+        ),
+        (
+            "{field_system: system, format: 'A {instruction}', no_input_format: 'B {instruction}'}",
+            "",
+            {"prompt": "B {instruction}"},
+        ),
+        (
+            "{field_prompt: q, field_system: role, prompt_format: '{system}|{prompt}|', field_chosen: best}",
+            "rl: dpo",
+            {"columns": {"chosen": "best"}, "prompt": "{role}|{q}|"},
+        ),
+    ],
+)
+def test_a_format_becomes_the_whole_prompt(imported, kind, task, data):
+    experiment, _ = imported(f"{LEAST}datasets: [{{path: org/d, type: {kind}}}]\n{task}")
+    assert experiment["data"] == {"train": "hf://org/d", "chat_template": "none", **data}
+
+
+def test_beside_conversations_a_format_is_its_entrys_own(imported):
+    sets = "datasets: [{path: org/a, type: {format: 'Do {instruction}'}}, {path: org/b, type: chat_template}]"
+    experiment, notes = imported(LEAST + sets)
+    assert experiment["data"] == {
+        "train": [{"path": "hf://org/a", "prompt": "Do {instruction}"}, "hf://org/b"]
+    }
+    assert "chat template" in notes["datasets.0.type"]
+
+
+@pytest.mark.parametrize(
+    ("sets", "data"),
+    [
+        ("datasets: [{path: org/d, type: {system_prompt: Be kind.}}]", {"system": "Be kind."}),
+        (
+            "datasets: [{path: org/d, type: summarizetldr}]",
+            {"columns": {"completion": "summary"}, "prompt": "{article}"},
+        ),
+        ("pretraining_dataset: org/d", {"columns": {"text": "text"}}),
+        ("pretraining_dataset: [{path: org/d, text_column: page}]", {"columns": {"text": "page"}}),
+    ],
+)
+def test_other_kinds_of_data_set(imported, sets, data):
+    assert imported(LEAST + sets)[0]["data"] == {"train": "hf://org/d", **data}

@@ -50,7 +50,10 @@ def test_every_key_is_carried_over_or_listed(imported):
         "task": "sft",
         "method": "qlora",
         "lora": {"rank": 4, "alpha": 8, "targets": ["q_proj", "v_proj"]},
-        "data": {"train": ["data/tickets.json", "data/chats.jsonl"], "max_rows": 100, "eval_fraction": 0.2},
+        "data": {
+            "train": [{"path": f"data/{name}", "max_rows": 50} for name in ("tickets.json", "chats.jsonl")],
+            "eval_fraction": 0.2,
+        },
         "train": {
             "max_length": 512,
             "max_steps": 200,
@@ -107,9 +110,13 @@ def test_dataset_info_gives_the_columns_and_the_hubs_split(imported):
     experiment, _ = imported(LEAST.replace("tickets", "renamed"))
     assert experiment["data"]["columns"] == {"prompt": "body", "completion": "reply"}
     experiment, notes = imported(LEAST.replace("tickets", "remote") + "eval_dataset: chats")
-    assert experiment["data"] == {"train": "hf://org/d?config=en&split=train_sft", "eval": "data/chats.jsonl"}
+    sample = {"path": "hf://org/d?config=en&split=train_sft", "max_rows": 5}
+    assert experiment["data"] == {"train": [sample], "eval": "data/chats.jsonl"}
     assert "remote.num_samples" in notes
-    assert "columns not carried over" in imported(LEAST.replace("tickets", "tickets,renamed"))[1]["dataset"]
+    assert imported(LEAST.replace("tickets", "tickets,renamed"))[0]["data"]["train"] == [
+        "data/tickets.json",
+        {"path": "data/tickets.json", "columns": {"prompt": "body", "completion": "reply"}},
+    ]
 
 
 def test_dataset_info_is_found_above_the_file_or_where_it_is_said_to_be(imported):
@@ -178,3 +185,54 @@ def test_a_column_of_images_is_carried_over(imported):
     info = '{"tickets": {"file_name": "tickets.json", "columns": {"images": "scans"}}}'
     experiment, _ = imported(LEAST, beside={"data/dataset_info.json": info})
     assert experiment["data"]["columns"] == {"images": "scans"}
+
+
+def test_the_settings_of_images_are_carried_over_or_placed(imported):
+    beside = {
+        "data/dataset_info.json": '{"tickets": {"file_name": "tickets.json", "columns": {"images": "x"}}}'
+    }
+    text = LEAST + "freeze_vision_tower: false\nimage_max_pixels: 9000\nmedia_dir: scans"
+    experiment, notes = imported(text, beside=beside)
+    assert experiment["images"] == {"train_tower": True} and "images.processor" in notes["image_max_pixels"]
+    assert "move the images from scans/ to data/" in notes["media_dir"]
+    experiment, notes = imported(text.replace("/m", "/Qwen3-VL-2B").replace("scans", "data"), beside=beside)
+    assert experiment["images"] == {"train_tower": True, "processor": {"max_pixels": 9000}}
+    assert not notes.keys() & {"image_max_pixels", "media_dir"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "block", "expected"),
+    [
+        ("default_system: Be kind.", "data", {"train": "data/tickets.json", "system": "Be kind."}),
+        (
+            "use_dft_loss: true\nmoe_aux_loss_coef: 0.1",
+            "trl",
+            {"loss_type": "dft", "router_aux_loss_coef": 0.1},
+        ),
+        (
+            "val_size: 0.1\nload_best_model_at_end: true\n"
+            "metric_for_best_model: eval_loss\nearly_stopping_steps: 2",
+            "eval",
+            {"best": "loss", "patience": 2},
+        ),
+    ],
+)
+def test_settings_that_have_other_names_here(imported, settings, block, expected):
+    experiment, notes = imported(LEAST + settings)
+    assert experiment[block] == expected and list(notes) == ["per_device_train_batch_size"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("default_system: Hi\ntemplate: empty", "data.prompt"),
+        ("early_stopping_steps: 2", "nothing to evaluate on"),
+        ("load_best_model_at_end: true\nval_size: 0.1\nmetric_for_best_model: bleu", "set eval.best"),
+        ("freeze_multi_modal_projector: false", "images.train_tower"),
+        ("interleave_probs: 0.5", "`weight`"),
+        ("auto_find_batch_size: true", "compute.micro_batch_size"),
+        ("stage: pt", "split into rows"),
+    ],
+)
+def test_a_note_names_the_nearest_setting(imported, settings, words):
+    assert words in imported(LEAST + settings)[1][settings.partition(":")[0]]

@@ -55,12 +55,12 @@ def test_a_handbook_recipe_keeps_its_mixture_and_template(imported):
         "  - {id: org/b, weight: 0.5}\n  test_split_size: 0.1\n  seed: 0\n"
     )
     assert experiment["data"] == {
-        "train": ["hf://org/a?split=train_sft", "hf://org/b"],
+        "train": ["hf://org/a?split=train_sft", {"path": "hf://org/b", "weight": 0.5}],
         "eval_fraction": 0.1,
         "chat_template": template,
     }
     assert experiment["train"]["max_length"] == 99
-    assert {"dataset_mixture.datasets.1.weight", "dataset_mixture.seed"} <= notes.keys()
+    assert "dataset_mixture.seed" in notes
 
 
 def test_the_handbooks_earlier_mixer(imported):
@@ -106,3 +106,16 @@ def test_variables_are_carried_over_but_never_a_secret(imported):
 )
 def test_a_value_with_no_counterpart_is_listed(imported, line):
     assert "not carried over" in imported(LEAST + line)[1][line.partition(":")[0]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [
+        ("", 1024),
+        ("max_length: null", None),
+        ("reward_funcs: [correct]", None),
+        ("reward_funcs: [correct]\nmax_prompt_length: 300", 300),
+    ],
+)
+def test_rows_are_cut_only_where_trl_cuts_them(imported, settings, length):
+    assert imported(LEAST + settings)[0]["train"].get("max_length") == length
