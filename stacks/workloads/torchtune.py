@@ -26,6 +26,7 @@ _KEYS = {
     *("compute.micro_batch_size", "compute.gradient_checkpointing"),
 }
 _OPERATOR_SETS = ("output_dir", "tokenizer.path", "tokenizer.merges_file", "checkpointer.checkpoint_dir")
+_OTHER_DATA = {"dataset", "dataset._component_", "dataset.source", "dataset.data_files"}
 _FORMATS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet"}
 _PLAIN = re.compile(r"[\w./:@ -]+")  # OmegaConf reads meaning into other characters
 
@@ -79,6 +80,17 @@ def overrides(workload: Workload) -> list[str]:
     if experiment.method not in ("full", "lora"):
         values["model.quantize_base"] = True
     return [*(f"{key}={value}" for key, value in values.items()), *experiment.args]
+
+
+def step_sizes(workload: Workload) -> tuple[int, int] | None:
+    """Returns the rows in flight, and those of a step. None if `args` leave that, or the data, unknown."""
+    values = dict(override.partition("=")[::2] for override in overrides(workload))
+    own = {argument.partition("=")[0] for argument in workload.run.experiment.args}
+    sizes = values["batch_size"], values["gradient_accumulation_steps"]
+    if own & _OTHER_DATA or not all(re.fullmatch(r"[1-9]\d{0,5}", size) for size in sizes):
+        return None
+    in_flight = int(sizes[0]) * workload.processes
+    return in_flight, in_flight * int(sizes[1])
 
 
 def train_job(workload: Workload, trainer: Manifest) -> Manifest:
