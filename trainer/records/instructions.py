@@ -19,7 +19,7 @@ _NAMES: dict[Kind, str] = {
     "label": r"(.*_)?labels?(_(text|name|id|str|value|\d+)s?)?|kto_tag",
     "mask": r"(.*_|loss|sample)?(mask(s|ed)?|weights?)|mask_.*|(loss|train)_(on|scale|eo[st]).*"
     r"|(is_|do_|should_|do_not_|no_|compute_)?(train(ing|able)?|learn|loss)(_details?)?",
-    "system": r"sys(tem)?|(sys(tem)?|developer)_?(prompt|message|msg|text|instruction|content|role)s?(_.*)?",
+    "system": r"sys(tem)?|(sys(tem)?|developer)_?(prompt|message|msg|text|instruction|content|role)s?",
     "history": r"((chat|conversation|dialog(ue)?|message)_)?history",
     "tools": r"(available_)?(tools|functions)|(tool|function)_(calls|definitions|schemas|specs)",
     "reasoning": r"(reasoning|thinking)(_content)?|thoughts?|rationale|cot|chain_of_thought",
@@ -113,6 +113,8 @@ class UnusedColumns:
         """`plain` says that the row is plain text, whose labels `TextLabels` finds."""
         kind = kind_of(key)
         if kind is None or not _says_something(kind, value) or (plain and kind == "label"):
+            return
+        if kind == "reasoning" and self.rows != "completion":  # where it is usually that of a judge
             return
         if kind in ("system", "reasoning") and isinstance(value, str):
             text = value.strip()

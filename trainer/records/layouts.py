@@ -149,7 +149,7 @@ class Layouts:
         if "completion" in named and "messages" not in named and found["prompt"]:
             found["messages"] = []
         if found["messages"] and not named.keys() & {"prompt", "input"}:
-            return parts | take("messages", *(["completion"] if "completion" in named else []))
+            return parts | take("messages", *(part for part in ("completion", "history") if part in named))
         if found["prompt"]:
             pairs = list(product(found["prompt"], found["completion"]))
             if pair := next((pair for pair in PAIRS if pair in pairs), pairs[0] if pairs else None):

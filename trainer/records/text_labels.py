@@ -49,7 +49,7 @@ class TextLabels:
                 if len(self._columns) == MOST_COLUMNS:
                     continue
                 column = self._columns[entry, key] = _Column(key, keys[0], (file, line))
-            if len(column.values) <= MOST and not is_empty(value := record[key]):
+            if len(column.values) <= MOST and not is_empty(value := record.get(key)):
                 column.rows += 1
                 column.values.add(hash(str(value)))
 

@@ -76,6 +76,7 @@ PASSED = {
     "a switch": ([PAIR | {"reasoning": "off", "correct": True}], "sft"),
     "a copy": ([{"system_message": "S", **chat("system: S", "user: Q", "assistant: A")}], "sft"),
     "whole weights": ([{"messages": [ASK | {"weight": 1}, ANSWER | {"weight": 1.0, "lang": "en"}]}], "sft"),
+    "a judge's": ([SIDES | {"rationale": "It is shorter.", "rating": [4, 2]}], "dpo"),
     "for the rewards": ([PAIR | {"label": 1, "weight": 2}], "grpo"),
     "ids": (texts("doc_id", [1, 2, 3]), "sft"),
     "one value": (texts("language", ["en"] * 3), "sft"),
@@ -93,6 +94,7 @@ def test_other_columns_pass(tmp_path, rows, task):
     ("table", "columns", "first"),
     [
         ("Text,No\nHi,a\nHo,b\nHa,a\n", {}, ["Hi", "a"]),
+        ('messages,history\n"[[""Q"", ""A""]]","[[""q"", ""a""]]"\n', {}, ["q", "a", "Q", "A"]),
         ("Ask,Say,Sys prompt\nQ,A,S\n", {"prompt": "Ask", "completion": "Say"}, ["S", "Q", "A"]),
     ],
 )
