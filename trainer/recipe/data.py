@@ -33,9 +33,7 @@ def _one_or_several(value: Any) -> Any:
     """Checks the value here, since a union's own errors would speak of each of its members."""
     names = value if isinstance(value, list | tuple) else [value]
     if value is not None and not (names and all(isinstance(name, str) and name.strip() for name in names)):
-        raise ValueError(
-            "must be a column's name, or a list of them; put a name such as 2024 or no in quotes"
-        )
+        raise ValueError("must be a column's name, or a list of them")
     if len(names) > len({"_".join(str(name).lower().split()) for name in names}):
         raise ValueError("lists a column twice; remove one")
     return value

@@ -21,7 +21,9 @@ _REASONS = {
     "the entry of data.eval takes `max_rows`": "max_eval_samples",
     "train.seed seeds everything": "seed data_seed",
     "rows are shuffled in each epoch; see train.shuffle": "shuffle_* curriculum_sampling",
-    "train.max_length limits the whole row": "max_prompt_len* max_seq_length eval_sequence_len excess_length_strategy",
+    "train.max_length limits the whole row": (
+        "max_prompt_len* max_seq_length eval_sequence_len excess_length_strategy"
+    ),
     "set train.global_batch_size to the rows of a step": "batch_size",
     "name the column in data.columns": "field field_human field_model dataset_prompt_column",
     "a turn's reasoning is read from reasoning_content, reasoning, thinking or a <think> block": (
