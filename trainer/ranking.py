@@ -1,9 +1,13 @@
-"""Ranks finished runs by their held-out results. The supervisor uses it too, so it needs only Python 3.10."""
+"""Reads and ranks finished runs' held-out results. The launcher uses it too, so it needs only Python 3.10."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 LOSS, REWARD = "loss", "reward"  # Any other criterion is the name of a score.
+FEWEST_IN_A_HALF = 20  # of the held-out rows, when one half chooses and the other is reported
+FLATTERED = "the rows that give these figures also chose the step or the run, or were trained on"
+Result = Mapping[str, Any]
 
 
 def metric_of(criterion: str) -> str:
@@ -11,15 +15,24 @@ def metric_of(criterion: str) -> str:
     return f"eval_{criterion}" if criterion in (LOSS, REWARD) else f"eval_scores/{criterion}"
 
 
-def value_of(result: Mapping[str, Any], criterion: str, when: str = "after") -> float | None:
+def block(values: Result | None, key: str) -> dict[str, Any]:
+    """Returns the object under a key, or {} if a script has put something else there."""
+    found = (values or {}).get(key)
+    return found if isinstance(found, dict) else {}
+
+
+def value_of(result: Result, criterion: str, when: str = "after") -> float | None:
     """Reads a criterion from result.json, `before` or `after` training. Returns None if it is missing."""
     if criterion in (LOSS, REWARD):
         value = result.get(f"eval_{criterion}_{when}")
     else:
-        scores = result.get("scores")
-        score = scores.get(criterion) if isinstance(scores, dict) else None
-        value = score.get(when) if isinstance(score, dict) else None
+        value = block(block(result, "scores"), criterion).get(when)
     return value if isinstance(value, int | float) else None
+
+
+def is_flattered(result: Result) -> bool:
+    """A result that doesn't say is so if a step was chosen."""
+    return bool(block(result, "held_out").get("flattered", result.get("best") or result.get("stopped_early")))
 
 
 def badness(value: float, criterion: str) -> float:
@@ -27,10 +40,52 @@ def badness(value: float, criterion: str) -> float:
     return value if criterion == LOSS else -value
 
 
-def ranked(results: Mapping[str, Mapping[str, Any]], criterion: str) -> list[str]:
-    """Returns the ids of the runs that have the criterion, best first. Ties go by loss, and then by id."""
-    keys = {}
+def judged_on(result: Result, criterion: str) -> str:
+    """Returns the fingerprint of the rows that gave the criterion's value."""
+    key = "fingerprint" if criterion in (LOSS, REWARD) else "scored_fingerprint"
+    return str(block(result, "held_out").get(key))
+
+
+def comparable(results: Mapping[str, Result], criterion: str) -> dict[str, Result]:
+    """Returns the results that have the criterion, if the same rows gave it to all of them, and else none."""
+    valued = {run: result for run, result in results.items() if value_of(result, criterion) is not None}
+    return valued if len({judged_on(result, criterion) for result in valued.values()}) == 1 else {}
+
+
+def has_choosing_rows(results: Mapping[str, Result], criterion: str) -> bool:
+    """Tells whether rows can choose among these runs that none of their reported figures come from."""
+    rows = {block(result, "held_out").get("choosing") for result in results.values()}
+    values = [value_of(block(result, "choosing"), criterion) for result in results.values()]
+    return len(rows) == 1 and None not in values
+
+
+def ranked(results: Mapping[str, Result], criterion: str) -> list[str]:
+    """Returns the ids of the comparable runs, best first. Ties go by loss, and then by id."""
+    results, keys = comparable(results, criterion), {}
+    part = "choosing" if has_choosing_rows(results, criterion) else "all_rows"
     for run, result in results.items():
-        if (value := value_of(result, criterion)) is not None:
-            keys[run] = badness(value, criterion), value_of(result, LOSS) or 0, run
+        figures = block(result, part) or result
+        keys[run] = badness(value_of(figures, criterion) or 0, criterion), value_of(figures, LOSS) or 0, run
     return sorted(keys, key=keys.__getitem__)
+
+
+def caveats(result: Result) -> list[str]:
+    """Returns what a reader of a result's figures must know of its rows."""
+    held_out, rows, lines = _counts(result, "held_out"), _counts(result, "rows"), []
+    if rows["cut"] or rows["dropped"]:
+        lines.append(f"of {rows['read']:,} rows, {rows['cut']:,} were cut and {rows['dropped']:,} dropped")
+    if held_out["trained"]:
+        share = f"{held_out['trained']:,} of {held_out['rows']:,} held-out rows"
+        lines.append(f"{share} were trained on, and aren't counted")
+    if held_out["choosing"]:
+        share = f"{held_out['choosing']:,} of {held_out['rows']:,} held-out rows"
+        lines.append(f"{share} chose the step or the run, so the figures are those of the others")
+    if held_out["unchecked"]:
+        lines.append("an earlier run's rows can't be found, so it may have trained on the held-out ones")
+    if step := result.get("rows_changed_after_step"):
+        lines.append(f"its rows differ since step {step}, so its held-out figures no longer compare")
+    return lines
+
+
+def _counts(result: Result, key: str) -> Counter[str]:
+    return Counter({name: value for name, value in block(result, key).items() if isinstance(value, int)})

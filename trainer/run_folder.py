@@ -18,15 +18,18 @@ from trainer.errors import BadInput
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 RUNS = "runs"  # holds each run's folder as NAME/HASH: in a workspace, in the bucket and on NFS
 RUN_JSON, RESULT_JSON, ENDED_JSON, METRICS_JSONL = "run.json", "result.json", "ended.json", "metrics.jsonl"
 MODEL, CHECKPOINTS, LOGS, TENSORBOARD = "model", "checkpoints", "logs", "tensorboard"
+ROWS = "rows"  # what the run's first start prepared
+TOKENS = "tokens"  # in ROWS: the large files, which only training needs
+RESUMING = CHECKPOINTS, f"{ROWS}/{TOKENS}"  # the folders that a finished run can do without
 MODEL_CARD = "README.md"  # in the model's folder
 MERGED, EXPORT = "merged", "export"  # what `tunestack merge` and `tunestack export` write
 PREDICTIONS_JSONL = "predictions.jsonl"
 TORCHTUNE = "torchtune"  # holds what that runtime writes
-MARKER = "complete.json"  # of a checkpoint, written after its other files
+MARKER = "complete.json"  # of a checkpoint or the rows, written after their other files
 START_PREFIX = f"{LOGS}/start-"
 FIRST_START = f"{START_PREFIX}00001.json"
 PARENT_JSON = f"{LOGS}/parent.json"  # the run that `model: run://NAME` stood for at the first start
@@ -37,7 +40,7 @@ STEP_FILE = re.compile(r"step-([1-9][0-9]*)/(.+)")  # under checkpoints/: the st
 
 STALE_PAUSES_SECONDS = (0.05, 0.2, 1)
 _LOG_NAME = re.compile(rf"{LOGS}/attempt-\d+-(?P<began>\d{{8}}T\d{{6}}Z)-node-(?P<node>\d+)-")
-_WRITTEN_BEFORE_RUN_JSON = {LOGS, ENDED_JSON, TORCHTUNE}
+_WRITTEN_BEFORE_RUN_JSON = {LOGS, ENDED_JSON, ROWS, TORCHTUNE}
 _STORAGE_FAULTS = {
     *(errno.EDQUOT, errno.ENOSPC),  # a full disk
     *(errno.ECONNABORTED, errno.EIO, errno.ENOTCONN, errno.EROFS, errno.ESTALE, errno.ETIMEDOUT),

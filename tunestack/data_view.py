@@ -27,9 +27,13 @@ Piece = tuple[list[int], bool]  # tokens, and whether they are trained
 
 
 def view(
-    prepared: Prepared, tokenizer: PreTrainedTokenizerBase, rows: int, options: Row | None = None
+    prepared: Prepared,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: int,
+    account: list[str],
+    options: Row | None = None,
 ) -> Text:
-    """Returns the first rows, a histogram and a summary. `options` are for the chat template."""
+    """Returns the first rows, a histogram and the account. `options` are for the chat template."""
     lines: list[Text] = []
     lengths: Counter[int] = Counter()
     tokens = trained = 0
@@ -48,7 +52,7 @@ def view(
                     Text(),
                 ]
     lines += [Text("Tokens in a row", "bold"), *map(Text, _histogram(lengths)), Text()]
-    lines += [Text(_printable(line)) for line in (*prepared.inventory(), *prepared.summary())]
+    lines += [Text(_printable(line)) for line in account]
     if not prepared.counts.cut and not prepared.counts.dropped:
         lines.append(Text("data.train: no row cut or dropped"))
     share = f"{trained:,} of them {OPEN}trained{CLOSE}" if trained else "before the model's own completions"

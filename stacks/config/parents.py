@@ -1,9 +1,10 @@
 """Checks that an experiment can use those that it names as `run://NAME`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from stacks.config.run import Parent, Run, ranking_keys
 from trainer.errors import Problem
+from trainer.recipe import Data
 
 
 def problems(run: Run) -> Iterator[Problem]:
@@ -44,4 +45,19 @@ def _why_unranked(parent: Parent) -> str | None:
         return "has no held-out rows to find its best run by; set its data.eval or data.eval_fraction"
     if any(ranking_keys(run) != ranking_keys(parent.runs[0]) for run in parent.runs):
         return "has runs that are ranked in different ways; give them the same task and scores"
+    return why_unlike(parent.runs)
+
+
+def why_unlike(runs: Sequence[Run]) -> str | None:
+    """Says so if the files of a sweep's runs show that they hold out different rows."""
+
+    def held_out(data: Data) -> object:
+        rows = [(source.path, source.max_rows) for source in data.sources("eval" if data.eval else "train")]
+        return rows, data.eval_fraction, data.eval_fraction and data.max_rows
+
+    each = [
+        held_out(data) for run in runs if (data := run.experiment.data) and (data.eval or data.eval_fraction)
+    ]
+    if any(one != each[0] for one in each):
+        return "has runs that hold out different rows, so it can't be ranked; give them the same data.eval"
     return None

@@ -134,6 +134,8 @@ def _trainer_variables(workload: Workload) -> dict[str, str]:
     target = workload.target
     digests = {location: found.digest for location, found in workload.run.inputs.items()}
     values = {variables.DIGESTS: json.dumps(digests, sort_keys=True)} if digests else {}
+    if workload.run.swept:
+        values[variables.SWEPT] = "1"
     if target.on_gke:
         name = variables.OUTPUT_URL if workload.compute.storage == "bucket" else variables.COPY_URL
         values[name] = f"gs://{target.bucket}/{run_path(workload.run.id)}"

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, cast
 from trainer.chat import reasoning, rewriting
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.internals.transformers import compile_chat_template
-from trainer.records import reading
 from trainer.records.messages import IMAGE, Message, shared_length
 
 if TYPE_CHECKING:
@@ -91,15 +90,15 @@ class Renderer:
     def _takes_system(self) -> bool:
         """Returns whether it writes a system turn, and not as if the assistant had said it."""
         text = self.attempt([{"role": "system", "content": MARK}, ASK, REPLY])
-        return MARK in text and (reading.legacy() or text != self.attempt([MARKED, ASK, REPLY]))
+        return MARK in text and text != self.attempt([MARKED, ASK, REPLY])
 
     def _find_dialect(self) -> bool:
         """Settles on the form in which the template writes a call and its result, if there is one."""
         dialects = [(False, False), (True, False), (False, True), (True, True)]
-        for dialect in dialects[:1] if reading.legacy() else dialects:
+        for dialect in dialects:
             self._dialect = dialect
             text = self.attempt([ASK, CALLING, RESULT, REPLY], [TOOL])
-            as_python = repr({"x": MARK}) in text and not reading.legacy()
+            as_python = repr({"x": MARK}) in text
             if MARK in text and RESULT["content"] in text and not as_python:
                 return True
         self._dialect = False, False
@@ -149,7 +148,7 @@ class Renderer:
 
     def _end(self, text: str, message: Message, start: int, limit: int) -> int:
         calls, after = message.get("tool_calls", ()), start
-        said = [message["content"]] if reading.legacy() else reasoning.split(message)
+        said = reasoning.split(message)
         for written in (*map(str.strip, said), *(call["function"]["name"] for call in calls)):
             if (found := text.find(written, after, limit)) >= 0:
                 after = found + len(written)

@@ -3,7 +3,6 @@
 from itertools import count, pairwise
 from typing import Any
 
-from trainer.records import reading
 from trainer.records.messages import Arguments, Message, to_json
 
 
@@ -57,14 +56,14 @@ def owners(messages: list[Message]) -> dict[int, tuple[int, int]]:
     unanswered: dict[tuple[int, int], Message] = {}
     for index, message in enumerate(messages):
         if "tool_calls" in message:
-            if reading.legacy() or "tool_calls" not in messages[index - 1]:
+            if "tool_calls" not in messages[index - 1]:
                 unanswered = {}
             unanswered |= {(index, number): call for number, call in enumerate(message["tool_calls"])}
         elif message["role"] == "tool" and unanswered:
             fitting = [at for at, call in unanswered.items() if call.get("id") == message.get("tool_call_id")]
             fitting = fitting or list(unanswered)
             named = [at for at in fitting if unanswered[at]["function"]["name"] == message.get("name")]
-            found[index] = (fitting if reading.legacy() else named or fitting)[0]
+            found[index] = (named or fitting)[0]
             del unanswered[found[index]]
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from huggingface_hub import HfFileSystem, try_to_load_from_cache
 from numpy.typing import NDArray
 from transformers.utils.hub import cached_file
 
-from trainer.sources.locations import ModelSource
+from trainer.errors import BadInput
+from trainer.sources.locations import ModelSource, resolve_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -59,6 +61,15 @@ def json_of(source: ModelSource, name: str) -> dict[str, Any]:
         source.path, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
     )
     return dict(json.loads(Path(path).read_bytes())) if path else {}
+
+
+def config_of(source: ModelSource) -> dict[str, Any]:
+    """Returns the config.json of the model or of an adapter's base, or {} if that is out of reach."""
+    adapter = json_of(source, "adapter_config.json")
+    if base := adapter.get("base_model_name_or_path"):
+        with suppress(BadInput):
+            source = resolve_model(base, adapter.get("revision"))
+    return json_of(source, "config.json")
 
 
 def _open(source: ModelSource, name: str) -> IO[bytes]:

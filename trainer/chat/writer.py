@@ -12,7 +12,6 @@ from trainer.chat.accounting import Lost, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
 from trainer.chat.renderer import Conversation, Refused, Renderer
-from trainer.records import reading
 from trainer.records.messages import Message
 
 Tools = list[dict[str, Any]]
@@ -62,8 +61,6 @@ class Writer:
         self, conversations: list[tuple[list[Message], bool]], tools: Tools, options: dict[str, Any]
     ) -> list[Conversation]:
         """Writes them all in one form, as a preference pair needs. True marks one that is a prompt."""
-        if reading.legacy():
-            return [self._unchecked(*each, tools, options) for each in conversations]
         key = json.dumps(options, default=str) if options else "{}"
         structures = [accounting.structure_of(messages) for messages, _ in conversations]
         answers = (
@@ -82,13 +79,6 @@ class Writer:
             except (Refused, Lost) as cause:
                 causes.append(cause)
         raise Refused(str(causes[0]))
-
-    def _unchecked(
-        self, messages: list[Message], prompt: bool, tools: Tools, options: dict[str, Any]
-    ) -> Conversation:
-        with suppress(Refused):
-            return self._written((), messages, prompt, tools, options)
-        return self._written(("strict",), messages, prompt, tools, options)
 
     def _checked(
         self,

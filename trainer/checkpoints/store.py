@@ -1,6 +1,5 @@
 """Finds, checks and prunes a run's checkpoints. One counts once it has a marker that its files match."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import activity
+from trainer.checkpoints.marked import Damaged, MarkedFolder
 from trainer.distributed import ranks
-from trainer.run_folder import CHECKPOINTS, MARKER, STEP_FILE, checkpoint_name, read_json, write_json
-from trainer.storage.base import RunStorage, in_parallel
+from trainer.run_folder import CHECKPOINTS, MARKER, STEP_FILE, checkpoint_name
+from trainer.storage.base import RunStorage
 
 BestUntil = Callable[[int], int | None]  # gives the best step up to a step, if the run keeps one
 
@@ -54,16 +53,10 @@ class Store:
 
     def add_files(self, step: int, source: Path) -> dict[str, Any]:
         """Uploads one rank's files from local disk, and returns their entries for the marker."""
-
-        def add(name: str) -> dict[str, Any]:
-            self.place.put(f"{checkpoint_name(step)}/{name}", source / name)
-            return _entry(source / name)
-
-        return in_parallel(add, sorted(file.name for file in source.iterdir()))
+        return self._folder(step).add_files(source)
 
     def complete(self, step: int, files: dict[str, Any]) -> None:
-        write_json(self.cache / MARKER, {"step": step, "files": files})
-        self.place.put(f"{checkpoint_name(step)}/{MARKER}", self.cache / MARKER)
+        self._folder(step).complete({"step": step, "files": files})
         self.passed_over.discard(step)
 
     def prune(self, step: int, files: dict[str, Any], keep: int, best_until: BestUntil = no_best) -> None:
@@ -73,7 +66,7 @@ class Store:
         newest = [other for other in intact if other <= step][:keep]
         # A run that resumes from any of these may still end with what was its best step then.
         for other in steps.keys() - {*newest, *map(best_until, newest)}:
-            self._remove(other)
+            self._folder(other).remove()
         for name in set(steps[step]) - {MARKER, *files}:
             self.place.remove(f"{checkpoint_name(step)}/{name}")
         self._remove_empty_folders()
@@ -82,7 +75,7 @@ class Store:
         """Removes what killed saves left, which would fill the disk. No save may be under way."""
         for step, names in self.steps().items():
             if MARKER not in names:
-                self._remove(step)
+                self._folder(step).remove()
         self._remove_empty_folders()
 
     def _remove_empty_folders(self) -> None:
@@ -93,35 +86,13 @@ class Store:
                 with suppress(OSError):  # It holds files.
                     folder.rmdir()
 
-    def _remove(self, step: int) -> None:
-        self.place.remove(f"{checkpoint_name(step)}/{MARKER}")
-        self.place.remove_all(checkpoint_name(step))
-
-    def _fetch(self, step: int, name: str) -> Path:
-        return self.place.fetch(f"{checkpoint_name(step)}/{name}", self.cache)
+    def _folder(self, step: int) -> MarkedFolder:
+        return MarkedFolder(self.place, checkpoint_name(step), self.cache)
 
     def checked(self, step: int) -> Checkpoint | None:
-        files = ranks.on_first(lambda: (read_json(self._fetch(step, MARKER)) or {}).get("files"))
-        damage = "it was not written to its end"
-        if files and isinstance(files, dict):
-            readers = ranks.on_this_node() if self.place.downloads else ranks.world_size()
-            own = sorted(files)[ranks.rank() % readers :: readers]
-            found = ranks.on_each(lambda: in_parallel(lambda name: _entry(self._fetch(step, name)), own))
-            wrong = [name for entries in found for name in entries if entries[name] != files[name]]
-            if not wrong:
-                root = self.cache if self.place.downloads else self.place.folder.path
-                return Checkpoint(step, root / checkpoint_name(step), list(files))
-            if self.place.downloads:  # to make room for the one before
-                for name in own:
-                    (self.cache / checkpoint_name(step) / name).unlink(missing_ok=True)
-            damage = f"{wrong[0]} is missing or damaged"
-        ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
-        return None
-
-
-def _entry(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    activity.pulse()
-    with file.open("rb") as content:
-        return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(content, "sha256").hexdigest()}
+        try:
+            folder, marker = self._folder(step).checked()
+        except Damaged as damage:
+            ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
+            return None
+        return Checkpoint(step, folder, list(marker["files"]))

@@ -1,6 +1,7 @@
 """Tokenizes examples into the rows that a trainer takes."""
 
-from trainer.data.prepared import Counts, Prepared, prepare
+from trainer.data.preparation import prepare
+from trainer.data.prepared import Prepared
 from trainer.data.samples import Sample, sample
 
-__all__ = ["Counts", "Prepared", "Sample", "prepare", "sample"]
+__all__ = ["Prepared", "Sample", "prepare", "sample"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
@@ -14,10 +15,10 @@ from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
 from trainer.chat.tokenizer import adds_bos, stop_token_ids
 from trainer.data.eyes import HASHES, Eyes, HasImages, Seen
 from trainer.recipe.tasks import TASKS
-from trainer.records import reading
 from trainer.records.messages import IMAGE, Message, shared_length
 from trainer.records.rows import BrokenRow, DroppedRow, Row, column_name
 from trainer.records.shapes import Example
+from trainer.sizing.lengths import UNLIMITED
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -47,7 +48,7 @@ class Encoder:
         self,
         tokenizer: PreTrainedTokenizerBase,
         task: str,
-        max_length: int,
+        max_length: int = UNLIMITED,
         train_on: str = "all",
         options: dict[str, Any] | None = None,
         eyes: Eyes | None = None,
@@ -59,30 +60,34 @@ class Encoder:
         self.eyes = eyes
         self._tokenizer, self._max_length = tokenizer, max_length
         self._train_on, self._options = train_on, options or {}
-        by_rows = {
-            "completion": self._completion,
-            "preference": self._preference,
-            "unpaired": self._unpaired,
-            "prompt": self._prompt,
-        }
-        self._encode, self._samples = by_rows[TASKS[task].rows], TASKS[task].samples
+        self._kind, self._samples = TASKS[task].rows, TASKS[task].samples
         self._rates = TASKS[task].rates
         self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         self._stand_in = has_stand_in_template(tokenizer)
-        self._bos = [int(tokenizer.bos_token_id)] if adds_bos(tokenizer) else []
+        self.bos = [int(tokenizer.bos_token_id)] if adds_bos(tokenizer) else []
         self._eos_id = int(tokenizer.eos_token_id)
         self._stops = set(stop_token_ids(tokenizer))
         self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
         tokenizer.encode("")  # turns off the truncation and padding that a tokenizer.json may be saved with
         self.forms: set[str] = set()
         """How rows were written so far: "templated", "joined" or both."""
+        self.prompt_lengths: set[int] = set()
+        """Those of the rows so far that are stored without their tokens."""
+        self._by_length = {max_length: self}
+
+    def up_to(self, max_length: int) -> Encoder:
+        """Returns the same encoder, but for the length at which it cuts rows."""
+        if max_length not in self._by_length:
+            self._by_length[max_length] = other = copy.copy(self)
+            other._max_length = max_length
+        return self._by_length[max_length]
 
     def encode(self, example: Example, record: Row) -> tuple[Row, bool]:
         """Returns the row, and whether it was cut."""
         if example.images and not self.eyes:
             raise HasImages
         try:
-            return self._encode(example, record)
+            return _BY_KIND[self._kind](self, example, record)
         except Refused as error:
             raise BrokenRow(
                 f"the chat template refuses it ({error}); mend it, or set data.chat_template"
@@ -149,7 +154,7 @@ class Encoder:
         """Returns `prompt_ids`, and the tokens of the answer that each column is given."""
         sides = [_trimmed(answer, example) for answer in columns.values()]
         answers = (message for side in sides for message in side if message["role"] == "assistant")
-        if not reading.legacy() and not all(map(_is_trained, answers)):
+        if not all(map(_is_trained, answers)):
             whole = "chosen and rejected are compared" if len(sides) > 1 else "an answer is judged"
             raise BrokenRow(f"{whole} whole, so move a masked turn into the prompt")
         if not any(_says_something(message) for message in example.prompt):
@@ -188,8 +193,8 @@ class Encoder:
         if template := self._template_for(example):
             if example.tools:  # TRL takes no tools from a row
                 messages = tools_in_system_turn(messages, example.tools)
-            own = {} if reading.legacy() else example.options
-            options = {} if reading.legacy() else self._options | own
+            own = example.options
+            options = self._options | own
             (conversation,) = _write(
                 template, replace(example, tools=[], options=options), [(messages, True)]
             )
@@ -198,8 +203,9 @@ class Encoder:
             prompt = text = _joined(messages)
         if len(self.forms) > 1:
             raise BrokenRow("GRPO can't mix conversations with bare prompts; set data.chat_template: plain")
-        if len(self._tokens(text, whole=True).ids) >= self._max_length:
+        if (length := len(self._tokens(text, whole=True).ids)) >= self._max_length:
             raise DroppedRow(PROMPT_TOO_LONG)
+        self.prompt_lengths.add(length)
         row = {
             "reference": reference,
             **columns_of(record),
@@ -249,7 +255,7 @@ class Encoder:
         return template
 
     def _missing_bos(self, ids: list[int]) -> list[int]:
-        return [] if ids[:1] == self._bos else self._bos
+        return [] if ids[:1] == self.bos else self.bos
 
     def _tokens(self, text: str, whole: bool = False) -> Tokens:
         """Tokenizes without adding special tokens: a template writes its BOS, and must not get a second."""
@@ -283,6 +289,14 @@ class Encoder:
             return shared_length(ids, start)
 
         return Tokens(ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end)))
+
+
+_BY_KIND = {
+    "completion": Encoder._completion,
+    "preference": Encoder._preference,
+    "unpaired": Encoder._unpaired,
+    "prompt": Encoder._prompt,
+}
 
 
 def sample_ids(row: Row, tokenizer: PreTrainedTokenizerBase, options: Row) -> Any:
@@ -347,7 +361,7 @@ def _trimmed(answer: list[Message], example: Example) -> list[Message]:
 def _joined(messages: list[Message]) -> str:
     if len(messages) > 1 or any("tool_calls" in message for message in messages):
         raise BrokenRow("a conversation needs a chat template; remove data.chat_template: none")
-    if messages and not reading.legacy() and any(messages[0].get(key) for key in reasoning.KEYS):
+    if messages and any(messages[0].get(key) for key in reasoning.KEYS):
         why, answer = reasoning.split(messages[0])
         return why.join(reasoning.TAGS) + answer
     return str(messages[0]["content"]) if messages else ""

@@ -4,7 +4,9 @@ import copy
 import hashlib
 import inspect
 import json
-from collections.abc import Sequence
+import os
+import zipfile
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +48,7 @@ class Eyes:
     def __init__(self, processor: Any, options: dict[str, Any], folder: Path) -> None:
         """`folder` is where the images are kept, by their hashes."""
         self.processor, self.options, self.folder = processor, options, folder
+        self._kept: Path | zipfile.Path = folder
         self.token: str = processor.image_token
         self._sizes: dict[str, Size] = {}
         self._texts: dict[tuple[Size, ...], list[str]] = {}
@@ -71,6 +74,18 @@ class Eyes:
             else:
                 kept.write_bytes(content)
         return name, self._sizes[name]
+
+    def pack(self, archive: Path, names: Iterable[str] | None = None) -> None:
+        """Writes these of the kept images, or all, into one file."""
+        with zipfile.ZipFile(archive, "w") as packed:
+            for name in sorted(self._sizes if names is None else names):
+                packed.writestr(zipfile.ZipInfo(name), self._content(name))
+
+    def reading(self, archive: zipfile.Path) -> "Eyes":
+        """Returns a copy that takes the images from what `pack` wrote."""
+        other = copy.copy(self)
+        other._kept = archive
+        return other
 
     def see(self, text: str, pictures: Sequence[Picture]) -> Seen:
         """`text` is a chat template's, which writes one token for each image."""
@@ -134,11 +149,16 @@ class Eyes:
 
         if not name:
             return Image.new("RGB", (64, 64), "white")
-        file = self.folder / name
+        return Picture(name, self._content(name)).decode()
+
+    def _content(self, name: str) -> bytes:
+        file = self._kept / name
         content = file.read_bytes() if file.exists() else b""
         if hashlib.sha256(content).hexdigest() != name:
-            raise BadInput(Problem("has changed since this run began; restore it", file=str(file.resolve())))
-        return Picture(name, content).decode()
+            raise BadInput(
+                Problem("changed while the rows were read; start again", file=os.path.realpath(str(file)))
+            )
+        return content
 
     def _process(self, images: list[list[Any]], **options: Any) -> Any:
         texts = [self.token * len(row) for row in images]

@@ -1,6 +1,6 @@
 """Collects the held-out rows that the model answers, each with its reference answer and its columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,8 @@ from trainer.chat import Refused, reasoning
 from trainer.chat.rewriting import calls_as_text
 from trainer.data.encoding import Encoder, columns_of
 from trainer.data.samples import sample
-from trainer.recipe import Recipe
-from trainer.records.files import DataFile
+from trainer.recipe import Eval, Recipe
 from trainer.records.messages import IMAGE, WRITTEN_IMAGE, Message
-from trainer.records.reader import RowReader
 from trainer.records.rows import Row
 from trainer.records.shapes import Example
 
@@ -20,6 +18,8 @@ SAMPLES = 3  # the rows that a run without scores answers, for a person to read
 
 @dataclass(frozen=True)
 class Question:
+    """A held-out row as the model is asked it."""
+
     prompt_ids: list[int]
     prompt: str | list[Message]
     """As a reward function gets it: text, or a conversation's turns."""
@@ -29,6 +29,13 @@ class Question:
     columns: Row
     images: Sequence[str] = ()
     """The hashes of those in the prompt."""
+    row: int = 0
+    """Its number among the held-out rows."""
+    prompt_hash: int = 0
+    trained: bool = False
+    """Whether its prompt was trained on, so that it counts in no figure."""
+    chooses: bool = False
+    """Whether it is one of the rows that choose a step or a run, apart from the reported ones."""
 
     @property
     def prompt_text(self) -> str:
@@ -47,24 +54,12 @@ def question_count(recipe: Recipe) -> int:
     return recipe.eval.max_rows if recipe.eval.all_scores else SAMPLES
 
 
-def read_questions(
-    recipe: Recipe,
-    key: str,
-    files: list[DataFile],
-    positions: Sequence[int],
-    encoder: Encoder,
-    tokenizer: Any,
-) -> Iterator[Question]:
-    """Reads the files again, as far as the last of `positions`, which count the rows read from 1."""
-    reader, wanted = RowReader(recipe.data, recipe.task, key), set(positions)
-    for _, record, example in (each for file in files for each in reader.examples(file)):
-        if reader.counts.read in wanted:
-            yield _question(example, record, encoder, tokenizer)
-        if reader.counts.read >= positions[-1]:
-            return
+def stored_count(recipe: Recipe) -> int:
+    """Scores aren't part of a run's id, so a run stores questions for those that may be added."""
+    return question_count(recipe) and max(question_count(recipe), Eval().max_rows)
 
 
-def _question(example: Example, record: Row, encoder: Encoder, tokenizer: Any) -> Question:
+def question_of(example: Example, record: Row, encoder: Encoder, tokenizer: Any) -> Question:
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

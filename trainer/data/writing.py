@@ -1,4 +1,4 @@
-"""Streams the encoded rows into an Arrow file, holding one batch in memory."""
+"""Streams the encoded rows into Arrow files, holding one batch of each in memory."""
 
 import hashlib
 import json
@@ -12,11 +12,14 @@ import pyarrow as pa
 
 from trainer.data.encoding import ANSWER_TOO_LONG, PROMPT_TOO_LONG, Encoder
 from trainer.data.eyes import HASHES, HasImages
+from trainer.data.held_out import HeldOutRows
+from trainer.data.rules import EQUAL_WHEN_CUT, RowRules
 from trainer.errors import Problem
-from trainer.recipe import Recipe
+from trainer.records import split
 from trainer.records.files import DataFile
 from trainer.records.reader import RowReader
 from trainer.records.rows import BrokenRow, DroppedRow, Row
+from trainer.records.shapes import Example
 
 IDS = pa.list_(pa.int32())
 _SCHEMAS = {
@@ -29,90 +32,115 @@ BATCH_BYTES = 2**21
 PROGRESS_SECONDS = 10
 
 
-class RowWriter:
-    """Writes the rows of `data.train` or `data.eval`, and gathers what is wrong with them."""
+class RowFile:
+    """An Arrow file of rows, which is written as they come."""
 
-    def __init__(self, recipe: Recipe, key: str, encoder: Encoder) -> None:
-        self._recipe, self._key, self._encoder = recipe, key, encoder
-        self._reader = RowReader(recipe.data, recipe.task, key)
-        self.counts, self.problems = self._reader.counts, self._reader.problems
-        self.kept = [0] * len(recipe.data.sources(key))
-        """The rows written of each entry."""
-        self.contents = bytearray()
-        """Of each row written, eight bytes of a hash that its copies share."""
+    def __init__(self, path: Path, kind: str, images: bool) -> None:
+        self._schema = _SCHEMAS[kind]
+        if images:
+            self._schema = self._schema.append(pa.field(HASHES, pa.list_(pa.string())))
+        self._stream = pa.ipc.new_stream(str(path), self._schema)
+        self._batch: list[Row] = []
+        self._size = 0
+        self.rows = 0
         self.digest = hashlib.sha256()
-        self.positions = array("I")
-        """Of each row written, its place among the rows read."""
-        self.bad = array("I")
-        """Those of the positions whose answer is marked bad."""
         self.columns: dict[str, None] = {}
         """The names inside the rows that are stored as JSON."""
 
-    def write(self, files: list[DataFile], path: Path) -> None:
-        schema, data = _SCHEMAS[self._recipe.task_spec.rows], self._recipe.data
-        if self._encoder.eyes:
-            schema = schema.append(pa.field(HASHES, pa.list_(pa.string())))
-        compared = bool(data.eval or data.eval_fraction)
-        with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as stream:
-            batch: list[Row] = []
-            size, reported = 0, time.monotonic()
-            for row in self._rows(files):
-                written = repr(row).encode()
-                self.digest.update(written)
-                if compared:
-                    content = repr(json.loads(row["json"])["prompt"]).encode() if "json" in row else written
-                    self.contents += hashlib.blake2b(content, digest_size=8).digest()
-                batch.append(row)
-                size += len(written)
-                if size > BATCH_BYTES:
-                    stream.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-                    batch, size = [], 0
-                    if time.monotonic() - reported > PROGRESS_SECONDS:
-                        reported = time.monotonic()
-                        print(f"data.{self._key}: {self.counts.read:,} rows so far", file=sys.stderr)
-            stream.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-        self.counts.unused = self._reader.unused()
-        if not self.problems:
-            self.problems += self._problems_of_the_whole()
+    def add(self, row: Row) -> None:
+        written = repr(row).encode()
+        self.digest.update(written)
+        if "json" in row:
+            self.columns |= dict.fromkeys(json.loads(row["json"]))
+        self._batch.append(row)
+        self.rows += 1
+        self._size += len(written)
+        if self._size > BATCH_BYTES:
+            self._flush()
 
-    def _rows(self, files: list[DataFile]) -> Iterator[Row]:
-        counts, reader = self.counts, self._reader
+    def close(self) -> None:
+        self._flush()
+        self._stream.close()
+
+    def _flush(self) -> None:
+        self._stream.write_batch(pa.RecordBatch.from_pylist(self._batch, self._schema))
+        self._batch, self._size = [], 0
+
+
+class RowWriter:
+    """Sends the rows of `data.train` or `data.eval` each to its side, and gathers what is wrong with them."""
+
+    def __init__(
+        self, key: str, rules: RowRules, encoder: Encoder, sides: dict[str, RowFile], held_out: HeldOutRows
+    ) -> None:
+        self._key, self._rules, self._encoder = key, rules, encoder
+        self._sides, self._held_out = sides, held_out
+        self._reader = RowReader(rules.recipe.data, rules.recipe.task, key)
+        self.counts, self.problems = self._reader.counts, self._reader.problems
+        self.trained = [0] * len(rules.recipe.data.sources(key))
+        """The training rows of each entry."""
+        self.prompts = array("Q")
+        """Of the training side. Dropped rows are among them, so `train.max_length` doesn't change them."""
+        self.split = 0
+        """How many texts have become several rows."""
+
+    def write(self, files: list[DataFile]) -> None:
+        counts, reported = self.counts, time.monotonic()
         for file in files:
-            for line, record, example in reader.examples(file):
+            for line, record, example in self._reader.examples(file):
                 try:
-                    row, cut = self._encoder.encode(example, record)
+                    self._add(example, record, file)
                 except BrokenRow as error:
-                    reader.broken(error, file, line)
+                    self._reader.broken(error, file, line)
                 except HasImages:
                     raise HasImages(file.name, line) from None
                 except DroppedRow as reason:
                     counts.dropped[str(reason)] = counts.dropped.get(str(reason), 0) + 1
                     counts.first_dropped.setdefault(str(reason), f"{file.name}:{line}")
                 else:
-                    counts.cut += cut
-                    counts.images += len(row.get(HASHES, ()))
-                    self.kept[file.entry] += 1
-                    self.positions.append(counts.read)
-                    if not example.good:
-                        counts.bad += 1
-                        self.bad.append(counts.read)
                     if example.remarks.notes or example.remarks.unused:
-                        reader.note(example, file, line)
-                    if "json" in row:
-                        self.columns |= dict.fromkeys(json.loads(row["json"]))
-                    yield row
+                        self._reader.note(example, file, line)
+                if time.monotonic() - reported > PROGRESS_SECONDS:
+                    reported = time.monotonic()
+                    print(f"data.{self._key}: {counts.read:,} rows so far", file=sys.stderr)
+        counts.unused = self._reader.unused()
+        if not self.problems:
+            self.problems += self._problems_of_the_whole()
+
+    def _add(self, example: Example, record: Row, file: DataFile) -> None:
+        counts, prompt = self.counts, split.prompt_hash(example)
+        held_out = self._key == "eval" or self._rules.is_held_out(prompt, counts.read)
+        if not held_out:
+            self.prompts.append(prompt)
+        rows, cut = self._rules.encode(self._encoder, example, record, held_out)
+        for row in rows:
+            self._sides["eval" if held_out else "train"].add(row)
+        if held_out:
+            self._held_out.add(prompt, counts.read, example, record, len(rows))
+        else:
+            self.trained[file.entry] += len(rows)
+        counts.cut += cut
+        counts.bad += not example.good
+        counts.images += len(rows[0].get(HASHES, ()))
+        self.split += len(rows) > 1
 
     def _problems_of_the_whole(self) -> Iterator[Problem]:
-        counts = self.counts
+        counts, fraction = self.counts, self._rules.recipe.data.eval_fraction
         yield from self._reader.problems_of_the_whole()
-        if counts.read and not self.positions:
-            reasons = "; ".join(
-                f"{n:,} for {why} (first: {counts.first_dropped[why]})" for why, n in counts.dropped.items()
-            )
-            fix = (
-                "raise train.max_length"
-                if {PROMPT_TOO_LONG, ANSWER_TOO_LONG} & counts.dropped.keys()
-                else "mend the rows"
-            )
-            fix += ", or make the images smaller with images.processor" if self._encoder.eyes else ""
-            yield Problem(f"no row is left, all were dropped: {reasons}; {fix}", f"data.{self._key}")
+        held_out = counts.read - len(self.prompts)
+        if not counts.read:
+            return
+        if fraction and held_out in (0, counts.read) and sum(counts.dropped.values()) < counts.read:
+            yield split.empty_side(counts.read, held_out)
+        elif not self._sides[self._key].rows:
+            yield self._none_left("row")
+        elif fraction and not self._sides["eval"].rows:
+            yield self._none_left("held-out row")
+
+    def _none_left(self, what: str) -> Problem:
+        dropped, first = self.counts.dropped, self.counts.first_dropped
+        reasons = "; ".join(f"{n:,} for {why} (first: {first[why]})" for why, n in dropped.items())
+        too_long = {PROMPT_TOO_LONG, ANSWER_TOO_LONG, EQUAL_WHEN_CUT} & dropped.keys()
+        fix = "raise train.max_length" if too_long else "mend the rows"
+        fix += ", or make the images smaller with images.processor" if self._encoder.eyes else ""
+        return Problem(f"no {what} is left, all were dropped: {reasons}; {fix}", f"data.{self._key}")

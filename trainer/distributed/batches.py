@@ -19,8 +19,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RowOrder:
+    """A run's steps, each with its rows and its share of the learning rate."""
+
     rows: int
     train: Train
+    stored_steps: int | None = None
+    """The number of steps that the run began with."""
+    warmup_offset: int = 1
+    """How many steps up its ramp the warm-up begins."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -28,7 +34,17 @@ class RowOrder:
 
     @property
     def steps(self) -> int:
-        return self.train.steps(self.rows)
+        return self.stored_steps or self.train.steps(self.rows)
+
+    def rate_share(self, done: int) -> float:
+        """Returns the share of the learning rate for the update that follows so many."""
+        warmup = math.ceil(self.steps * self.train.warmup_ratio)
+        if done < warmup:
+            ramp = warmup + self.warmup_offset if warmup < self.steps else warmup
+            return (done + self.warmup_offset) / ramp
+        progress = (done - warmup) / max(1, self.steps - warmup)
+        decays = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return max(0.0, decays[self.train.schedule])
 
     def after(self, done: int) -> Iterator[list[int]]:
         """Yields the row numbers of each step that is left. An epoch's last step may be short."""

@@ -46,7 +46,12 @@ class Candidates:
                 f"rank by what the results have, name one run as {self.location}/HASH, or on your own "
                 "machine add the value with `tunestack score`"
             )
-        return ranked(results, self.criterion)[0]
+        if not (order := ranked(results, self.criterion)):
+            raise _refusal(
+                f"the runs of {self.location} were judged on different rows, so none is the best; give them "
+                f"the same data.eval, or name one run as {self.location}/HASH"
+            )
+        return order[0]
 
     def model(self, child: Path) -> Path:
         return Path(self.folders[self.choose(child)], MODEL)

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from pydantic import ValidationError
 
-from trainer.ranking import LOSS, REWARD, value_of
+from trainer.ranking import FLATTERED, LOSS, REWARD, caveats, is_flattered, value_of
 from trainer.recipe import Recipe, Settings
 from trainer.run_folder import MODEL, RESULT_JSON, RUN_JSON, read_json
 
@@ -166,4 +166,8 @@ def _results(result: Mapping[str, Any]) -> list[str]:
             rows.append(f"| `{name}` | {' | '.join('-' if v is None else f'{v:.4f}' for v in values)} |")
     table = "\n".join(["| | Before | After |", "|---|---|---|", *rows])
     note = [f"The scores are means over {result['scored_rows']:,} rows."] if "scored_rows" in result else []
-    return ["## Held-out results", table, *note] if rows else []
+    note += [f"**Flattered:** {FLATTERED}."] if is_flattered(result) else []
+    note += [f"{line[0].upper()}{line[1:]}." for line in caveats(result)]
+    if not (rows or "held_out" in result):
+        return []
+    return ["## Held-out results", *([table] if rows else []), *note]

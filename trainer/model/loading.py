@@ -26,7 +26,6 @@ from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, set
 from trainer.recipe import Lora, Recipe
 from trainer.recipe.layers import reaches
 from trainer.recipe.training import OUTPUT_LAYERS
-from trainer.records import reading
 from trainer.records.rows import counted, listed
 from trainer.sizing.model_shape import UNPACKED
 from trainer.sources.hub import hub_errors
@@ -104,7 +103,7 @@ def load_adapter(model: Any, origin: Origin, **options: Any) -> Any:
         raise BadInput(Problem(f"'{name}' has no {ADAPTER_FILES[0]}; save or fetch it again", "model"))
     if origin.adapter.trainable_token_indices or origin.adapter.modules_to_save:  # as AutoPeftModel does
         grow(model, vocabulary_size(source))
-    if not reading.legacy():
+    if origin.loading > 1:
         options |= {"strict_adapter_check": "error", "key_mapping": _key_mapping(model)}
     try:
         with adapter_for(model, source, origin.adapter) as own:

@@ -20,7 +20,7 @@ from trainer.errors import BadInput, Problem
 from trainer.model.classes import has_text_class, loader_for
 from trainer.model.reward_head import TASK_TYPE, WithRewardHead, has_head
 from trainer.recipe import Recipe
-from trainer.recipe.tasks import COMPLETION_TOKENS
+from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
 
 # The version of the rules for loading, which a run keeps when it resumes. Version 1 didn't record itself. It
@@ -151,20 +151,16 @@ def _base_of(adapter: LoraConfig) -> ModelSource:
         raise BadInput(*error.problems, Problem(fix, "model")) from None
 
 
+def learnt_positions(config: PreTrainedConfig) -> int | None:
+    """Returns the size of the model's table of positions. Rotary embeddings have none, and go on."""
+    text = config.get_text_config()
+    return None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
+
+
 def require_positions(recipe: Recipe, origin: Origin) -> None:
-    """Refuses rows that are longer than a model's table of learnt positions."""
-    config = origin.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    sampled = (
-        recipe.trl_arguments.get("max_completion_length", COMPLETION_TOKENS)
-        if recipe.task_spec.samples
-        else 0
-    )
-    if (
-        limit
-        and not getattr(config, "rope_parameters", None)
-        and (recipe.train.max_length or 1024) + sampled > limit
-    ):
+    """Refuses a `train.max_length` that is beyond a model's table of learnt positions."""
+    limit, sampled = learnt_positions(origin.config), sampled_tokens(recipe)
+    if limit and recipe.train.max_length and recipe.train.max_length + sampled > limit:
         also = " and trl.max_completion_length together" if sampled else ""
         raise BadInput(
             Problem(f"the model has only {limit} positions; lower this{also} to that", "train.max_length")

@@ -18,6 +18,7 @@ from trainer.model.kernels import Kernels, prove_kernels
 from trainer.model.origin import find_reward_model
 from trainer.model.shape import shape_in_pod
 from trainer.recipe import Recipe
+from trainer.recipe.training import USUAL_LENGTH
 from trainer.sizing import memory
 from trainer.sizing.device import OVERFLOW_IN_FP16, Device
 from trainer.sizing.fast_path import why_plain
@@ -40,6 +41,11 @@ class Setup:
     kernels: Kernels = field(default_factory=Kernels)  # a GPU's
     footprint: memory.Footprint | None = None
     matrix_rate: float = 0  # of one rank, in operations a second
+
+    @property
+    def longest(self) -> int:
+        """Tokens in the longest sequence that is trained, before any sampling."""
+        return (self.footprint and self.footprint.longest) or USUAL_LENGTH
 
     @property
     def dtype(self) -> torch.dtype:

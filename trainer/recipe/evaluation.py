@@ -10,6 +10,7 @@ from trainer.recipe.section import Count, Section
 
 BUILT_IN_SCORES = "exact_match", "contains", "number", "json", "rouge_l"
 PREDICTION_KEYS = "prompt", "reference", "before", "after"
+PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
 
 
 def score_name(score: str) -> str:
@@ -22,7 +23,7 @@ def _names_a_score(score: str) -> str:
     if not (score in BUILT_IN_SCORES or (file.endswith(".py") and function.isidentifier())):
         fix = suggest(score, [*BUILT_IN_SCORES, "FILE.py:FUNCTION"])
         raise ValueError(f"there is no score '{score}'; {fix}")
-    if function in (LOSS, REWARD, *PREDICTION_KEYS):
+    if function in (LOSS, REWARD, *PREDICTION_KEYS, *PREDICTION_MARKS):
         raise ValueError(f"a score can't be named '{function}', which the results use; rename the function")
     return score
 
@@ -36,7 +37,7 @@ class Eval(Section):
     ] = ()
     """Any of `exact_match`, `contains`, `number`, `json`, `rouge_l`, and your own as `FILE.py:FUNCTION`."""
     max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
-    """How many held-out rows are answered and scored, from the first on."""
+    """How many held-out rows are answered and scored. They are a sample by a hash."""
     max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] | None = None
     """The longest answer to score. Omitted: twice the longest reference, and at least 64."""
     best: str | None = None

@@ -35,16 +35,17 @@ def require_unchanged(
     recipe: Recipe,
     find: Callable[[str], Path] = lambda location: variables.mounted(location) or Path(location),
     images: Callable[[Recipe, str, Path], Sequence[str]] = lambda *_: (),
+    skip: Sequence[str] = (),
 ) -> None:
     """Refuses an input that was replaced after the run's id was made from it.
 
-    `find` gives a location's path, and `images` the images that its rows name.
+    `find` gives a location's path, and `images` the images that its rows name. `skip` lists keys.
     """
     expected = json.loads(os.environ.get(variables.DIGESTS, "{}"))
     message = "has changed since the run's id was made from it; restore it, or start again, under a new id"
     problems = []
     for key, location in recipe.locations():
-        if digest := expected.pop(location, None):
+        if key not in skip and (digest := expected.pop(location, None)):
             path = find(location)
             if digest_of(path, named_files(path, key in CODE_KEYS, images(recipe, location, path))) != digest:
                 problems.append(Problem(f"'{location}' {message}", key))

@@ -1,7 +1,7 @@
 """Defines the blocks of an experiment that say how to train."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -124,6 +124,15 @@ class Train(Section):
 
     def steps(self, rows: int) -> int:
         return self.max_steps or max(1, math.ceil(round((self.epochs or 1) * self.steps_per_epoch(rows), 6)))
+
+
+def chosen_keys(chosen: Mapping[str, float]) -> str:
+    return ", ".join(f"{key} {value:g}" for key, value in sorted(chosen.items()))
+
+
+def chosen_in_words(chosen: Mapping[str, float]) -> list[str]:
+    """Returns a line on the keys of `train` that were chosen for a run, or none."""
+    return [f"chosen for the data and the model: {chosen_keys(chosen)}"] if chosen else []
 
 
 class Checkpoint(Section):

@@ -8,31 +8,20 @@ from typing import Any
 from transformers import TrainerCallback
 
 from trainer import variables
-from trainer.data import Prepared
 from trainer.distributed import ranks, sharding, watchdog
 from trainer.internals.transformers import attention_of
-from trainer.model.origin import Origin
-from trainer.records import reading
 from trainer.run_folder import RunFolder
 from trainer.tasks.base import Task
 
 LIBRARIES = "accelerate", "bitsandbytes", "datasets", "deepspeed", "peft", "torch", "transformers", "trl"
 
 
-def description_of(
-    task: Task, folder: RunFolder, origin: Origin, data: Prepared, wandb_id: str | None
-) -> dict[str, Any]:
+def description_of(task: Task, choices: dict[str, Any], wandb_id: str | None) -> dict[str, Any]:
     """Each checkpoint holds a copy, from which a resumed run reads what it must keep."""
-    recipe, setup = task.recipe, task.setup
-    stated = recipe.model_dump(mode="json")
+    setup = task.setup
     return {
-        "run": folder.run,
-        "recipe": stated | {"train": stated["train"] | {"learning_rate": recipe.learning_rate}},
-        "reading": reading.version(),
-        "loading": origin.loading,
-        "steps": task.order.steps,
-        "model_revision": origin.source.revision,
-        "data_fingerprint": data.fingerprint,
+        **choices,
+        "recipe": task.recipe.model_dump(mode="json"),
         "wandb_run_id": wandb_id,
         "versions": {library: version(library) for library in LIBRARIES},
         "device": ranks.device().type,

@@ -4,58 +4,102 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from trainer import run_folder, variables
-from trainer.ranking import LOSS, REWARD, value_of
+from trainer.data import Prepared
+from trainer.ranking import FLATTERED, block, caveats, is_flattered
 from trainer.records.rows import counted
 from trainer.reporting import answers
 from trainer.reporting.progress import History
 from trainer.run_folder import RunFolder, write_json
+from trainer.scoring.comparison import Comparison
 from trainer.storage.base import files_in
+from trainer.tasks.base import Task
+
+Result = dict[str, Any]
+Metrics = Mapping[str, float]
+MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
 
 
-def measured(history: History, step: int) -> dict[str, Any]:
-    """Returns the keys of result.json that follow from the metrics. `step` is the one whose model is kept."""
-    result: dict[str, Any] = {
+def totals(history: History) -> dict[str, Any]:
+    return {
         "steps": len(history.steps),
         "tokens": sum(line["tokens"] for line in history.steps),
         "seconds": round(sum(line["seconds"] for line in history.steps), 2),
         "loss": history.latest["loss"],
     }
-    kept = history.steps[step - 1]
-    for name in "eval_loss", "eval_reward", "eval_accuracy":
-        if name in history.before and name in kept:
-            result |= {f"{name}_before": history.before[name], f"{name}_after": kept[name]}
-    return result
+
+
+def held_out_figures(task: Task, data: Prepared, history: History, step: int, reported: Metrics) -> Result:
+    """Returns the figures of the kept `step`. `reported` are its metrics on the rows that don't choose."""
+    figures = _before_and_after(history.before, history.steps[step - 1])
+    account = {"held_out": asdict(data.held_out)} if data.held_out.rows else {}
+    if not (data.eval and data.reporting):
+        return figures | account
+    apart, sides = _before_and_after(history.reported_before, reported), (data.eval, data.reporting)
+    units = [sum(map(task.units, rows)) if not task.recipe.task_spec.samples else len(rows) for rows in sides]
+    together = {key: fmean((figures[key], apart[key]), units) for key in figures.keys() & apart.keys()}
+    return apart | account | {"choosing": figures, "all_rows": dict(sorted(together.items()))}
+
+
+def _before_and_after(before: Metrics, after: Metrics) -> Result:
+    return {
+        f"{name}_{when}": metrics[name]
+        for name in MEASURES
+        for when, metrics in (("before", before), ("after", after))
+        if name in after and name in metrics
+    }
+
+
+def with_scores(result: Result, comparison: Comparison, data: Prepared) -> Result:
+    """Returns the result with these scores in place of any that it has, and the account of their rows."""
+    scores = comparison.result_keys()
+    merged = _without_scores(result) | scores
+    for part in "choosing", "all_rows":
+        if part in merged:
+            merged[part] = _without_scores(block(result, part)) | scores.get(part, {})
+    if data.held_out.rows:
+        account = asdict(data.held_out) | {"flattered": data.held_out.flattered or is_flattered(result)}
+        del account["fingerprint"]  # which is of the rows that gave the loss
+        account |= {"scored_fingerprint": data.scored_fingerprint} if scores else {}
+        merged["held_out"] = block(result, "held_out") | account
+    return merged
+
+
+def _without_scores(figures: Result) -> Result:
+    return {
+        key: value for key, value in figures.items() if key not in ("scores", "scored_rows", "score_errors")
+    }
 
 
 def summary_lines(result: Mapping[str, Any]) -> list[str]:
-    """Returns the held-out figures before and after, with the scores last."""
-    lines = []
-    for name in LOSS, REWARD, *result.get("scores", ()):
-        before, after = (value_of(result, name, when) for when in ("before", "after"))
-        if name in (LOSS, REWARD) and before is not None:
-            lines.append(f"held-out {name}: {before:.4f} before, {after:.4f} after")
-        elif name not in (LOSS, REWARD):
-            first, last = ("no value" if value is None else f"{value:.4f}" for value in (before, after))
-            lines.append(f"{name}: {first} before, {last} after, on {counted(result['scored_rows'], 'row')}")
-    if "eval_accuracy_after" in result:
-        before, after = (result[f"eval_accuracy_{when}"] for when in ("before", "after"))
-        lines.append(f"held-out accuracy: {before:.4f} before, {after:.4f} after")
-    return lines
+    """Returns the held-out figures before and after, then the scores, then the account of their rows."""
+
+    def change(before: float | None, after: float | None) -> str:
+        first, last = ("no value" if value is None else f"{value:.4f}" for value in (before, after))
+        return f"{first} before, {last} after"
+
+    lines = [
+        f"held-out {name.removeprefix('eval_')}: {change(result.get(f'{name}_before'), after)}"
+        for name in MEASURES
+        if (after := result.get(f"{name}_after")) is not None
+    ]
+    for name, score in result.get("scores", {}).items():
+        lines.append(f"{name}: {change(**score)}, on {counted(result['scored_rows'], 'row')}")
+    return [
+        *lines,
+        *([f"flattered: {FLATTERED}"] if lines and is_flattered(result) else []),
+        *caveats(result),
+    ]
 
 
-def report_result(
-    folder: RunFolder,
-    history: History,
-    samples: list[dict[str, str]],
-    scratch: Path,
-    result: dict[str, Any] | None = None,
-) -> None:
-    """Writes result.json, which finishes the run. `result` defaults to what was measured at the last step."""
-    result = (result or measured(history, len(history.steps))) | {"samples": samples}
+def report_result(folder: RunFolder, result: Result, samples: list[dict[str, str]], scratch: Path) -> None:
+    """Writes result.json, which finishes the run."""
+    result = result | {"samples": samples}
     lines = [*(answers.show(sample) + "\n" for sample in samples), *summary_lines(result)]
     kept = f", and kept step {best['step']}, the best by {best['by']}" if (best := result.get("best")) else ""
     lines.append(f"trained for {result['steps']} steps{kept}; the result is in {folder.model}")
@@ -72,13 +116,16 @@ def report_result(
 
 
 def _copy_to_bucket(folder: RunFolder, result: dict[str, Any], url: str, staging: Path) -> None:
-    """Copies all but the checkpoints, and the result last."""
+    """Copies all but what only resuming needs, and the result last."""
     from trainer.storage.bucket import BucketStorage
 
     bucket = BucketStorage(folder, url)
     bucket.remove_all(run_folder.MODEL)
     bucket.put_all(run_folder.MODEL, folder.model)
     bucket.put_all(run_folder.TENSORBOARD, folder.path / run_folder.TENSORBOARD)
+    for name in files_in(folder.path / run_folder.ROWS):
+        if not name.startswith(f"{run_folder.TOKENS}/"):
+            bucket.put(f"{run_folder.ROWS}/{name}", folder.path / run_folder.ROWS / name)
     staging.mkdir()
     for name in files_in(folder.logs):  # the launchers are still writing these
         shutil.copyfile(folder.logs / name, staging / name)

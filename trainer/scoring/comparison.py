@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.recipe.evaluation import PREDICTION_MARKS
 from trainer.scoring.scores import Scored, Scorer
 
 
@@ -27,6 +28,8 @@ class Comparison:
 
     def predictions(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = list(self.texts())
+        for row, question in zip(rows, self.scorer.questions, strict=True):
+            row |= {mark: True for mark in PREDICTION_MARKS if getattr(question, mark)}
         for name in self.scorer.names:
             missing = [None] * len(rows)
             before, after = self.before.values.get(name, missing), self.after.values.get(name, missing)
@@ -35,8 +38,18 @@ class Comparison:
         return rows
 
     def result_keys(self) -> dict[str, Any]:
+        """Returns the reported scores. If some rows choose, theirs and those of all rows are beside them."""
         if not self.scorer.names:
             return {}
-        means = {n: {"before": self.before.mean(n), "after": self.after.mean(n)} for n in self.scorer.names}
-        keys = {"scores": means, "scored_rows": len(self.scorer.questions)}
+        counted = {row: each for row, each in enumerate(self.scorer.questions) if not each.trained}
+        keys = self._means([row for row, question in counted.items() if not question.chooses])
+        if choosing := [row for row, question in counted.items() if question.chooses]:
+            keys |= {"choosing": self._means(choosing), "all_rows": self._means(list(counted))}
         return keys | {"score_errors": self.after.errors} if self.after.errors else keys
+
+    def _means(self, rows: list[int]) -> dict[str, Any]:
+        means = {
+            name: {"before": self.before.mean(name, rows), "after": self.after.mean(name, rows)}
+            for name in self.scorer.names
+        }
+        return {"scores": means, "scored_rows": len(rows)}

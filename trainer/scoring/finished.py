@@ -2,17 +2,19 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from trainer import format_1
 from trainer.chat.tokenizer import load_tokenizer
-from trainer.data import prepare
+from trainer.data import Prepared
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.model.loading import set_up_generation
 from trainer.model.origin import Origin, find_origin
 from trainer.model.trained import load_to_generate
 from trainer.recipe import Recipe
-from trainer.records import reading
-from trainer.run_folder import RunFolder
+from trainer.run_folder import MARKER, ROWS, RunFolder
+from trainer.run_rows import RunRows
 from trainer.scoring.comparison import Comparison
 from trainer.scoring.generation import answer_tokens, generate_answers
 from trainer.scoring.scores import Scored, Scorer
@@ -20,24 +22,24 @@ from trainer.scoring.scores import Scored, Scorer
 BATCH_TOKENS = 8192
 
 
-def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> Comparison:
+def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Comparison, Prepared]:
     """`recipe` names the scores and the held-out rows. `own_rows` says that these are the run's own."""
-    described, remote = folder.description(), recipe.trust_remote_code
+    described, remote = format_1.migrate(folder.description(), 0), recipe.trust_remote_code
     first = find_origin(recipe.model, remote, described.get("model_revision"))
     base = f"{first.base.path}@{first.base.revision}" if first.base.revision else first.base.path
     trained = find_origin(str(folder.model.absolute()), remote, base=base)
-    with reading.under(reading.version_of(described)), tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache:
         tokenizer = load_tokenizer(recipe, first.source)
-        try:
-            data = prepare(recipe, tokenizer, Path(cache), first.processors)
-        except BadInput as error:  # Another file stands for both keys, so each of its errors comes twice.
-            raise BadInput(*dict.fromkeys(error.problems)) from None
-        if own_rows and data.fingerprint != described["data_fingerprint"]:
-            raise BadInput(Problem("has changed since the run; restore it, or name rows with --data", "data"))
+        rows = RunRows(first.source, first.config.to_dict(), first.processors, tokenizer, Path(cache))
+        data = (
+            _own_rows(rows, folder, recipe, described)
+            if own_rows
+            else rows.held_out_only(recipe, folder.path)
+        )
         scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
 
         def scored(origin: Origin, when: str) -> Scored:
-            ranks.say(f"answering {len(data.questions):,} of {len(data.eval or ()):,} rows {when} training")
+            ranks.say(f"answering {len(data.questions):,} of {data.held_out.rows:,} rows {when} training")
             model = load_to_generate(origin, recipe, described["precision"])
             set_up_generation(model, tokenizer)
             prompts, length = (
@@ -53,4 +55,14 @@ def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> Compari
             found.require_complete()
             return found
 
-        return Comparison(scorer, scored(first, "before"), scored(trained, "after"))
+        return Comparison(scorer, scored(first, "before"), scored(trained, "after")), data
+
+
+def _own_rows(rows: RunRows, folder: RunFolder, recipe: Recipe, described: dict[str, Any]) -> Prepared:
+    """Reads the data only if the run stored no rows, or fewer questions than are asked for now."""
+    if (folder.path / ROWS / MARKER).is_file() and (stored := rows.open(folder.path / ROWS, recipe)):
+        return stored
+    data, same = rows.prepare(recipe, described)
+    if not same:
+        raise BadInput(Problem("has changed since the run; restore it, or name rows with --data", "data"))
+    return data

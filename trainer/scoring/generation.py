@@ -11,8 +11,9 @@ from trainer.data.eyes import HASHES, Eyes
 from trainer.data.questions import Question
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import split_padded
+from trainer.model.origin import learnt_positions
 from trainer.recipe import Recipe
-from trainer.recipe.tasks import COMPLETION_TOKENS
+from trainer.sizing.lengths import UNLIMITED, sampled_tokens
 
 FEWEST_NEW_TOKENS = 64
 MOST_ROWS = 32  # in a batch
@@ -24,9 +25,9 @@ def answer_tokens(recipe: Recipe, questions: Sequence[Question]) -> int:
     if recipe.eval.max_new_tokens or not recipe.eval.all_scores:
         return recipe.eval.max_new_tokens or FEWEST_NEW_TOKENS
     if recipe.task_spec.samples:
-        return int(recipe.trl_arguments.get("max_completion_length", COMPLETION_TOKENS))
+        return sampled_tokens(recipe)
     longest = max(question.answer_tokens for question in questions)
-    return max(FEWEST_NEW_TOKENS, min(2 * longest, (recipe.train.max_length or 1024)))
+    return max(FEWEST_NEW_TOKENS, 2 * longest)
 
 
 def generate_answers(
@@ -43,11 +44,8 @@ def generate_answers(
 
     With `eyes`, `images` has the hashes of each prompt's.
     """
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
-    new_tokens = min(new_tokens, positions // 2)
-    prompts = [prompt[-(positions - new_tokens) :] for prompt in prompts]
+    positions = learnt_positions(model.config) or UNLIMITED
     config = GenerationConfig(
-        max_new_tokens=new_tokens,
         do_sample=False,
         repetition_penalty=1.0,
         use_cache=True,
@@ -57,6 +55,8 @@ def generate_answers(
     )
 
     def capacity(length: int) -> int:
+        if length + new_tokens > positions:  # Its answer ends with the positions, and mustn't end others'.
+            return 1
         return out_of_memory.lowered(min(MOST_ROWS, batch_tokens // (length + new_tokens)))
 
     model.eval()
@@ -72,6 +72,7 @@ def generate_answers(
         inputs = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
         inputs.update(eyes.inputs(inputs["input_ids"], shown_images) if eyes else {})
         inputs = inputs.to(ranks.device())
+        config.max_new_tokens = min(new_tokens, positions - inputs["input_ids"].shape[1])
         with torch.no_grad(), out_of_memory.holding(len(batch.rows)):
             tokens = model.generate(**inputs, generation_config=config)[:, inputs["input_ids"].shape[1] :]
         for row, own in () if batch.filler else zip(batch.rows, tokens.tolist(), strict=False):

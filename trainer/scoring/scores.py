@@ -1,5 +1,6 @@
 """Applies the built-in scores and the user's functions to a model's answers."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,8 +28,9 @@ class Scored:
     errors: dict[str, str] = field(default_factory=dict)
     """Why a score has no values."""
 
-    def mean(self, name: str) -> float | None:
-        values = [value for value in self.values.get(name, ()) if value is not None]
+    def mean(self, name: str, rows: Sequence[int]) -> float | None:
+        scored = self.values.get(name)
+        values = [value for row in rows if scored and (value := scored[row]) is not None]
         return fmean(values) if values else None
 
     def require_complete(self) -> None:
@@ -46,6 +48,11 @@ class Scorer:
         built_in = [name for name in self.names if name not in self._functions]
         self.score(["" for _ in questions], built_in).require_complete()
 
+    def of_rows(self, rows: Sequence[int]) -> "Scorer":
+        other = copy.copy(self)
+        other.questions = [self.questions[row] for row in rows]
+        return other
+
     def score(self, answers: list[str], names: Sequence[str] | None = None) -> Scored:
         """A score that fails is left out, with its error, so that it can't cost a trained model."""
         scored = Scored(answers)
@@ -61,7 +68,7 @@ class Scorer:
 
     def _built_in(self, name: str, answers: list[str]) -> Values:
         values: Values = []
-        for row, (question, answer) in enumerate(zip(self.questions, answers, strict=True), 1):
+        for question, answer in zip(self.questions, answers, strict=True):
             try:
                 if question.reference is None:
                     raise Unusable("is missing")
@@ -69,7 +76,8 @@ class Scorer:
                 values.append(SCORES[name](said, str(question.reference)))
             except Unusable as error:
                 fix = "correct the row, or choose another score"
-                raise Unusable(f"can't be used: the answer of held-out row {row} {error}; {fix}") from None
+                row = f"held-out row {question.row + 1}"
+                raise Unusable(f"can't be used: the answer of {row} {error}; {fix}") from None
         return values
 
     def _own(self, name: str, answers: list[str]) -> Values:

@@ -9,8 +9,6 @@ from trainer.distributed import ranks
 from trainer.model.setup import Setup
 from trainer.recipe import Recipe
 
-SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
-
 
 def trl_arguments(
     recipe: Recipe, setup: Setup, config: PreTrainedConfig, steps: int, scratch: Path
@@ -19,8 +17,6 @@ def trl_arguments(
         "output_dir": str(scratch / "trl"),
         "max_steps": steps,
         "learning_rate": recipe.learning_rate,
-        "lr_scheduler_type": SCHEDULES[recipe.train.schedule],
-        "warmup_steps": recipe.train.warmup_ratio,
         "optim": "adamw_torch_fused",
         "seed": recipe.train.seed,
         "bf16": setup.precision == "bf16",

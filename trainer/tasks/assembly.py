@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from trainer.data import Prepared
+from trainer.distributed.batches import RowOrder
 from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
 from trainer.model.loading import load_for_training, set_up_generation
@@ -23,6 +24,7 @@ def make_task(
     tokenizer: Any,
     data: Prepared,
     arguments: dict[str, Any],
+    order: RowOrder,
     steps_done: int,
 ) -> Task:
     kind: type[Task] = resolve_name(WITH_IMAGES if data.eyes else recipe.task_spec.trainer)
@@ -40,7 +42,7 @@ def make_task(
     model, new_adapter = load_for_training(recipe, setup, origin)
     set_up_generation(model, tokenizer)
     try:
-        task = kind(recipe, setup, steps_done, model=model, peft_config=new_adapter, **trl)
+        task = kind(recipe, setup, order, steps_done, model=model, peft_config=new_adapter, **trl)
     except ValueError as error:  # TRL's word on arguments that don't go together, or not with this model
         if not recipe.trl.keys() - TRACKING.keys():
             raise

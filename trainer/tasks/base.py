@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import GradientCheckpointingLayer, PrinterCallback, TrainerControl, set_seed
 from trl.models import unwrap_model_for_generation
 
@@ -61,11 +62,10 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     gathers_rows = True
     """Whether TRL gathers a figure for each row from all ranks, which must then hold equally many."""
 
-    def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
+    def __init__(self, recipe: Recipe, setup: Setup, order: RowOrder, steps_done: int, **trl: Any) -> None:
         super().__init__(**trl)
         self.remove_callback(PrinterCallback)
-        self.recipe, self.setup, self.steps_done = recipe, setup, steps_done
-        self.order = RowOrder(len(self.train_dataset), recipe.train)
+        self.recipe, self.setup, self.order, self.steps_done = recipe, setup, order, steps_done
         self.step_tokens, self.step_flops, self.stopped_early = 0, 0.0, False
         self.further_metrics: Callable[[], dict[str, float]] = dict
         """Measures what an evaluation reports beside the loss."""
@@ -99,6 +99,12 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         optimizer = super().create_optimizer(*arguments)
         strategy_for(self.setup.layout.sharding).regroup(optimizer)
         return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Replaces transformers' schedules, whose first step has a learning rate of 0."""
+        if self.lr_scheduler is None:  # type: ignore[has-type]
+            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, self.order.rate_share)
+        return self.lr_scheduler
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
@@ -195,12 +201,27 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         return super().compute_loss(model, inputs) * weight
 
     def evaluate(self, ignore_keys: object = None) -> dict[str, float]:
-        """Computes the mean loss over all held-out units, however they are divided among the ranks."""
+        metrics = {"eval_loss": self._mean_loss(self.eval_dataset), **self.further_metrics()}
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def measure(self, rows: Any) -> dict[str, float]:
+        """Returns the held-out metrics of other rows. No callback hears of them, so they choose nothing."""
+        callbacks, self.callback_handler.callbacks = self.callback_handler.callbacks, []
+        try:
+            self.log({"eval_loss": self._mean_loss(rows)})
+        finally:
+            self.callback_handler.callbacks = callbacks
+        return dict(self.state.log_history.pop())
+
+    def _mean_loss(self, held_out: Any) -> float:
+        """Computes the mean over all the rows' units, however they are divided among the ranks."""
         self.model_wrapped.eval()
         self._reseed()
         loss, units, size = 0.0, 0, self.recipe.train.batch_size
-        for start in range(0, len(self.eval_dataset), size):
-            rows = [self.eval_dataset[row] for row in range(start, min(start + size, len(self.eval_dataset)))]
+        for start in range(0, len(held_out), size):
+            rows = [held_out[row] for row in range(start, min(start + size, len(held_out)))]
             with torch.no_grad(), self.compute_loss_context_manager():
                 for batch in self.micro_batches(rows):
                     self.stop_if_asked()
@@ -209,10 +230,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
                         loss += self.compute_loss(self.model_wrapped, inputs).item()
                     units += batch.units
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        metrics = {"eval_loss": ranks.total(loss) / max(1, ranks.total(units)), **self.further_metrics()}
-        self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
+        return ranks.total(loss) / max(1, ranks.total(units))
 
     @contextmanager
     def generating(self) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from trainer.tasks.reference import WithReference
 class Dpo(WithReference, Pretokenized, DPOTrainer):  # type: ignore[misc]
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
-        return DPOConfig(**arguments, max_length=recipe.train.max_length)
+        return DPOConfig(**arguments, max_length=None)
 
     def length(self, row: Row) -> int:
         return 2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"])

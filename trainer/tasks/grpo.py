@@ -35,11 +35,11 @@ def _prompt_of(row: Row) -> Any:
 
 
 class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
-    def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
+    def __init__(self, recipe: Recipe, setup: Setup, *arguments: Any, **trl: Any) -> None:
         gathers = recipe.trl_arguments.get("ds3_gather_for_generation", setup.gather_to_generate)
         trl["args"].ds3_gather_for_generation = gathers
         setup = replace(setup, gather_to_generate=gathers or setup.gather_to_generate)
-        super().__init__(recipe, setup, steps_done, **trl)
+        super().__init__(recipe, setup, *arguments, **trl)
         model, eager = self.accelerator.unwrap_model(self.model), setup.packed_attention == "eager"
         prepack = bool(setup.sampling and setup.sampling.prepacks)
         sampler = Sampler(model, self.generation_config, self.eos_token_ids, setup.dtype, eager, prepack)
@@ -55,7 +55,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
             return "ours needs the fast path"
         if self.setup.layout.shards_weights and not gathers:
             return "ours needs room for the whole model on each device (trl.ds3_gather_for_generation)"
-        return sampler.why_not(self.recipe.train.max_length or 1024)
+        return sampler.why_not(self.setup.longest)
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from trainer.internals.transformers import to_device
 from trainer.internals.trl import GivenKl, Pretokenized
 from trainer.model.origin import Origin
 from trainer.recipe import Recipe
+from trainer.sizing.lengths import positions_of
 from trainer.tasks.base import MicroBatch, Row
 from trainer.tasks.reference import WithReference
 
@@ -21,12 +22,10 @@ from trainer.tasks.reference import WithReference
 class Kto(WithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[misc]
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
-        return KTOConfig(**arguments, max_length=recipe.train.max_length)
+        return KTOConfig(**arguments, max_length=None)
 
     def length(self, row: Row) -> int:
-        return min(
-            len(row["prompt_ids"]) + len(row["completion_ids"]), (self.recipe.train.max_length or 1024)
-        )
+        return len(row["prompt_ids"]) + len(row["completion_ids"])
 
     def units(self, row: Row) -> int:
         return 1
@@ -36,11 +35,16 @@ class Kto(WithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[mis
         batches = super().micro_batches(rows)
         if not self.calculate_KL:
             return batches
-        # Each prompt with the answer of the row before it.
-        mismatched = [row | {"completion_ids": rows[n - 1]["completion_ids"]} for n, row in enumerate(rows)]
+        mismatched = [self._with_answer_of(row, rows[n - 1]) for n, row in enumerate(rows)]
         own = sum(map(self._log_ratio, super().micro_batches(mismatched)))
         kl = torch.tensor(ranks.total(own) / len(rows))
         return [replace(batch, inputs=batch.inputs | {"kl": kl}) for batch in batches]
+
+    def _with_answer_of(self, row: Row, other: Row) -> Row:
+        """The two may be longer together than the model can take."""
+        limit = self.recipe.train.max_length or positions_of(self.model.config.to_dict())
+        room = max(limit, self.length(row)) - len(row["prompt_ids"])
+        return row | {"completion_ids": other["completion_ids"][:room]}
 
     def _log_ratio(self, batch: MicroBatch) -> float:
         """Returns by how much the answers' log-probability under the model exceeds the reference's."""

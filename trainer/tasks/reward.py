@@ -16,8 +16,8 @@ SIDES = "chosen_ids", "rejected_ids"
 
 
 class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[misc]
-    def __init__(self, recipe: Recipe, setup: Setup, steps_done: int, **trl: Any) -> None:
-        super().__init__(recipe, setup, steps_done, **trl)
+    def __init__(self, recipe: Recipe, setup: Setup, *arguments: Any, **trl: Any) -> None:
+        super().__init__(recipe, setup, *arguments, **trl)
         collate = self.data_collator  # type: ignore[has-type]
         self.data_collator = lambda rows: collate(
             [{side: row["prompt_ids"] + row[side] for side in SIDES} for row in rows]

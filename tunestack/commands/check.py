@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,10 +16,13 @@ from stacks.config.run import Run
 from stacks.workloads.workload import Workload
 from stacks.workspace import Workspace
 from trainer.errors import BadInput, Problem
+from trainer.recipe.training import chosen_keys
 from tunestack.commands.options import Json
 
 if TYPE_CHECKING:
+    from tunestack.forecast.models import Models
     from tunestack.forecast.run import Forecast
+    from tunestack.forecast.work import Work
 
 
 def check(
@@ -51,9 +55,13 @@ def check(
         forecasts += found
     local = [run for run in workspace.runs() if not (env or run.experiment.environments)]
     errors = diagnosis.refusals(forecasts)
+    warnings += diagnosis.unranked(local)
+    works: dict[str, Work] = {}
     for run in local:
         try:
-            warnings += _data_warnings(run)
+            if work := _local_work(run, models):
+                works[run.id] = work
+                warnings += work.warnings
         except BadInput as error:
             errors += error.problems
     errors += [problem for run in local for problem in wrong_targets(run, models)]
@@ -69,16 +77,22 @@ def check(
         }
         print(json.dumps(report))
     else:
-        _show(forecasts, local)
+        _show(forecasts, local, works)
     if errors:
         raise BadInput(*errors)
 
 
-def _data_warnings(run: Run) -> tuple[Problem, ...]:
+def _local_work(run: Run, models: "Models") -> "Work | None":
     """Raises BadInput for what is wrong with the rows."""
+    from tunestack.forecast.models import NoForecast
     from tunestack.forecast.work import work_of
 
-    return work_of(run, run.recipe, None).warnings if run.experiment.uses_trainer and run.recipe else ()
+    if not (run.experiment.uses_trainer and run.recipe):
+        return None
+    if any(location in run.inputs for _, location in run.recipe.data.locations()):
+        with suppress(NoForecast):
+            return work_of(run, run.recipe, models.of(run))
+    return work_of(run, run.recipe, None)
 
 
 def _describe(forecast: "Forecast") -> dict[str, Any]:
@@ -95,7 +109,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
     }
 
 
-def _show(forecasts: "list[Forecast]", local: list[Run]) -> None:
+def _show(forecasts: "list[Forecast]", local: list[Run], works: "dict[str, Work]") -> None:
     from tunestack.forecast import words
 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -115,3 +129,5 @@ def _show(forecasts: "list[Forecast]", local: list[Run]) -> None:
         console.print(downloads)
     for run in local:
         console.print(f"{run.id}: local only; add `environments` to deploy it, and for a forecast")
+        if run.id in works and works[run.id].chosen:
+            console.print(Text.assemble((f"  {'Chosen':8}", "dim"), chosen_keys(works[run.id].chosen)))

@@ -39,17 +39,27 @@ def data(
     from rich.console import Console
 
     from trainer.chat.tokenizer import load_tokenizer
-    from trainer.data import prepare
+    from trainer.chat.untrained import config_of
+    from trainer.data.account import account
+    from trainer.recipe import defaults
+    from trainer.recipe.training import chosen_in_words
+    from trainer.run_rows import RunRows
+    from trainer.sizing.lengths import width_of
     from trainer.sources.locations import resolve_model
     from tunestack.data_view import view
 
-    tokenizer = load_tokenizer(run.recipe, resolve_model(run.recipe.model))
+    recipe, source = run.recipe, resolve_model(run.recipe.model)
+    tokenizer, config = load_tokenizer(recipe, source), config_of(source)
     with tempfile.TemporaryDirectory(prefix="tunestack-data-") as cache:
-        prepared = prepare(run.recipe, tokenizer, Path(cache))
+        rows_of = RunRows(source, config, [source], tokenizer, Path(cache))
+        prepared, _ = rows_of.prepare(recipe, {"chooses": False})
+        lines = account(prepared) + chosen_in_words(
+            defaults.choose(recipe, len(prepared.train), width_of(config))
+        )
         if as_json:
-            print(*prepared.inventory(), *prepared.summary(), sep="\n", file=sys.stderr)
+            print(*lines, sep="\n", file=sys.stderr)
             for row in prepared.train:
                 print(json.dumps(row))
         else:
             options = run.recipe.trl_arguments.get("chat_template_kwargs")
-            Console(highlight=False).print(view(prepared, tokenizer, rows, options), soft_wrap=True)
+            Console(highlight=False).print(view(prepared, tokenizer, rows, lines, options), soft_wrap=True)

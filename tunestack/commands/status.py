@@ -66,10 +66,6 @@ def status(
 
 
 def _read(found: "list[Found]") -> "Overview":
-    from tunestack.watch.earlier_reading import note_on_reading
     from tunestack.watch.overview import overview
 
-    shown = overview(found)
-    for each, now in zip(shown.runs, shown.statuses, strict=True):
-        now.note = "\n".join(filter(None, (now.note, note_on_reading(each.run, each.record.description))))
-    return shown
+    return overview(found)

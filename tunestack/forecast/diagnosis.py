@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from stacks.config.parents import why_unlike
 from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.workloads import checks, cost
@@ -19,13 +20,19 @@ def warnings(target: Target, forecasts: Sequence[Forecast]) -> list[Problem]:
     runs = [forecast.workload.run for forecast in forecasts]
     of_environment = [*target.environment.warnings(), *checks.deadlocks(target, runs)]
     found = [replace(each, file=f"environment {target.name}") for each in of_environment]
-    found += checks.unproduced(target, runs)
+    found += [*checks.unproduced(target, runs), *unranked(runs)]
     for forecast in forecasts:
         run = forecast.workload.run
         found += [replace(each, file=f"experiment {run.name}") for each in checks.warnings(target, run)]
         found += forecast.work.warnings if forecast.work else ()
         found += [_placed(forecast, each) for each in (*_close_calls(forecast), *slips(forecast))]
     return list(dict.fromkeys(found))
+
+
+def unranked(runs: Sequence[Run]) -> Iterator[Problem]:
+    for name in dict.fromkeys(run.name for run in runs):
+        if why := why_unlike([run for run in runs if run.name == name]):
+            yield Problem(why, "sweep", f"experiment {name}")
 
 
 def refusals(forecasts: Iterable[Forecast]) -> list[Problem]:

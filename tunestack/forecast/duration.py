@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from trainer.recipe.training import USUAL_LENGTH
 from trainer.sizing import speed
 from trainer.sizing.memory import USABLE_SHARE, Footprint
 from trainer.sizing.sampling import SamplingSize
@@ -52,7 +53,8 @@ def _assumptions(fit: Fit, work: Work) -> list[str]:
     rate = fit.pace.flops * footprint.ranks / 1e12
     assumptions = [f"{busy[1]:.0%} to {busy[0]:.0%} of {rate:{',.0f' if rate >= 100 else '.3g'}} TFLOPS"]
     if not work.row_tokens:
-        assumptions.append(f"rows of {FILLED[0]:.0%} to {FILLED[1]:.0%} of train.max_length")
+        length = "train.max_length" if footprint.settings.train.max_length else f"{USUAL_LENGTH:,} tokens"
+        assumptions.append(f"rows of {FILLED[0]:.0%} to {FILLED[1]:.0%} of {length}")
     if footprint.settings.task_spec.samples:
         assumptions.append(f"completions of {FILLED[0]:.0%} to {FILLED[1]:.0%} of their limit")
     if footprint.ranks > 1:
@@ -76,7 +78,7 @@ def _step_seconds(fit: Fit, work: Work, end: int) -> float:
     settings, completion = fit.footprint.settings, fit.footprint.completion_tokens
     task = settings.task_spec
     sampled = completion * FILLED[end] * task.samples
-    row = work.row_tokens or (settings.train.max_length or 1024) * task.sequences * FILLED[end]
+    row = work.row_tokens or (settings.train.max_length or USUAL_LENGTH) * task.sequences * FILLED[end]
     footprint = replace(
         fit.footprint, mean=row + sampled - completion * task.samples
     )  # which adds them whole

@@ -1,6 +1,6 @@
 """Whether a run fits its nodes: in each device's memory, in the host's, and on the disk."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from stacks.workloads.placement import room
@@ -48,6 +48,8 @@ class Fit:
     reward_models: tuple[Model, ...] = ()
     mean: float | None = None
     """Likewise in an average row."""
+    chosen: dict[str, float] = field(default_factory=dict)
+    """The keys of `train` that the run will choose."""
 
     @cached_property
     def hardware(self) -> Device:
@@ -61,15 +63,13 @@ class Fit:
 
     @cached_property
     def footprint(self) -> Footprint:
-        experiment, ranks = (
-            self.workload.run.experiment,
-            self.workload.compute.nodes * self.workload.processes,
-        )
+        experiment = self.workload.run.experiment.with_train(self.chosen)
+        ranks = self.workload.compute.nodes * self.workload.processes
         precision = self.hardware.precision_for(experiment.train.precision, self.model.shape.family)
         rewards = sum(model.shape.parameters for model in self.reward_models)
-        lengths = self.longest and min(self.longest, experiment.train.max_length or 1024), self.mean
+        longest = self.longest and min(self.longest, experiment.train.max_length or self.longest)
         return Footprint(
-            experiment, self.model.shape, ranks, precision, self.hardware.is_gpu, rewards, *lengths
+            experiment, self.model.shape, ranks, precision, self.hardware.is_gpu, rewards, longest, self.mean
         )
 
     @cached_property

@@ -33,7 +33,7 @@ class Finished:
 
     def step_seconds(self, fit: Fit, work: Work) -> float | None:
         """Returns what a step of the other run would take, or None if the two aren't alike."""
-        experiment, layout = fit.workload.run.experiment, fit.layout
+        experiment, layout = fit.workload.run.experiment.with_train(work.chosen), fit.layout
         chosen = {"hardware": hardware_of(fit.workload), "precision": fit.footprint.precision}
         chosen |= {name: getattr(layout, name) for name in ("sharding", "offload", "gradient_checkpointing")}
         same_model = str(experiment.model) == self.recipe.model

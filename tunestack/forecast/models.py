@@ -12,6 +12,7 @@ from stacks.config.target import Target
 from stacks.workloads.volumes import BUCKETS
 from trainer.run_folder import MODEL, run_path
 from trainer.sizing.images import Tower
+from trainer.sizing.lengths import UNLIMITED, positions_of
 from trainer.sizing.model_shape import ModelShape, UnknownShape
 from trainer.sizing.parameters import continuing, with_adapter
 from tunestack.forecast.places import Bucket, Folder, Hub, Place, Service
@@ -30,6 +31,7 @@ class Model:
     """The settings of its processor and of its image processor, together."""
     hub_id: str | None = None
     """Set if its weights come from the hub."""
+    positions: int = UNLIMITED
 
 
 class Models:
@@ -110,7 +112,8 @@ class Models:
             model = Model(
                 *measure(config, place), None, Tower.of(config) if config.get("vision_config") else None
             )
-            model = replace(model, hub_id=place.model if isinstance(place, Hub) else None)
+            hub_id = place.model if isinstance(place, Hub) else None
+            model = replace(model, hub_id=hub_id, positions=positions_of(config))
         elif adapter := _json(place, "adapter_config.json"):
             base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
             model = self._stored(base, base)

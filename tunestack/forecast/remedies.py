@@ -12,6 +12,7 @@ from stacks.config.experiment import Experiment
 from stacks.workloads import checks, cost
 from stacks.workloads.workload import Workload
 from trainer.recipe import Execution
+from trainer.recipe.training import USUAL_LENGTH
 from tunestack.forecast.fit import Fit
 
 SHOWN = 3
@@ -83,7 +84,8 @@ def _candidates(fit: Fit) -> Iterator[list[Keys]]:
         {"method": method}
         for method in {"full": ["lora", "qlora"], "lora": ["qlora"]}.get(experiment.method, [])
     ]
-    halves = ((train.max_length or 1024) >> times for times in range(1, 24))
+    longest = train.max_length or fit.longest or USUAL_LENGTH
+    halves = (1 << power for power in reversed(range((longest - 1).bit_length())))
     yield [{"train.max_length": length} for length in halves if length >= SHORTEST]
 
 

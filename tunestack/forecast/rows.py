@@ -1,50 +1,73 @@
-"""How many rows the workspace's data has, and how long they are."""
+"""Counts the rows of the workspace's data, and estimates their lengths without a chat template."""
 
 from __future__ import annotations
 
+import heapq
 import json
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
-from tokenizers import Tokenizer
-
-from trainer.chat.reasoning import split
 from trainer.errors import BadInput
-from trainer.recipe.data import Columns, Data, Source
-from trainer.recipe.tasks import TASKS
+from trainer.recipe.data import Data
+from trainer.records import split
 from trainer.records.files import DataFile, listing
-from trainer.records.messages import IMAGE, Message
+from trainer.records.json_records import parse
 from trainer.records.reader import Counts, RowReader
-from trainer.records.rows import BrokenRow
+from trainer.records.rows import MAX_PROBLEMS, BrokenRow, Row
 from trainer.records.shapes import Example
-from trainer.sizing.images import image_tokens
+from tunestack.forecast.tokens import TokenCounter
 
 SAMPLE_ROWS = 1000
 FURTHER_ROWS = 20  # of each file that lies beyond the sample, since each may have other columns
 COMPARED_ROWS = 10_000  # of each key, in search of held-out rows that are also trained on
-TURN_TOKENS = 5  # what a chat template puts around a turn
-SYSTEM_TOKENS = 20  # and the system turn that many add of their own
-CHARACTERS_PER_TOKEN = 8  # more text than this for each token of max_length is sure to be cut
 
 
-@dataclass(frozen=True)
-class Rows:
-    count: int
-    lengths: tuple[tuple[int, ...], ...]
-    """Of the first rows, the tokens in each sequence: one, or the two sides of a pair."""
-    entries: tuple[Rows, ...] = ()
-    """The same for each entry alone."""
-    contents: tuple[int, ...] = ()
-    """A hash of each row that was read, which its copies share."""
-    counts: Counts = field(default_factory=Counts)
+class Size(NamedTuple):
+    """The length of a row, as far as the forecast knows it."""
+
+    sequences: tuple[int, ...]
+    """The tokens of each: one, or the two sides of a pair. Zeros without a tokenizer."""
+    is_text: bool
+    held_out: bool | None
+    """By `data.eval_fraction`. None for a row beyond the sample."""
+
+    @property
+    def longest(self) -> int:
+        return max(self.sequences)
+
+
+@dataclass
+class Entry:
+    """The rows of one entry of `data.train` or `data.eval`."""
+
+    sizes: Counter[Size] = field(default_factory=Counter)
     image_tokens: float = 0
     """Of an average row's tokens, those of its images."""
+
+
+@dataclass
+class Rows:
+    """The rows of `data.train` or `data.eval`."""
+
+    entries: list[Entry]
+    counts: Counts
+    prompts: list[int] = field(default_factory=list)
+    """The hashes of the first ones, if there is a `data.eval` to compare them with."""
+    longest_rows: list[tuple[int, str, int]] = field(default_factory=list)
+    """Of the longest that aren't plain text: the fewest tokens that each can have, its file and its line."""
     first_image: tuple[str, int] | None = None
     """The file and the line of the first row that has one."""
+
+    @property
+    def count(self) -> int:
+        return self.counts.read
 
 
 @cache
@@ -53,133 +76,136 @@ def read_rows(
     paths: tuple[Path, ...],
     key: str,
     task: str,
-    columns: Columns,
-    max_length: int,
-    most: int | None,
+    data: Data,
     tokenizer: Path | None,
-    data: Data | None = None,
     processor: str = "{}",
 ) -> Rows:
     """Once for a sweep's runs, which share their data. Raises BadInput for broken rows among the first.
 
-    `data`, whose entries are at `paths`, has the settings of a mixture. `processor` has those of the model's
-    processor, as JSON.
+    The entries of `data` are at `paths`. `processor` has the settings of the model's processor, as JSON.
     """
-    if data is None:
-        sources = tuple(Source(path=str(path)) for path in paths)
-        data = Data(train=sources, eval=sources if key == "eval" else (), columns=columns, max_rows=most)
-    reader, contents = RowReader(data, task, key), list[int]()
-    samples: list[list[Example]] = [[] for _ in paths]
+    survey = _Survey(RowReader(data, task, key), data, TokenCounter(tokenizer, task, json.loads(processor)))
     trained = {source.path for source in data.sources("train")}
-    settings, with_images = json.loads(processor), list[tuple[str, int]]()
-
-    def of_images(example: Example) -> int:
-        sizes = (image.size() for image in example.images)
-        return sum(image_tokens(settings, *size) or max_length for size in sizes)
-
-    for entry, path in enumerate(paths):
-        for file in listing(str(path), key, entry, data.sources(key)[entry].path in trained).files:
-            sample = samples[entry]
-            wanted = max(SAMPLE_ROWS - len(sample), COMPARED_ROWS - len(contents) if data.eval else 0)
-            examples = _first_examples(reader, file, max(wanted, FURTHER_ROWS), with_images)
-            sample += examples[: SAMPLE_ROWS - len(sample)]
-            contents += [_content(example, task) for example in examples if data.eval]
-    if problems := reader.problems or list(reader.problems_of_the_whole()):
-        raise BadInput(*problems)
-    entries = tuple(
-        Rows(count, lengths, image_tokens=fmean([min(max_length, of_images(each)) for each in sample] or [0]))
-        for count, sample, lengths in zip(
-            reader.read, samples, _lengths(samples, task, max_length, tokenizer, of_images), strict=True
+    for entry, (path, source) in enumerate(zip(paths, data.sources(key), strict=True)):
+        survey.read_entry(
+            listing(str(path), key, entry, source.path in trained, data.encoding_of(source)).files
         )
-    )
-    lengths = tuple(length for entry in entries for length in entry.lengths)
-    return Rows(
-        reader.counts.read,
-        lengths,
-        entries,
-        tuple(contents),
-        reader.counts,
-        first_image=next(iter(with_images), None),
-    )
+    if problems := survey.reader.problems or list(survey.reader.problems_of_the_whole()):
+        raise BadInput(*problems)
+    return survey.finished()
 
 
-def _first_examples(
-    reader: RowReader, file: DataFile, wanted: int, with_images: list[tuple[str, int]]
-) -> list[Example]:
-    """Counts the rest too, going by the number of examples that a record has had.
+class _Survey:
+    """Reads the first rows of each entry, and of the others only their sizes and the longest few."""
 
-    The place of the first row with images goes to `with_images`. From then on every row is checked.
-    """
+    def __init__(self, reader: RowReader, data: Data, counter: TokenCounter) -> None:
+        self.reader, self._data, self._counter = reader, data, counter
+        self._rows = Rows([], reader.counts)
+        self._longest: list[tuple[int, str, int, int, Example]] = []
 
-    def check_images(line: int, example: Example) -> None:
-        with_images.extend([(file.name, line)] if example.images and not with_images else [])
+    def read_entry(self, files: list[DataFile]) -> None:
+        entry, image_tokens = Entry(), list[int]()
+        for file in files:
+            before, room = self.reader.counts.read, self.reader.room(file)
+            measured = max(SAMPLE_ROWS - len(image_tokens), FURTHER_ROWS)
+            compared = COMPARED_ROWS - len(self._rows.prompts) if self._data.eval else 0
+            examples, rest = self._first(file, max(measured, compared))
+            if self.reader.problems:
+                continue
+            prompts = [split.prompt_hash(example) for _, _, example in examples]
+            self._rows.prompts += prompts if self._data.eval else ()
+            sample = examples[:measured]
+            sizes = [
+                self._size(file, line, example, prompt)
+                for (line, _, example), prompt in zip(sample, prompts, strict=False)
+            ]
+            entry.sizes.update(sizes)
+            image_tokens += [self._counter.of_images(example) for _, _, example in sample]
+            if rest or len(examples) > measured:
+                further = self._further(file, sample, sizes, room)
+                entry.sizes += further
+                self.reader.count(
+                    file, max(0, before + len(sample) + further.total() - self.reader.counts.read)
+                )
+        entry.image_tokens = fmean(image_tokens or [0])
+        self._rows.entries.append(entry)
+
+    def finished(self) -> Rows:
+        longest = sorted(self._longest, key=lambda each: each[1:3])
+        self._rows.longest_rows = [
+            (self._counter.at_least(example), file, line) for _, file, line, _, example in longest
+        ]
+        return self._rows
+
+    def _first(self, file: DataFile, wanted: int) -> tuple[list[tuple[int, Row, Example]], bool]:
+        """Also returns whether there may be more. From the first row with images on, every row is checked."""
+        rows, shapes = self.reader.examples(file), self.reader.shapes[file.entry]
+        examples = list(islice(rows, wanted))
+        for line, _, example in examples:
+            self.reader.note(example, file, line)
+            self._check_images(file, line, example)
+        for line, _, example in rows if self._rows.first_image else ():
+            self._check_images(file, line, example)
+        for _ in takewhile(lambda _: shapes.never_seen(), rows):  # in search of a column that few rows have
+            pass
+        return examples, len(examples) == wanted
+
+    def _check_images(self, file: DataFile, line: int, example: Example) -> None:
+        if example.images and not self._rows.first_image:
+            self._rows.first_image = file.name, line
         try:
             for image in example.images:
                 image.size()
         except BrokenRow as error:
-            reader.broken(error, file, line)
+            self.reader.broken(error, file, line)
 
-    shapes, rows = reader.shapes[file.entry], reader.examples(file)
-    examples, records, latest = [], 0, None
-    for line, record, example in islice(rows, wanted):
-        reader.note(example, file, line)
-        check_images(line, example)
-        examples.append(example)
-        records, latest = records + (record is not latest), record
-    for line, _, example in rows if with_images else ():
-        check_images(line, example)
-    if len(examples) < wanted or reader.problems or with_images:
-        return examples
-    before = reader.counts.read - len(examples)
-    for _ in takewhile(lambda _: shapes.never_seen(), rows):  # in search of a column that few rows have
-        pass
-    whole = file.count(shapes.is_header, shapes.named) * len(examples) // records
-    reader.count(file, int(min(max(0, before + whole - reader.counts.read), reader.room(file))))
-    return examples
+    def _size(self, file: DataFile, line: int, example: Example, prompt: int | None) -> Size:
+        held_out = None if prompt is None else split.is_held_out(prompt, self._data.eval_fraction or 0)
+        size = Size(self._counter.sequences(example), split.is_plain_text(example), held_out)
+        if not size.is_text:
+            push = heapq.heappush if len(self._longest) < MAX_PROBLEMS else heapq.heappushpop
+            push(self._longest, (size.longest, file.name, line, id(example), example))
+        return size
 
+    def _further(
+        self, file: DataFile, sample: list[tuple[int, Row, Example]], sizes: list[Size], room: float
+    ) -> Counter[Size]:
+        """Estimates the rows beyond the sample from their records' characters, and measures the longest."""
+        shapes, sampled = self.reader.shapes[file.entry], len({id(record) for _, record, _ in sample})
+        each = len(sample) / sampled  # examples in a record
+        records = ((len(repr(r)), n, r) for n, r in file.records(shapes.is_header, shapes.named))
+        characters = fmean(size for size, _, _ in islice(records, sampled))
+        counts, longest = Counter[int](), list[tuple[int, int, int, Row | BrokenRow]]()
+        most = None if room == float("inf") else max(0, round((room - len(sample)) / each))
+        for number, (size, line, record) in enumerate(islice(records, most)):
+            counts[size] += 1
+            if len(longest) < MAX_PROBLEMS:
+                heapq.heappush(longest, (size, number, line, record))
+            elif size > longest[0][0]:
+                heapq.heapreplace(longest, (size, number, line, record))
+        found = Counter[Size]()
+        for size, _, line, record in longest:
+            with suppress(BrokenRow):  # which the run will report
+                found.update(
+                    [self._size(file, line, example, None) for example in self._examples(file, record)]
+                )
+                counts[size] -= 1
+        around = fmean(self._counter.framing(example) for _, _, example in sample)
+        rate = (fmean(size.longest for size in sizes) - around) / (characters or 1)
+        ceiling = max(size.longest for size in (*found, *sizes))
+        for size, copies in counts.items():
+            tokens = min(ceiling, round(around + rate * size))
+            found[Size((tokens,) * len(sizes[0].sequences), sizes[0].is_text, None)] += round(copies * each)
+        return +found
 
-def _content(example: Example, task: str) -> int:
-    turns = example.prompt + example.answer + example.rejected
-    while TASKS[task].rows == "prompt" and turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    return hash((repr((turns, example.tools)), *(image.file or image.content for image in example.images)))
-
-
-def _lengths(
-    samples: Sequence[Sequence[Example]],
-    task: str,
-    max_length: int,
-    file: Path | None,
-    of_images: Callable[[Example], int],
-) -> list[tuple[tuple[int, ...], ...]]:
-    try:
-        tokenizer = Tokenizer.from_file(str(file))
-    except Exception:  # the only kind that it raises
-        return [() for _ in samples]
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-
-    def length(example: Example, answer: list[Message]) -> int:
-        turns = example.prompt + answer
-        calls = [turn["tool_calls"] for turn in turns if "tool_calls" in turn] + example.tools
-        text = "\n".join(
-            [
-                *(text for turn in turns for text in split(turn) if text),
-                *(json.dumps(c, default=str) for c in calls),
+    def _examples(self, file: DataFile, record: str | Row | BrokenRow) -> Iterator[Example]:
+        row, shapes = parse(record) if isinstance(record, str) else record, self.reader.shapes[file.entry]
+        if not isinstance(row, dict):
+            raise BrokenRow("isn't a row")
+        for example in shapes.examples(shapes.kept(row)):
+            example.images = [
+                image.beside(file.path, file.folder or file.path.parent) for image in example.images
             ]
-        )
-        text = text[: max_length * CHARACTERS_PER_TOKEN].replace(IMAGE, "").encode(errors="replace").decode()
-        own_system = any(turn["role"] == "system" for turn in turns)
-        framing = TURN_TOKENS * len(turns) + (0 if own_system else SYSTEM_TOKENS)
-        around = 1 if example.template == "never" else framing + of_images(example)
-        return min(max_length, len(tokenizer.encode(text, add_special_tokens=False)) + around)
-
-    def answers(example: Example) -> list[list[Message]]:
-        if TASKS[task].rows == "preference":
-            return [example.answer, example.rejected]
-        return [[] if TASKS[task].samples else example.answer]
-
-    return [
-        tuple(tuple(length(each, answer) for answer in answers(each)) for each in sample)
-        for sample in samples
-    ]
+            if self._data.system:
+                example.default_system(self._data.system)
+            yield example

@@ -41,14 +41,14 @@ class Forecast:
             return cls(workload, no_forecast="its lora.targets are wrong", data_problems=tuple(problems))
         try:
             model, reward_models = models.of(run, workload.target), models.rewarding(run, workload.target)
-            work = work_of(run, run.recipe, model.tokenizer, model.processor)
+            work = work_of(run, run.recipe, model)
             if work.first_image:
                 model = _seeing(model, run, *work.first_image)
         except NoForecast as reason:
             return cls._without_model(workload, run.recipe, str(reason))
         except BadInput as error:
             return cls(workload, no_forecast="its data can't be read", data_problems=tuple(error.problems))
-        fit = Fit(workload, model, work.longest, reward_models, work.row_tokens)
+        fit = Fit(workload, model, work.longest, reward_models, work.row_tokens, work.chosen)
         return cls(workload, fit, work, None if fit.shortages else duration_of(fit, work, finished))
 
     @classmethod
@@ -118,6 +118,8 @@ class Forecast:
             "rows": self.work.rows,
             "steps": self.work.steps,
             "tokens": self.work.tokens,
+            "rows_cut": self.work.cut,
+            "chosen": self.work.chosen,
             **(asdict(self.duration) if self.duration else {"hours": None, "assumptions": []}),
         }
 

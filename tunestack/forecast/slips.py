@@ -19,7 +19,7 @@ def slips(forecast: Forecast) -> Iterator[Problem]:
         return
     train = experiment.train
     epochs = work.epochs if work and work.epochs else 0 if train.max_steps else train.epochs or 1
-    if epochs > MOST_EPOCHS:
+    if epochs > MOST_EPOCHS and (train.epochs or train.max_steps):
         rows = f" over {counted(work.rows, 'row')}" if work and work.rows else ""
         message = f"makes {epochs:,.0f} epochs{rows}, which a model learns by heart; 1 to 5 are usual"
         yield Problem(message, "train.max_steps" if train.max_steps else "train.epochs")
@@ -27,7 +27,7 @@ def slips(forecast: Forecast) -> Iterator[Problem]:
     if rate < lowest or rate >= highest or (experiment.method == "full" and rate > HIGHEST_FULL_RATE):
         effect = "too low to learn anything" if rate < lowest else "likely to wreck the model"
         yield Problem(f"{rate:g} is {effect}; check its exponent", "train.learning_rate")
-    if work and work.rows and 1 < work.rows < train.batch_size and not train.max_steps:
+    if work and work.rows and 1 < work.rows < (train.global_batch_size or 0) and not train.max_steps:
         message = f"is more than all {work.rows:,} rows, so an epoch is one step; lower it, or check the data"
         yield Problem(message, "train.global_batch_size")
     ceiling, expected = forecast.ceiling_usd or 0, forecast.expected_usd

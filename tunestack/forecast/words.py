@@ -7,6 +7,8 @@ from stacks.config.prices import BUCKET_USD, NAT_GIB_USD
 from stacks.config.target import HUB_CACHE_DAYS
 from stacks.workloads import cost
 from stacks.workloads.workload import Workload
+from trainer.recipe.training import USUAL_LENGTH, chosen_in_words, chosen_keys
+from trainer.records.rows import counted
 from tunestack.forecast.fit import GIB
 from tunestack.forecast.run import Forecast
 
@@ -77,13 +79,15 @@ def amount(forecast: Forecast) -> str:
     """Describes how much a run trains on, as far as that is known."""
     work, train = forecast.work, forecast.workload.run.experiment.train
     rows, steps = (work.rows, work.steps) if work else (None, train.max_steps)
-    epochs = work.epochs if work and work.epochs else None if train.max_steps else train.epochs or 1
+    epochs = work.epochs if work and work.epochs else None if train.max_steps else train.epochs
     most = "at most " if work and work.bounded else ""
     counts = {"row": rows, "step": steps, "epoch": epochs and round(epochs, 2)}
-    return most + ", ".join(
+    text = most + ", ".join(
         f"{count:,.10g} {name}{'' if count == 1 else 's'}" if count else f"{name}s {UNKNOWN}"
         for name, count in counts.items()
     )
+    cut = [f"train.max_length cuts or drops about {counted(work.cut, 'row')}"] if work and work.cut else []
+    return "; ".join([text, *cut, *chosen_in_words(work.chosen if work else {})])
 
 
 def prices() -> str:
@@ -97,7 +101,13 @@ def details(forecast: Forecast) -> Iterator[tuple[str, str]]:
         yield "Swept", workload.run.swept_text
     if fit and work:
         parts = ", ".join(f"{name} {size / GIB:,.2f}" for name, size in fit.need.parts.items())
-        yield "Fit", f"{fit.verdict}, with {fit.choices}"
+        known_length = work.longest or workload.run.experiment.train.max_length
+        assumed = (
+            ""
+            if known_length
+            else f", if no row is over {USUAL_LENGTH:,} tokens; train.max_length bounds them"
+        )
+        yield "Fit", f"{fit.verdict}, with {fit.choices}{assumed}"
         yield "Device", f"{fit.device} ({parts})"
         yield "Node", f"memory {fit.host}, disk {fit.disk}; checkpoints in storage {fit.storage}"
         counts = {"rows": work.rows, "steps": work.steps, "tokens": work.tokens}
@@ -106,6 +116,8 @@ def details(forecast: Forecast) -> Iterator[tuple[str, str]]:
         yield "Work", known or f"unknown: the data isn't in the workspace; {fix}"
     else:
         yield "Fit", f"no forecast: {forecast.no_forecast}"
+    if work and work.chosen:
+        yield "Chosen", chosen_keys(work.chosen)
     if forecast.duration:
         yield "Time", f"{time(forecast)}, assuming {'; '.join(forecast.duration.assumptions)}"
     if (rate := cost.usd_per_hour(workload)) is None:

@@ -2,18 +2,21 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from stacks.config.run import Run
 from trainer.errors import BadInput, Problem
-from trainer.recipe import Recipe
+from trainer.recipe import Recipe, defaults
 from trainer.recipe.data import weighted_count
-from tunestack.forecast.rows import Rows, read_rows
+from trainer.records.split import empty_side
+from trainer.sizing import lengths
+from tunestack.forecast.models import Model
+from tunestack.forecast.rows import Entry, Rows, read_rows
 
-LONGEST_MARGIN = 1.25  # a row's tokens are counted without the real chat template
+# A row's tokens are counted without the real chat template, which may add this share, or so many.
+MARGIN_SHARE, MARGIN_TOKENS = 0.25, 512
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Work:
     row_tokens: float | None
     """The mean tokens of a row, with both sides of a pair together; for GRPO, of the prompt."""
     longest: int | None
-    """No sequence is longer than this. Known only if every row was measured."""
+    """No sequence is longer than this."""
     warnings: tuple[Problem, ...] = ()
     """The warnings about the rows that were read."""
     image_tokens: float = 0
@@ -36,6 +39,10 @@ class Work:
     """The file and the line of the first row that has one."""
     bounded: bool = False
     """True if the rows weren't counted, so that `rows` is only the most that there can be."""
+    chosen: dict[str, float] = field(default_factory=dict)
+    """The keys of `train` that the run will choose, if its rows were counted."""
+    cut: int = 0
+    """About how many training rows `train.max_length` cuts or drops."""
 
     @property
     def epochs(self) -> float | None:
@@ -46,45 +53,111 @@ class Work:
         return round(self.rows_trained * self.row_tokens) if self.rows_trained and self.row_tokens else None
 
 
-def work_of(
-    run: Run, recipe: Recipe, tokenizer: Path | None, processor: Mapping[str, Any] | None = None
-) -> Work:
-    """Counts a run's work, reading only the workspace's own files. `processor` has the model's settings."""
-    data, train = recipe.data, recipe.train
-    found, problems = {}, []
-    for key, measure in ("eval", None), ("train", tokenizer):  # held-out rows are only checked
+@dataclass
+class Share:
+    """What one entry of `data.train` gives to an epoch, before its weight applies."""
+
+    rows: float = 0
+    tokens: float = 0
+    cut: float = 0
+    image_tokens: float = 0
+    """Of an average row."""
+
+
+def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
+    """Counts a run's work, reading only the workspace's own files. Raises BadInput for their errors."""
+    positions, found, problems = model.positions if model else lengths.UNLIMITED, {}, []
+    for key in "eval", "train":
         try:
-            found[key] = _read(run, recipe, key, measure, {**(processor or {}), **recipe.images.processor})
+            found[key] = _read(run, recipe, key, model)
         except BadInput as error:
-            problems += [replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in error.problems]
-    if problems:
-        raise BadInput(*problems)
-    warnings = tuple(
-        replace(p, message=p.message.replace(f"{run.root}/", ""), file=f"experiment {run.name}")
-        for p in _warnings(found)
+            problems += error.problems
+    read = [rows for rows in found.values() if rows]
+    if problems := problems or list(_refusals(run, recipe, positions, read)):
+        raise BadInput(*(replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in problems))
+    warnings = [replace(p, message=p.message.replace(f"{run.root}/", "")) for p in _warnings(found)]
+    if rows := found["train"]:
+        shares = [_share(entry, recipe, positions) for entry in rows.entries]
+    else:
+        shares = [
+            Share(count * (1 - (recipe.data.eval_fraction or 0))) for count in _stated_counts(recipe) or ()
+        ]
+    work = _training(recipe, shares, model)
+    if work.cut:
+        message = (
+            f"cuts or drops about {work.cut:,} of {round(sum(each.rows for each in shares)):,} training rows"
+        )
+        warnings.append(Problem(f"{message}; without it, they are trained whole", "train.max_length"))
+    return replace(
+        work,
+        longest=_longest(recipe, positions, read) if rows and work.row_tokens else None,
+        warnings=tuple(replace(each, file=f"experiment {run.name}") for each in warnings),
+        first_image=next((each.first_image for each in read if each.first_image), None),
+        bounded=bool(shares) and not rows,
+        chosen=work.chosen if rows else {},
     )
-    rows, row_tokens, longest = found["train"], None, None
-    counts = [entry.count for entry in rows.entries] if rows else _stated_counts(recipe)
-    if not counts:
-        steps = train.max_steps
-        return Work(None, steps, steps and steps * train.batch_size, None, None, warnings)
-    held_out = max(1, round(data.eval_fraction * sum(counts))) / sum(counts) if data.eval_fraction else 0
-    weights = [source.weight for source in data.sources("train")]
-    shares = [rows * (1 - held_out) * weight for rows, weight in zip(counts, weights, strict=True)]
-    count = weighted_count(sum(counts), sum(shares) / sum(counts))
-    if rows and rows.lengths:
-        means = [sum(map(sum, entry.lengths)) / (len(entry.lengths) or 1) for entry in rows.entries]
-        row_tokens = sum(mean * share for mean, share in zip(means, shares, strict=True)) / (sum(shares) or 1)
-        if len(rows.lengths) == rows.count:
-            longest = min(train.max_length or 1024, math.ceil(max(map(max, rows.lengths)) * LONGEST_MARGIN))
-    per_epoch = math.ceil(count / train.batch_size)
-    steps = train.max_steps or max(1, math.ceil(round((train.epochs or 1) * per_epoch, 6)))
-    epochs, further = divmod(steps, per_epoch)
-    trained = epochs * count + further * train.batch_size
-    entries = zip(rows.entries, shares, strict=True) if rows else ()
-    image_tokens = sum(entry.image_tokens * share for entry, share in entries) / (sum(shares) or 1)
-    first_image = next((each.first_image for each in found.values() if each and each.first_image), None)
-    return Work(count, steps, trained, row_tokens, longest, warnings, image_tokens, first_image, not rows)
+
+
+def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
+    if not shares:
+        steps = recipe.train.max_steps
+        return Work(None, steps, steps and steps * recipe.train.batch_size, None, None)
+    weights = [source.weight for source in recipe.data.sources("train")]
+    counts = [
+        weighted_count(round(share.rows), weight) for share, weight in zip(shares, weights, strict=True)
+    ]
+    count, weighed = max(1, sum(counts)), counts if sum(counts) else None
+    chosen = defaults.choose(recipe, count, model.shape.hidden if model else None)
+    train = recipe.with_train(chosen).train
+    epochs, further = divmod(train.steps(count), train.steps_per_epoch(count))
+    return Work(
+        count,
+        train.steps(count),
+        epochs * count + further * train.batch_size,
+        fmean([share.tokens / (share.rows or 1) for share in shares], weighed) or None,
+        None,
+        image_tokens=fmean([share.image_tokens for share in shares], weighed),
+        chosen=chosen,
+        cut=math.ceil(sum(share.cut for share in shares)),
+    )
+
+
+def _share(entry: Entry, recipe: Recipe, positions: int) -> Share:
+    share, limit = Share(image_tokens=entry.image_tokens), recipe.train.max_length or lengths.UNLIMITED
+    for size, copies in entry.sizes.items():
+        held_out = (recipe.data.eval_fraction or 0) if size.held_out is None else size.held_out
+        trained = copies * (1 - held_out)
+        if size.is_text:
+            step = lengths.text_row_tokens(recipe, positions) - 1
+            share.rows += trained * max(1, math.ceil((size.longest - 1) / step))
+            share.tokens += trained * size.longest
+        else:
+            share.rows += trained
+            share.tokens += trained * sum(min(tokens, limit) for tokens in size.sequences)
+            share.cut += trained if size.longest > limit else 0
+    return share
+
+
+def _longest(recipe: Recipe, positions: int, read: list[Rows]) -> int:
+    longest = 0
+    for size in (size for rows in read for entry in rows.entries for size in entry.sizes):
+        tokens = size.longest + min(math.ceil(size.longest * MARGIN_SHARE), MARGIN_TOKENS)
+        longest = max(
+            longest, min(tokens, lengths.text_row_tokens(recipe, positions)) if size.is_text else tokens
+        )
+    return min(longest, recipe.train.max_length or lengths.row_limit(recipe, positions))
+
+
+def _refusals(run: Run, recipe: Recipe, positions: int, read: list[Rows]) -> Iterator[Problem]:
+    for rows in read:
+        for tokens, file, line in rows.longest_rows if not recipe.train.max_length else ():
+            if tokens > lengths.row_limit(recipe, positions):
+                yield Problem(lengths.too_long(recipe, positions), file=file, line=line)
+        sides = {size.held_out for entry in rows.entries for size in entry.sizes}
+        if recipe.data.eval_fraction and sides in ({True}, {False}):
+            yield replace(
+                empty_side(rows.count, rows.count if True in sides else 0), file=f"experiment {run.name}"
+            )
 
 
 def _stated_counts(recipe: Recipe) -> list[int] | None:
@@ -108,25 +181,20 @@ def _warnings(found: dict[str, Rows | None]) -> Iterator[Problem]:
             )
     train, held_out = found["train"], found["eval"]
     if train and held_out:
-        trained = set(train.contents)
-        if both := sum(content in trained for content in held_out.contents):
-            whole = len(train.contents) == train.count and len(held_out.contents) == held_out.count
+        trained = set(train.prompts)
+        if both := sum(prompt in trained for prompt in held_out.prompts):
+            whole = len(train.prompts) == train.count and len(held_out.prompts) == held_out.count
             share = f"{'' if whole else 'at least '}{both:,} of {held_out.count:,}"
             yield Problem(
-                f"{share} held-out rows are also trained on; remove them from one side", "data.eval"
+                f"{share} held-out rows are also trained on, and will count in no figure", "data.eval"
             )
 
 
-def _read(
-    run: Run, recipe: Recipe, key: str, tokenizer: Path | None, processor: dict[str, Any]
-) -> Rows | None:
-    data = recipe.data
-    locations = [source.path for source in data.sources(key)]
+def _read(run: Run, recipe: Recipe, key: str, model: Model | None) -> Rows | None:
+    locations = [source.path for source in recipe.data.sources(key)]
     if not locations or any(location not in run.inputs for location in locations):
         return None
     inputs = [run.inputs[location] for location in locations]
     digests, paths = tuple(found.digest for found in inputs), tuple(found.path for found in inputs)
-    length, most = (recipe.train.max_length or 1024), data.max_rows if key == "train" else None
-    return read_rows(
-        digests, paths, key, recipe.task, data.columns, length, most, tokenizer, data, json.dumps(processor)
-    )
+    processor = json.dumps({**(model.processor if model else {}), **recipe.images.processor})
+    return read_rows(digests, paths, key, recipe.task, recipe.data, model and model.tokenizer, processor)

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
-from trainer.ranking import metric_of
+from trainer.ranking import block, metric_of
 from trainer.run_folder import ends_attempt
 from tunestack.report.answers import Answers, compare_answers
 from tunestack.report.plots import MOST_POINTS, Plot, Point, plot, stretches
@@ -19,7 +19,7 @@ from tunestack.watch.predictions import predictions
 from tunestack.watch.record import Record, numbers
 from tunestack.watch.status import Status
 from tunestack.watch.sweeps import swept_text
-from tunestack.watch.table import UNKNOWN, cells, duration, figure_text, shown_figures, title_of
+from tunestack.watch.table import UNKNOWN, cells, duration, figure_text, footnote, shown_figures, title_of
 
 MEASURES = {
     "loss": "Training loss",
@@ -29,7 +29,7 @@ MEASURES = {
 }
 SPEED_POINTS = 40
 # Of run.json, what is no setting, or follows from the others.
-NOT_SETTINGS = "format", "run", "recipe", "parameters", "steps", "wandb_run_id"
+NOT_SETTINGS = "format", "run", "recipe", "chosen", "parameters", "steps", "wandb_run_id"
 ENDS = {
     EXIT_INTERRUPTED: "interrupted",
     EXIT_FAILED: "failed",
@@ -60,7 +60,7 @@ def page(runs: Sequence[Found]) -> str:
     return templates.get_template("page.html").render(
         names=names,
         results=list(enumerate(_results(statuses, compared))),
-        verdicts=[sweep.verdict() for sweep in shown.sweeps],
+        verdicts=[footnote(statuses), *(sweep.verdict() for sweep in shown.sweeps)],
         notes=[(run, now.note) for run, now in enumerate(statuses) if now.note and now.state == "finished"],
         swept=list(map(swept_text, statuses)),
         compared=compared,
@@ -111,7 +111,7 @@ def _summary(found: Found, now: Status, device_use: dict[str, str]) -> dict[str,
 
 
 def _series(record: Record, measure: str) -> list[Point]:
-    before = numbers(record.result).get(f"{measure}_before")
+    before = numbers(block(record.result, "choosing") or record.result).get(f"{measure}_before")
     points = [(line["step"], line[measure]) for line in record.metrics if measure in line]
     return points if before is None else [(0, before), *points]
 

@@ -10,7 +10,7 @@ from typing import Any
 from trainer import quiet
 from trainer.errors import BadInput, Problem
 from trainer.model.card import settings_of
-from trainer.ranking import ranked, value_of
+from trainer.ranking import has_choosing_rows, is_flattered, ranked, value_of
 from trainer.recipe import Settings
 from trainer.run_folder import RESULT_JSON, RunFolder, read_json
 from tunestack.watch.find import Found, local_runs
@@ -101,7 +101,9 @@ def _best(name: str, found: list[Found]) -> FinishedRun:
     best = runs[order[0]]
     rest = f"; {len(paths) - len(order)} more had no result" if len(order) < len(paths) else ""
     value = value_of(best.result, criterion)
-    print(f"Using {best.name}, the best of {len(order)} by {criterion} ({value:.4f}){rest}.", file=sys.stderr)
+    fair = has_choosing_rows({key: runs[key].result for key in order}, criterion) or len(order) == 1
+    figure = f"{value:.4f}" + ("" if fair and not is_flattered(best.result) else ", flattered")
+    print(f"Using {best.name}, the best of {len(order)} by {criterion} ({figure}){rest}.", file=sys.stderr)
     return best
 
 

@@ -5,7 +5,6 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -20,7 +19,6 @@ from tunestack.local.paths import local_paths
 from tunestack.using.finished import quiet_libraries
 
 DEFAULT_SCORE = "exact_match"
-SCORE_KEYS = "scores", "scored_rows", "score_errors"
 
 
 @dataclass(frozen=True)
@@ -38,26 +36,22 @@ class Scoring:
         as_run = Run("score", Experiment.model_validate(self.recipe.model_dump()), Path.cwd())
         os.environ[variables.PATHS] = json.dumps(local_paths(as_run, self.folder.path, to_train=False))
 
-        from trainer.reporting.result import summary_lines
-        from trainer.scoring.finished import score_finished
-
-        comparison = score_finished(self.folder, self.recipe, own_rows=not self.data)
-        name = f"predictions-{PurePosixPath(self.data).stem}.jsonl" if self.data else PREDICTIONS_JSONL
-        self.folder.write_lines(name, comparison.predictions())
-        if not self.data:
-            self._record(comparison.result_keys())
-        return [*summary_lines(comparison.result_keys()), f"the predictions are in {self.folder.path / name}"]
-
-    def _record(self, scores: dict[str, Any]) -> None:
         from huggingface_hub import ModelCard
 
         from trainer.model.card import with_results
+        from trainer.reporting.result import summary_lines, with_scores
+        from trainer.scoring.finished import score_finished
 
-        earlier = read_json(self.folder.path / RESULT_JSON) or {}
-        result = {key: value for key, value in earlier.items() if key not in SCORE_KEYS} | scores
-        self.folder.write(RESULT_JSON, result)
-        if (card := self.folder.model / MODEL_CARD).is_file():
-            with_results(ModelCard.load(card), result).save(card)
+        comparison, rows = score_finished(self.folder, self.recipe, own_rows=not self.data)
+        name = f"predictions-{PurePosixPath(self.data).stem}.jsonl" if self.data else PREDICTIONS_JSONL
+        self.folder.write_lines(name, comparison.predictions())
+        if not self.data:
+            result = with_scores(read_json(self.folder.path / RESULT_JSON) or {}, comparison, rows)
+            self.folder.write(RESULT_JSON, result)
+            if (card := self.folder.model / MODEL_CARD).is_file():
+                with_results(ModelCard.load(card), result).save(card)
+        lines = summary_lines(with_scores({}, comparison, rows))
+        return [*lines, f"the predictions are in {self.folder.path / name}"]
 
 
 def plan_scoring(path: Path, data: str | None, scores: list[str], max_rows: int | None) -> Scoring:

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from trainer.errors import BadInput, Problem
-from trainer.run_folder import CHECKPOINTS, ENDED_JSON, MARKER, RESULT_JSON, START_PREFIX
+from trainer.run_folder import ENDED_JSON, MARKER, RESULT_JSON, RESUMING, START_PREFIX
 from tunestack.watch.bucket import BucketFiles
 from tunestack.watch.claim import ClaimFiles
 from tunestack.watch.files import LocalFiles
@@ -24,7 +24,8 @@ class Fetch:
         listed = self.files.sizes()
         if not listed:
             raise BadInput(f"{found.id} has written nothing yet; `tunestack status` says why")
-        self.wanted = {n: listed[n] for n in listed if checkpoints or not n.startswith(f"{CHECKPOINTS}/")}
+        left_out = () if checkpoints else tuple(f"{folder}/" for folder in RESUMING)
+        self.wanted = {name: size for name, size in listed.items() if not name.startswith(left_out)}
         for name in self.wanted:
             if name.startswith("/") or ".." in PurePosixPath(name).parts:
                 raise BadInput(f"{self.files}{name} has no safe name as a file; rename it in the bucket")

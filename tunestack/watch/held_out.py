@@ -1,9 +1,8 @@
 """Reads a run's held-out figures: from its result, or else from its latest evaluation."""
 
 import math
-from typing import Any
 
-from trainer.ranking import LOSS, REWARD, metric_of, value_of
+from trainer.ranking import LOSS, REWARD, block, caveats, metric_of, value_of
 from tunestack.watch.record import Record, numbers
 
 Figure = dict[str, float | None]  # `before` and `after` training
@@ -15,7 +14,11 @@ def figures(record: Record) -> dict[str, Figure]:
     result = record.result or {}
     names = LOSS, REWARD, *block(result, "scores")
     found = {name: {when: _finite(value_of(result, name, when)) for when in WHEN} for name in names}
-    if found[LOSS]["after"] is None and (line := _latest_evaluation(record)):
+    if (
+        not block(result, "held_out")
+        and found[LOSS]["after"] is None
+        and (line := _latest_evaluation(record))
+    ):
         prefix = metric_of("")
         scores = [key.removeprefix(prefix) for key in line if key.startswith(prefix)]
         for name in LOSS, REWARD, *scores:
@@ -34,7 +37,7 @@ def best_step(record: Record) -> int | None:
 
 
 def note_on_result(record: Record) -> str:
-    """Says why a finished run ended where it did, which step it kept, and which scores failed."""
+    """Says how a finished run ended, which step it kept, what became of its rows, and which scores failed."""
     result, kept = record.result or {}, best_step(record)
     parts = ["eval.patience stopped it early"] if result.get("stopped_early") else []
     if kept is not None:
@@ -42,13 +45,7 @@ def note_on_result(record: Record) -> str:
     errors = [
         f"{why}; correct it, and use `tunestack score`" for why in block(result, "score_errors").values()
     ]
-    return "\n".join(filter(None, ["; ".join(parts), *errors]))
-
-
-def block(values: dict[str, Any] | None, key: str) -> dict[str, Any]:
-    """Returns the object under a key, or {} if a script has put something else there."""
-    found = (values or {}).get(key)
-    return found if isinstance(found, dict) else {}
+    return "\n".join(filter(None, ["; ".join(parts), *caveats(result), *errors]))
 
 
 def _finite(value: float | None) -> float | None:

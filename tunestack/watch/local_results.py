@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stacks.config.run import Run
+from trainer.ranking import block
 from trainer.recipe.evaluation import score_name
 from tunestack.watch.files import LocalFiles
 from tunestack.watch.find import Found, RunFinder
-from tunestack.watch.held_out import block
 from tunestack.watch.record import Record
 from tunestack.watch.status import status
 from tunestack.watch.sweeps import rank_sweep

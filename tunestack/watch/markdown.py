@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tunestack.review.markdown import code
 from tunestack.watch.status import Status
 from tunestack.watch.sweeps import Sweep
-from tunestack.watch.table import UNKNOWN, cells, figure_text, shown_figures, title_of
+from tunestack.watch.table import UNKNOWN, cells, figure_text, footnote, shown_figures, title_of
 
 
 def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:
@@ -26,4 +26,4 @@ def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:
     table = "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
     verdicts = [" ".join(sweep.verdict(code)) for sweep in sweeps]
     notes = [f"- {code(now.run)}: {code(now.note.splitlines()[0])}" for now in statuses if now.note]
-    return "\n\n".join(filter(None, [table, *verdicts, "\n".join(notes)]))
+    return "\n\n".join(filter(None, [table, *footnote(statuses), *verdicts, "\n".join(notes)]))

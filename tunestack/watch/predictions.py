@@ -23,10 +23,13 @@ class Prediction:
         return found.get("before"), found.get("after")
 
 
-def predictions(record: Record) -> list[Prediction]:
+def predictions(record: Record, choosing: bool | None = False) -> list[Prediction]:
+    """Returns the rows of the reported figures, or those that are `choosing`, or with None both."""
     rows = []
     for text in record.files.read(PREDICTIONS_JSONL).splitlines() if record.files else ():
         if (line := parse_json(text)) and {"prompt", "before", "after"} <= line.keys():
+            if line.get("trained") is True or choosing not in (None, line.get("chooses") is True):
+                continue
             prompt, reference, before, after = (str(line.get(key, "")) for key in PREDICTION_KEYS)
             rows.append(Prediction(prompt, reference, before, after, line))
     return rows

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stacks.workloads.workload import Workload, release_name_of
 from trainer.errors import EXIT_FAILED
+from trainer.ranking import is_flattered
 from trainer.reporting.progress_line import parse_last
 from trainer.run_folder import METRICS_JSONL, ended_record, ends_attempt
 from tunestack.watch.find import Found
@@ -43,6 +44,8 @@ class Status:
     """Its values of the experiment's swept keys."""
     held_out: dict[str, Figure] = field(default_factory=dict)
     """Its `loss`, its `reward` and its scores on the held-out rows."""
+    flattered: bool = False
+    """Whether the rows that give those figures also chose its step or its rank, or were trained on."""
     best_step: int | None = None
     stopped_early: bool = False
     rank: int | None = None
@@ -57,6 +60,7 @@ def status(found: Found) -> Status:
     now = Status(found.id, *state(found), usd=_usd(found), swept=found.run.swept if found.run else {})
     now.held_out, now.best_step = figures(record), best_step(record)
     now.stopped_early = bool((record.result or {}).get("stopped_early"))
+    now.flattered = is_flattered(record.result or {})
     now.note = now.note or note_on_result(record)
     if record.starts:
         now.restarts = len(record.starts) - 1

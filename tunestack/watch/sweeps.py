@@ -7,11 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trainer.ranking import LOSS, REWARD, ranked
+from trainer.ranking import LOSS, REWARD, block, has_choosing_rows, ranked
 from trainer.recipe import Recipe
 from trainer.records.rows import counted
 from tunestack.watch.find import Found
-from tunestack.watch.held_out import block
 from tunestack.watch.noise import Difference, difference
 from tunestack.watch.predictions import predictions
 from tunestack.watch.status import Status
@@ -28,7 +27,11 @@ class Sweep:
     lead: Difference | None
     """Of the best run over the second, if both have the criterion's value for each of the same rows."""
     same_rows: bool
-    """False if the best two are known to differ in their held-out rows or, for a loss, in any data."""
+    """False if the best two differ in their rows or tokens, in a way that their results don't record."""
+    divided: bool = False
+    """Whether the ranks come from other rows than the figures that are shown."""
+    unlike: bool = False
+    """Whether the runs were judged on different rows, so that none has a rank."""
 
     def verdict(self, quote: Callable[[str], str] = str) -> list[str]:
         """Returns sentences on the ranking. `quote` marks the user's own text in them."""
@@ -37,10 +40,19 @@ class Sweep:
         placed = [now for _, now in self.rows if now.rank]
         others = [(found, now) for found, now in self.rows if not now.rank]
         lines = []
+        if self.unlike:
+            fix = "give them the same data.eval, and none of its rows to train on"
+            return [
+                f"The runs of {quote(self.name)} were judged on different rows, so they aren't ranked; {fix}."
+            ]
         if placed:
             swept = f" ({quote(swept_text(placed[0]))})" if placed[0].swept else ""
             so_far = f" so far, of {len(placed)} in {len(self.rows)} runs" if others else ""
             lines.append(f"Best by {by}{so_far}: {quote(placed[0].run)}{swept}.")
+        if self.divided:
+            lines.append(
+                "Half of the held-out rows rank the runs, and the other half gives the figures shown."
+            )
         if not self.same_rows:
             lines.append("The best two differ in their rows or tokens, so their figures may not compare.")
         elif self.lead and self.lead.within_noise:
@@ -88,22 +100,30 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
     placed = [keyed[key] for key in ranked(results, criterion)]
     for _, now in rows:
         now.ranked_by = criterion
+    divided = len(placed) > 1 and has_choosing_rows(results, criterion)
     for rank, (_, now) in enumerate(placed, 1):
         now.rank = rank
-    lead, same_rows = _lead(placed[0][0], placed[1][0], criterion) if len(placed) > 1 else (None, True)
+        now.flattered |= len(placed) > 1 and not divided
+    lead, same_rows = (
+        _lead(placed[0][0], placed[1][0], criterion, divided) if len(placed) > 1 else (None, True)
+    )
     if lead:
         placed[0][1].lead_within_noise = lead.within_noise
-    return Sweep(name, criterion, [*placed, *(row for row in rows if not row[1].rank)], lead, same_rows)
+    ordered = [*placed, *(row for row in rows if not row[1].rank)]
+    return Sweep(name, criterion, ordered, lead, same_rows, divided, unlike=bool(results) and not placed)
 
 
-def _lead(best: Found, second: Found, criterion: str) -> tuple[Difference | None, bool]:
-    if criterion in (LOSS, REWARD):  # These have no values by row.
-        return None, len({each.record.description.get("data_fingerprint") for each in (best, second)}) == 1
-    ours, theirs = predictions(best.record), predictions(second.record)
+def _lead(best: Found, second: Found, criterion: str, divided: bool) -> tuple[Difference | None, bool]:
+    recorded = all(block(each.record.result, "held_out").get("fingerprint") for each in (best, second))
+    if criterion in (LOSS, REWARD):  # These have no values by row. Another model has other tokens.
+        models = {_recipe(each).get("model") for each in (best, second)}
+        data = {each.record.description.get("data_fingerprint") for each in (best, second)}
+        return None, len(data) == 1 or (recorded and len(models) == 1)
+    ours, theirs = (predictions(each.record, divided or None) for each in (best, second))
     if not (ours and theirs):
         return None, True
     if [(row.prompt, row.reference) for row in ours] != [(row.prompt, row.reference) for row in theirs]:
-        return None, False
+        return None, recorded
     pairs = ((a.values(criterion)[1], b.values(criterion)[1]) for a, b in zip(theirs, ours, strict=True))
     return difference(pairs), True
 

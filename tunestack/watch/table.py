@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from trainer.ranking import LOSS, REWARD
+from trainer.ranking import FEWEST_IN_A_HALF, FLATTERED, LOSS, REWARD
 from tunestack.watch.held_out import WHEN
 from tunestack.watch.status import Status
 from tunestack.watch.sweeps import Sweep, swept_text
 
 HEADINGS = "RUN", "STATE", "STEP", "LOSS", "LEFT", "COST", "RESTARTS"
-UNKNOWN = "-"
+UNKNOWN, MARK = "-", "†"
 
 
 def duration(seconds: float) -> str:
@@ -47,8 +47,14 @@ def title_of(figure: str, quote: Callable[[str], str] = str) -> str:
 def figure_text(status: Status, name: str, arrow: str = "->") -> str:
     """Returns a held-out figure before and after training, or only its latest value."""
     before, after = (status.held_out.get(name, {}).get(when) for when in WHEN)
-    last = UNKNOWN if after is None else f"{after:.4f}"
+    last = UNKNOWN if after is None else f"{after:.4f}{MARK if status.flattered else ''}"
     return last if before is None else f"{before:.4f} {arrow} {last}"
+
+
+def footnote(statuses: Sequence[Status]) -> list[str]:
+    """Returns the line that explains a flattered figure's mark, if there is such a figure."""
+    fix = f"With over {2 * FEWEST_IN_A_HALF} held-out rows, half can choose and the others are reported"
+    return [f"{MARK} Flattered: {FLATTERED}. {fix}."] if any(now.flattered for now in statuses) else []
 
 
 def table(statuses: Sequence[Status], sweeps: Sequence[Sweep] = ()) -> str:
@@ -69,6 +75,6 @@ def table(statuses: Sequence[Status], sweeps: Sequence[Sweep] = ()) -> str:
     for row, note in zip(rows, ["", *(now.note for now in statuses)], strict=True):
         lines.append("  ".join(map(str.ljust, row, widths)).rstrip())
         lines += [f"    {line}" for line in note.splitlines() if line]
-    for verdict in filter(None, (sweep.verdict() for sweep in sweeps)):
+    for verdict in filter(None, [footnote(statuses), *(sweep.verdict() for sweep in sweeps)]):
         lines += ["", *verdict]
     return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
