@@ -88,15 +88,21 @@ def is_wrapped(opening: str) -> bool:
     """Returns whether sentences run on from line to line.
 
     Samples in lower case and without full stops seem to as well. So the lines must also make up short
-    paragraphs of whole sentences, or be filled to one width.
+    paragraphs, or nearly all make up whole sentences, or be filled to one width.
     """
     blocks = (block.split("\n") for block in re.split(r"\n\s*\n", opening.strip()))
     paragraphs = [[line.strip() for line in block] for block in blocks]
     breaks = [(lines, line, after) for lines in paragraphs for line, after in pairwise(lines)]
     run_on = [(lines, line, after) for lines, line, after in breaks if _runs_on(line, after)]
-    if not run_on or len(run_on) < len(breaks) / 5:
+    in_prose = sum(after[0].isalpha() for _, _, after in breaks)  # and not in a list or a table
+    if not run_on or len(run_on) < max(in_prose / 5, len(breaks) / 25):
         return False
     if sum(_is_paragraph(lines) and line.count(" ") > 2 for lines, line, _ in run_on) > len(run_on) / 2:
+        return True
+    passages = (re.split(r"(?<=\.)\n", "\n".join(lines)) for lines in paragraphs)
+    sentences = (sentence.split("\n") for each in passages for sentence in each)
+    whole = (lines for lines in sentences if _is_paragraph(lines))
+    if sum(_runs_on(*pair) for lines in whole for pair in pairwise(lines)) >= 0.8 * len(run_on) > 2:
         return True
     width = sorted(len(line) for _, line, _ in run_on)[len(run_on) * 9 // 10]
     filled = sum(len(line) + len(after.split()[0][:15]) >= 0.85 * width for _, line, after in run_on)
@@ -110,5 +116,5 @@ def _runs_on(line: str, after: str) -> bool:
 
 
 def _is_paragraph(lines: list[str]) -> bool:
-    is_short = len(lines) <= _LINES_OF_A_PARAGRAPH
-    return is_short and not lines[0][0].islower() and bool(_ENDS_A_SENTENCE.search(lines[-1]))
+    is_whole = not lines[0][0].islower() and (lines[-1][-1] == ":" or _ENDS_A_SENTENCE.search(lines[-1]))
+    return len(lines) <= _LINES_OF_A_PARAGRAPH and bool(is_whole)

@@ -4,7 +4,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from decimal import ROUND_HALF_UP, Decimal, localcontext
@@ -78,7 +78,8 @@ class Workbook:
             if not sheet.start:
                 return
             margin: list[object] = [""] * sheet.start[1]
-            for row, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+            rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+            for row, values in enumerate(rows, 1):
                 cells = [*margin, *values, *[""] * (last + 1 - len(margin) - len(values))]
                 yield [_text(value, formats.get((row, column))) for column, value in enumerate(cells)]
 

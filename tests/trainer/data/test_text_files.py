@@ -19,12 +19,14 @@ PAGE = "Opening up\n\nUnlock the side door, turn on the lights and\nlight the ov
     "text",
     [
         PAGE,
+        PAGE + "\nTo buy:\n" + "- Flour\n" * 9,
+        "Knead the dough for as long as your arms allow,\nthen rest\nit.\n" * 9,
         "Text\n\n" + textwrap.fill(STORY * 2, 60),
         textwrap.fill(STORY * 300, 72),
         "\n\n".join([textwrap.fill(STORY.lower() * 2, 40)] * 5),
         textwrap.fill("面包师每天早上四点起床。他先点燃炉子然后开始揉面。" * 30, 37),
     ],
-    ids=["short", "titled", "one paragraph", "lower case", "no spaces"],
+    ids=["short", "with a list", "ragged", "titled", "one paragraph", "lower case", "no spaces"],
 )
 def test_wrapped_prose_is_one_document(bench, text):
     found = read(bench.file("a.txt", text.replace("\n", "\r\n")))
