@@ -8,7 +8,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +24,14 @@ from trainer.errors import BadInput
 from trainer.recipe import Recipe
 from trainer.records.rows import Row, UnusedColumn
 from trainer.records.shapes import Example
-from trainer.records.split import hash_of
+from trainer.records.split import hash_of, is_plain_text
 
 KEY = "format_1"  # of a migrated description: what the migration needs to make the rows again
 Prepare = Callable[[RowRules, Path | None], Prepared]  # in this cache, or else in the usual one
 
 
-def migrate(description: Mapping[str, Any], step: int) -> dict[str, Any]:
-    """Returns a run.json of any format in today's. `step` is that of the checkpoint which holds it."""
+def migrate(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a run.json of any format in today's."""
     if description.get("format") != 1:
         return dict(description)
     recipe = Recipe.model_validate(description["recipe"])
@@ -52,9 +52,8 @@ def migrate(description: Mapping[str, Any], step: int) -> dict[str, Any]:
         "chooses": bool(recipe.eval.best or recipe.eval.patience),
         "data_fingerprint": None,
         KEY: {
-            "data_fingerprint": description["data_fingerprint"],
-            "copies_together": "reading" in description and description["reading"] > 1,
-            "step": step,
+            "data_fingerprint": description.get("data_fingerprint"),
+            "copies_together": description.get("reading", 1) > 1,
         },
     }
 
@@ -73,9 +72,14 @@ class _Rules(RowRules):
     """Cuts every row, held out or not, and holds out the rows at given positions."""
 
     held_out: frozenset[int] = frozenset()
+    splits_text: bool = False
     latest: list[int] = field(default_factory=lambda: [0], repr=False)
     kept: set[int] = field(default_factory=set, repr=False)
     """The positions of the rows of `data.train` that weren't dropped."""
+
+    @property
+    def splits_by_hash(self) -> bool:
+        return False
 
     def is_held_out(self, prompt: int, position: int) -> bool:
         self.latest[0] = position
@@ -88,6 +92,8 @@ class _Rules(RowRules):
     def encode(
         self, encoder: Encoder, example: Example, record: Row, held_out: bool
     ) -> tuple[list[Row], bool]:
+        if self.splits_text and is_plain_text(example):
+            return super().encode(encoder, example, record, held_out)
         row, cut = self.for_questions(encoder, example).encode(example, record)
         if not held_out:
             self.kept.add(self.latest[0])
@@ -108,6 +114,8 @@ def rows(today: RowRules, stored: Mapping[str, Any], prepare: Prepare) -> tuple[
         digests, contents = _hashes(unsplit.folder)
     digest, positions = hashlib.sha256(b"".join(digests)), np.array(sorted(survey.kept), np.uint64)
     held_out = np.zeros(len(positions), np.bool_)
+    if len(positions) == 1:  # The lines of a file are one document now.
+        recipe = _with_data(recipe, eval_fraction=None)
     if fraction := recipe.data.eval_fraction:
         held_out = _held_out(positions, contents if stored["copies_together"] else positions, fraction)
         digest.update(held_out.tobytes())
@@ -118,22 +126,29 @@ def rows(today: RowRules, stored: Mapping[str, Any], prepare: Prepare) -> tuple[
     if data.epoch is not None:
         trained = np.flatnonzero(~held_out)[data.epoch].astype("<i8")
         fingerprint = hashlib.sha256(fingerprint.encode() + trained.tobytes()).hexdigest()[:16]
-    return data, fingerprint == stored["data_fingerprint"]
+    same = fingerprint == stored["data_fingerprint"]
+    if not same and data.counts.cut:  # Documents may have been short lines, of which nothing was cut.
+        data = prepare(replace(rules, splits_text=True), None)
+    return data, same
 
 
 def _read_unsplit(today: RowRules, prepare: Prepare, cache: Path) -> tuple[Recipe, _Rules, Prepared]:
-    """Returns first the recipe, in which the columns that format 1 passed over are ignored."""
+    """Returns first the recipe, less what format 1 passed over and today's readers refuse."""
     recipe = today.recipe
     while True:
         survey = _Rules(_with_data(recipe, eval_fraction=None), today.positions)
         try:
             return recipe, survey, prepare(survey, cache)
         except BadInput as error:
-            ignored = recipe.data.ignore_columns
             unused = {each.column for each in error.problems if isinstance(each, UnusedColumn)}
-            if unused <= set(ignored):
+            tolerant = _with_data(
+                recipe, ignore_columns=tuple(sorted({*recipe.data.ignore_columns, *unused}))
+            )
+            if any(each.key == "data.system" for each in error.problems):  # which plain text never got
+                tolerant = _with_data(tolerant, system=None)
+            if tolerant == recipe:
                 raise
-            recipe = _with_data(recipe, ignore_columns=(*ignored, *sorted(unused)))
+            recipe = tolerant
 
 
 def _with_data(recipe: Recipe, **changes: Any) -> Recipe:

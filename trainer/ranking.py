@@ -40,16 +40,25 @@ def badness(value: float, criterion: str) -> float:
     return value if criterion == LOSS else -value
 
 
-def judged_on(result: Result, criterion: str) -> str:
-    """Returns the fingerprint of the rows that gave the criterion's value."""
-    key = "fingerprint" if criterion in (LOSS, REWARD) else "scored_fingerprint"
-    return str(block(result, "held_out").get(key))
-
-
 def comparable(results: Mapping[str, Result], criterion: str) -> dict[str, Result]:
-    """Returns the results that have the criterion, if the same rows gave it to all of them, and else none."""
+    """Returns the results that have the criterion, if the same rows gave it to all of them, and else none.
+
+    A result that doesn't name its rows took them as the files have them, so no hash may have chosen others'.
+    """
     valued = {run: result for run, result in results.items() if value_of(result, criterion) is not None}
-    return valued if len({judged_on(result, criterion) for result in valued.values()}) == 1 else {}
+    key = "fingerprint" if criterion in (LOSS, REWARD) else "scored_fingerprint"
+    named = [result for result in valued.values() if key in block(result, "held_out")]
+    if len({str(result["held_out"][key]) for result in named}) > 1:
+        return {}
+    return {} if len(named) < len(valued) and any(_by_hash(each, criterion) for each in named) else valued
+
+
+def _by_hash(result: Result, criterion: str) -> bool:
+    held_out, scored = _counts(result, "held_out"), (block(result, "all_rows") or result).get("scored_rows")
+    sampled = criterion not in (LOSS, REWARD) and scored != held_out["rows"]
+    return bool(
+        held_out["by_hash"] or held_out["trained"] or sampled or result.get("rows_changed_after_step")
+    )
 
 
 def has_choosing_rows(results: Mapping[str, Result], criterion: str) -> bool:

@@ -82,7 +82,7 @@ class RunRows:
         described, template = read_json(run / RUN_JSON) or {}, self.tokenizer.chat_template
         same = False
         if "data_fingerprint" in described:  # A script's run has none.
-            choices = format_1.migrate(described, 0)
+            choices = format_1.migrate(described)
             rules = RowRules(
                 Recipe.model_validate(choices["recipe"]), self._positions, choices["chooses"], inherited
             )

@@ -51,7 +51,7 @@ def settle(stated: Recipe, folder: RunFolder, store: RowStore, checkpoint: Check
     if stored:
         choices = stored.choices
     elif checkpoint:
-        choices = format_1.migrate(RunFolder(checkpoint.folder).description(), checkpoint.step)
+        choices = format_1.migrate(RunFolder(checkpoint.folder).description())
     else:
         choices = first_choices(stated, swept=variables.SWEPT in os.environ)
     recipe = with_kept_blocks(stated, choices["recipe"]) if "recipe" in choices else stated
@@ -119,7 +119,7 @@ def is_same_run(stated: Recipe, run: str | None, choices: Mapping[str, Any]) -> 
 
 def require_same_run(stated: Recipe, folder: RunFolder) -> None:
     earlier = folder.description()
-    if earlier and not is_same_run(stated, folder.run, format_1.migrate(earlier, 0)):
+    if earlier and not is_same_run(stated, folder.run, format_1.migrate(earlier)):
         raise BadInput(
             Problem("holds a run with other settings; choose another folder", file=str(folder.path))
         )

@@ -135,7 +135,7 @@ class Experiment(Settings):
                 yield Problem("has an effect only with our trainer; remove it", f"eval.{key}")
         if self.data and not self.uses_trainer:
             ours = {"train_on": self.data.train_on != "all", "ignore_columns": self.data.ignore_columns}
-            ours |= {"system": bool(self.data.system)}
+            ours |= {key: bool(getattr(self.data, key)) for key in ("system", "prompt", "encoding")}
             ours |= {
                 key: any(not isinstance(e, str) for e in getattr(self.data, key)) for key in ("train", "eval")
             }

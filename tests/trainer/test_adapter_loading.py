@@ -14,7 +14,6 @@ from trainer import quiet
 from trainer.errors import BadInput
 from trainer.model.loading import load_adapter, load_base
 from trainer.model.origin import find_origin
-from trainer.records import reading
 from tunestack.commands.merge import merge
 
 pytestmark = pytest.mark.slow
@@ -35,8 +34,8 @@ def adapter(quick_model, tmp_path):
     return tmp_path / "run/model", model(TOKENS).logits
 
 
-def loaded(folder):
-    origin = find_origin(str(folder), False)
+def loaded(folder, **rules):
+    origin = find_origin(str(folder), False, **rules)
     return load_adapter(load_base(origin, False), origin)
 
 
@@ -54,8 +53,8 @@ def test_an_adapter_of_the_class_with_a_vision_tower_loads(adapter, place):
     folder, logits = adapter
     rewrite(folder, renamed("model.layers", place))
     torch.testing.assert_close(loaded(folder)(TOKENS).logits, logits)
-    with reading.under(1), pytest.warns(UserWarning, match="missing adapter keys"):
-        loaded(folder)
+    with pytest.warns(UserWarning, match="missing adapter keys"):  # as a run that began so resumes
+        loaded(folder, loading=1)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.fixtures.architectures import family_config, plain_loader, save_family
 from tests.fixtures.finished import finished_run
-from tests.fixtures.training import assert_same_run, chats, plain_loss, preferences, start, write_rows
+from tests.fixtures.training import (
+    assert_same_run,
+    chats,
+    plain_loss,
+    preferences,
+    reworded,
+    start,
+    write_rows,
+)
 from trainer.data import prepare
 from trainer.errors import BadInput
 from trainer.model.adapters import new_adapter
@@ -31,7 +39,7 @@ def recipe(tmp_path_factory):
         row["messages"][-1]["content"] = row["messages"][-1]["content"].join(TOKENS)
     file = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
     train = {"max_steps": 3, "learning_rate": 5e-3, "precision": "fp32", "warmup_ratio": 0}
-    return {"data": {"train": file, "eval": file}, "train": train, "eval": BRIEF}
+    return {"data": {"train": file, "eval": reworded(file)}, "train": train, "eval": BRIEF}
 
 
 def trained(recipe, base, folder, **keys):

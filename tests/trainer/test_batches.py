@@ -1,4 +1,5 @@
 import random
+from itertools import product
 
 import pytest
 
@@ -70,3 +71,21 @@ def test_ranks_get_equal_tokens_in_few_rounds():
     lengths = [400, 100, 100, 90, 60, 50]
     by_rank = [list(split_packed(lengths, int, 500, 6, rank, 2, even=False)) for rank in range(2)]
     assert [[sum(batch.rows) for batch in own] for own in by_rank] == [[400], [400]]
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+def test_no_step_has_a_learning_rate_of_zero(schedule):
+    for steps, ratio in product((1, 2, 10, 100), (0, 0.03, 0.99)):
+        order = RowOrder(1, Train(max_steps=steps, warmup_ratio=ratio, schedule=schedule))
+        shares = [order.rate_share(done) for done in range(steps)]
+        assert min(shares) > 0 and max(shares) == 1
+
+
+def test_after_the_warm_up_the_schedules_are_those_of_transformers():
+    train = {"max_steps": 6, "warmup_ratio": 0.3}
+    shares = {
+        name: list(map(RowOrder(1, Train(schedule=name, **train)).rate_share, range(6)))
+        for name in ("linear", "cosine")
+    }
+    assert shares["linear"] == pytest.approx([1 / 3, 2 / 3, 1, 0.75, 0.5, 0.25])
+    assert shares["cosine"][2:] == pytest.approx([1, 0.8536, 0.5, 0.1464], abs=1e-4)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from tests.fixtures.architectures import FAMILIES, PROCESSOR, TOWERS, plain_loader, save_family
 from tests.fixtures.finished import finished_run
-from tests.fixtures.training import chats, plain_loss, start, write_rows
+from tests.fixtures.training import chats, plain_loss, reworded, start, write_rows
 from trainer.data import prepare
 from trainer.errors import BadInput
 from trainer.model.loading import load_base, quantisation
@@ -32,7 +32,7 @@ TOKENS = torch.tensor([[5, 6, 7]])
 def recipe(tmp_path_factory):
     rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", chats(3))
     return {
-        "data": {"train": rows, "eval": rows},
+        "data": {"train": rows, "eval": reworded(rows)},
         "train": {"max_steps": 3, "learning_rate": 2e-3, "precision": "fp32", "warmup_ratio": 0},
         "checkpoint": {"every_steps": 2},
         "eval": {"scores": ["exact_match"], "max_new_tokens": 2},
@@ -117,9 +117,9 @@ def test_an_untied_head_is_saved_under_the_familys_own_key(small_tokenizer, tmp_
 
 def under_the_first_rules():
     """Makes a rank load as releases did before run.json had `loading`."""
-    from trainer import run
+    from trainer import start
 
-    run.LOADING = 1
+    start.LOADING = 1
 
 
 @pytest.mark.parametrize(

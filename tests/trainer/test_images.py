@@ -9,7 +9,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.fixtures.images import SEEING, picture_rows, save_seeing
-from tests.fixtures.training import as_if_killed, assert_same_run, start, write_rows
+from tests.fixtures.training import as_if_killed, assert_same_run, reworded, start, write_rows
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.data import prepare
 from trainer.data.eyes import HASHES
@@ -28,7 +28,7 @@ def recipe(small_tokenizer, tmp_path_factory):
     rows = write_rows(folder / "rows.jsonl", picture_rows(folder, 5))
     return {
         "model": str(save_seeing(folder / "model", small_tokenizer, "idefics3")),
-        "data": {"train": rows, "eval": rows},
+        "data": {"train": rows, "eval": reworded(rows)},
         # The second step has one row, without an image.
         "train": {
             "epochs": 2,

@@ -5,7 +5,7 @@ import torch
 from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.fixtures.training import chats, plain_loss, start, write_rows
+from tests.fixtures.training import chats, plain_loss, reworded, start, write_rows
 from trainer.data import prepare
 from trainer.errors import BadInput
 from trainer.recipe import Recipe
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def recipe(quick_model, tmp_path_factory):
     rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", chats(4))
     train = {"max_steps": 4, "learning_rate": 5e-3, "precision": "fp32"}
-    return {"model": str(quick_model), "data": {"train": rows, "eval": rows}, "train": train}
+    return {"model": str(quick_model), "data": {"train": rows, "eval": reworded(rows)}, "train": train}
 
 
 @pytest.fixture(scope="module")

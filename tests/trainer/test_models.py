@@ -10,7 +10,15 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.fixtures.training import assert_same_run, chats, plain_loss, preferences, start, write_rows
+from tests.fixtures.training import (
+    assert_same_run,
+    chats,
+    plain_loss,
+    preferences,
+    reworded,
+    start,
+    write_rows,
+)
 from trainer import variables
 from trainer.data import prepare
 from trainer.errors import BadInput
@@ -36,7 +44,7 @@ def recipe(quick_model, tmp_path_factory):
     rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", chats(4))
     return {
         "model": str(quick_model),
-        "data": {"train": rows, "eval": rows},
+        "data": {"train": rows, "eval": reworded(rows)},
         "train": {"max_steps": 4, "learning_rate": 5e-3, "precision": "fp32", "max_length": 80},
         "eval": {"every_steps": 100},
     }

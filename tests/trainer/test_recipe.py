@@ -50,7 +50,7 @@ def test_a_reward_names_a_file_and_a_function():
     [
         {"trl": {"report_to": "wandb", "run_name": "first"}},
         {"trust_remote_code": True, "compute": {"sharding": "zero3"}, "checkpoint": {"keep": 5}},
-        {"train": {"learning_rate": 2e-4}, "lora": {"targets": "all-linear"}},
+        {"train": {"schedule": "cosine"}, "lora": {"targets": "all-linear"}},
     ],
 )
 def test_keys_that_leave_the_result_alone_leave_the_id_alone(keys):

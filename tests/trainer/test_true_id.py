@@ -1,6 +1,4 @@
-"""A run trains on what its id was made from, read in the way that it began with."""
-
-import shutil
+"""A run trains on what its id was made from."""
 
 import pytest
 
@@ -8,15 +6,12 @@ from tests.fixtures.rows import chat, json_lines
 from tests.fixtures.training import start
 from tests.fixtures.workspace import pod_specs
 from trainer import variables
-from trainer.records import reading
-from tunestack.watch.earlier_reading import note_on_reading
 
 pytestmark = pytest.mark.slow
 
 ROW = chat(
     "user: Describe thing 1.", "assistant: red green blue", "user: Describe thing 2.", "assistant: flat"
 )
-ROW["messages"][1]["train"] = False  # which the first reading ignored
 
 
 @pytest.fixture
@@ -37,37 +32,10 @@ def test_a_file_that_was_replaced_after_the_id_was_made_is_refused(workspace, re
         entry["name"]: entry["value"] for entry in container["env"] if entry["name"] == variables.DIGESTS
     }
     run = start(tmp_path / "first", recipe, environment=digests).succeeded()
-    described = run.json("run.json")
-    assert (described["reading"], described["recipe"]["train"]["learning_rate"]) == (reading.LATEST, 2e-4)
     assert "rows.jsonl: 1 row" in run.output
     workspace.write("data/rows.jsonl", json_lines([ROW, ROW]))
     said = start(tmp_path / "second", recipe, environment=digests).refused()
     assert "rows.jsonl' has changed since the run's id was made" in said
-
-
-def as_the_first_release():
-    reading.LATEST = 1
-
-
-def test_a_run_resumes_under_its_own_reading_and_status_says_that_a_fresh_one_differs(
-    workspace, recipe, tmp_path, monkeypatch
-):
-    first = start(tmp_path / "first", recipe, fault=as_the_first_release).succeeded()
-    shutil.copytree(
-        first.folder, tmp_path / "again", ignore=shutil.ignore_patterns("model", "result.json", "step-[23]")
-    )
-    again = start(tmp_path / "again", recipe).succeeded()
-    assert "resuming after step 1" in again.output and again.json("run.json")["reading"] == 1
-    assert again.column("loss") == pytest.approx(first.column("loss"))
-
-    monkeypatch.setenv(variables.SCRATCH, str(tmp_path / "scratch"))
-    described, run = again.json("run.json"), workspace.load()
-    assert "a fresh run would differ, as `tunestack data` shows. To start one" in note_on_reading(
-        run, described
-    )
-    (kept,) = (tmp_path / "scratch/fingerprints").iterdir()
-    assert note_on_reading(run, described | {"data_fingerprint": kept.read_text()}) == ""
-    assert note_on_reading(run, described | {"reading": reading.LATEST}) == ""
 
 
 def test_grpo_samples_from_each_rows_own_template_arguments(quick_model, tmp_path):

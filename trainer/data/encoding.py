@@ -28,6 +28,7 @@ NO_ANSWER = "no answer, or an empty one"
 NO_PROMPT = "an empty prompt"
 PROMPT_TOO_LONG = "a prompt that fills train.max_length"
 ANSWER_TOO_LONG = "an answer that ends beyond train.max_length"
+NO_PLACE_FOR_TOOLS = "tools and template arguments have no effect without a chat template"
 CHARACTERS_PER_TOKEN = 32  # far above any language's mean; only a first guess at how much text to tokenize
 # TRL gives these a meaning of its own, or passes arguments of these names to the reward functions.
 RESERVED = {"prompts", "completions", "completion_ids", "trainer_state", "image", "images", "environment"}
@@ -249,9 +250,7 @@ class Encoder:
             raise BrokenRow("has images, which need a chat template that places them; set data.chat_template")
         self.forms.add("templated" if template else "joined")
         if not template and (example.tools or example.options):
-            example.remarks.notes.append(
-                "tools and template arguments have no effect without a chat template"
-            )
+            example.remarks.notes.append(NO_PLACE_FOR_TOOLS)
         return template
 
     def _missing_bos(self, ids: list[int]) -> list[int]:

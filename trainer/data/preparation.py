@@ -212,6 +212,7 @@ def _judge(
             "trained": int(trained.sum()),
             "choosing": int(uses.choosing.sum()),
             "flattered": uses.flattered,
+            "by_hash": rules.splits_by_hash,
             "unchecked": not lineage.complete,
             "fingerprint": hashlib.sha256(np.unique(prompts[counted]).astype("<u8").tobytes()).hexdigest()[
                 :16

@@ -44,6 +44,8 @@ class HeldOut:
     """Whether the reported figures come from rows that choose too, or were trained on."""
     unchecked: bool
     """Whether the rows of a run that this one continues can't be found."""
+    by_hash: bool
+    """Whether a hash split them from the training rows."""
     fingerprint: str
     """Of the prompts that count in a figure."""
 

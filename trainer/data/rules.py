@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainer.data.encoding import ANSWER_TOO_LONG, IGNORED, PROMPT_TOO_LONG, Encoder
+from trainer.data.encoding import ANSWER_TOO_LONG, IGNORED, NO_PLACE_FOR_TOOLS, PROMPT_TOO_LONG, Encoder
 from trainer.data.lineage import Lineage
 from trainer.data.selection import Hashes, Mask, among
 from trainer.ranking import FEWEST_IN_A_HALF
@@ -43,6 +43,10 @@ class RowRules:
     earlier: Lineage = field(default_factory=Lineage)
     """That of the model which the run starts from."""
 
+    @property
+    def splits_by_hash(self) -> bool:
+        return bool(self.recipe.data.eval_fraction)
+
     def is_held_out(self, prompt: int, position: int) -> bool:
         """`position` counts the rows read, from 1."""
         return split.is_held_out(prompt, self.recipe.data.eval_fraction or 0)
@@ -63,6 +67,9 @@ class RowRules:
             row, cut = encoder.up_to(length).encode(example, record)
         else:
             row, cut = self._whole(encoder, example, record), False
+        if NO_PLACE_FOR_TOOLS in example.remarks.notes:
+            fix = "remove data.chat_template: none, or list their column in data.ignore_columns"
+            raise BrokenRow(f"{NO_PLACE_FOR_TOOLS}; {fix}")
         if "chosen_ids" in row and row["chosen_ids"] == row["rejected_ids"]:
             raise DroppedRow(EQUAL_WHEN_CUT if cut else EQUAL_SIDES)
         return [row], cut

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import IO, cast
 
@@ -17,6 +18,7 @@ from trainer.records.images import SUFFIXES
 from trainer.records.json_records import first_line, json_records, spans_lines
 from trainer.records.lines import Record, TextFile, Unreadable, decoded
 from trainer.records.parquet_records import arrow_records, parquet_records
+from trainer.records.rows import BrokenRow, Row
 from trainer.records.saved_datasets import leftovers
 from trainer.records.sheet_records import sheet_records
 from trainer.records.table_records import DELIMITERS, UnknownHeader, table_records
@@ -84,14 +86,18 @@ class DataFile:
                 raise
             yield 0, Unreadable(0, f"is damaged: {error}")
 
-    def count(self, is_header: Callable[[list[str]], bool], named: bool) -> int:
-        """Counts the records, without parsing a file that has one on each line."""
+    def sizes(
+        self, is_header: Callable[[list[str]], bool], named: bool
+    ) -> Iterator[tuple[int, int, str | Row | BrokenRow]]:
+        """Yields each record after its characters and its line. A line of JSON Lines isn't parsed."""
         if self.path.suffix in (".jsonl", ".ndjson"):
             with self._open() as binary, suppress(Unreadable, UnicodeError):
                 lines = decoded(binary, self.encoding)
-                if not spans_lines(first := first_line(TextFile(lines))):
-                    return bool(first) + sum(not line.isspace() for line in lines)
-        return sum(1 for _ in self.records(is_header, named))
+                if not spans_lines(first := first_line(text := TextFile(lines))):
+                    numbered = enumerate(chain([first], lines), text.line)
+                    yield from ((len(line), number, line) for number, line in numbered if not line.isspace())
+                    return
+        yield from ((len(repr(record)), line, record) for line, record in self.records(is_header, named))
 
     def is_prose(self) -> bool:
         """Returns whether it is plain text, going by its layout alone."""

@@ -33,7 +33,8 @@ def image_files(recipe: Recipe, location: str, path: Path) -> tuple[str, ...]:
             for file in listing(str(path), key, 0, trained_on, data.encoding_of(source)).files:
                 state = file.path.stat()
                 changed = state.st_size, state.st_mtime_ns
-                for picture in _named_in(file, source.columns or data.columns, data.ignore_columns, changed):
+                named = data.columns_of(source), data.ignore_columns, data.prompt_of(source)
+                for picture in _named_in(file, *named, changed):
                     with suppress(BrokenRow):
                         found.add(os.path.relpath(str(picture.beside(file.path, root).file), root))
     return tuple(sorted(Path(name).as_posix() for name in found))
@@ -49,8 +50,10 @@ def _holds_images(folder: Path) -> bool:
 
 
 @lru_cache(16)
-def _named_in(file: "DataFile", columns: Columns, ignored: tuple[str, ...], _state: object) -> set[Picture]:
-    shapes, found = Shapes("sft", columns, ignored), set()
+def _named_in(
+    file: "DataFile", columns: Columns, ignored: tuple[str, ...], prompt: str | None, _state: object
+) -> set[Picture]:
+    shapes, found = Shapes("sft", columns, ignored, prompt), set()
     for _, record in file.records(shapes.is_header, shapes.named):
         with suppress(BrokenRow):
             for example in () if isinstance(record, BrokenRow) else shapes.examples(shapes.kept(record)):

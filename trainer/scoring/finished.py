@@ -24,7 +24,7 @@ BATCH_TOKENS = 8192
 
 def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Comparison, Prepared]:
     """`recipe` names the scores and the held-out rows. `own_rows` says that these are the run's own."""
-    described, remote = format_1.migrate(folder.description(), 0), recipe.trust_remote_code
+    described, remote = format_1.migrate(folder.description()), recipe.trust_remote_code
     first = find_origin(recipe.model, remote, described.get("model_revision"))
     base = f"{first.base.path}@{first.base.revision}" if first.base.revision else first.base.path
     trained = find_origin(str(folder.model.absolute()), remote, base=base)

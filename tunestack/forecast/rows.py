@@ -17,7 +17,7 @@ from typing import NamedTuple
 from trainer.errors import BadInput
 from trainer.recipe.data import Data
 from trainer.records import split
-from trainer.records.files import DataFile, listing
+from trainer.records.files import DataFile, Listing, listing
 from trainer.records.json_records import parse
 from trainer.records.reader import Counts, RowReader
 from trainer.records.rows import MAX_PROBLEMS, BrokenRow, Row
@@ -62,6 +62,8 @@ class Rows:
     """The hashes of the first ones, if there is a `data.eval` to compare them with."""
     longest_rows: list[tuple[int, str, int]] = field(default_factory=list)
     """Of the longest that aren't plain text: the fewest tokens that each can have, its file and its line."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """The files in its folders that aren't read, each with the reason."""
     first_image: tuple[str, int] | None = None
     """The file and the line of the first row that has one."""
 
@@ -87,9 +89,8 @@ def read_rows(
     survey = _Survey(RowReader(data, task, key), data, TokenCounter(tokenizer, task, json.loads(processor)))
     trained = {source.path for source in data.sources("train")}
     for entry, (path, source) in enumerate(zip(paths, data.sources(key), strict=True)):
-        survey.read_entry(
-            listing(str(path), key, entry, source.path in trained, data.encoding_of(source)).files
-        )
+        found = listing(str(path), key, entry, source.path in trained, data.encoding_of(source))
+        survey.read_entry(found)
     if problems := survey.reader.problems or list(survey.reader.problems_of_the_whole()):
         raise BadInput(*problems)
     return survey.finished()
@@ -103,9 +104,10 @@ class _Survey:
         self._rows = Rows([], reader.counts)
         self._longest: list[tuple[int, str, int, int, Example]] = []
 
-    def read_entry(self, files: list[DataFile]) -> None:
+    def read_entry(self, found: Listing) -> None:
+        self._rows.passed_over |= found.passed_over
         entry, image_tokens = Entry(), list[int]()
-        for file in files:
+        for file in found.files:
             before, room = self.reader.counts.read, self.reader.room(file)
             measured = max(SAMPLE_ROWS - len(image_tokens), FURTHER_ROWS)
             compared = COMPARED_ROWS - len(self._rows.prompts) if self._data.eval else 0
@@ -170,12 +172,12 @@ class _Survey:
     def _further(
         self, file: DataFile, sample: list[tuple[int, Row, Example]], sizes: list[Size], room: float
     ) -> Counter[Size]:
-        """Estimates the rows beyond the sample from their records' characters, and measures the longest."""
+        """Measures the longest rows beyond the sample, and interpolates the others by their characters."""
         shapes, sampled = self.reader.shapes[file.entry], len({id(record) for _, record, _ in sample})
         each = len(sample) / sampled  # examples in a record
-        records = ((len(repr(r)), n, r) for n, r in file.records(shapes.is_header, shapes.named))
+        records = file.sizes(shapes.is_header, shapes.named)
         characters = fmean(size for size, _, _ in islice(records, sampled))
-        counts, longest = Counter[int](), list[tuple[int, int, int, Row | BrokenRow]]()
+        counts, longest = Counter[int](), list[tuple[int, int, int, str | Row | BrokenRow]]()
         most = None if room == float("inf") else max(0, round((room - len(sample)) / each))
         for number, (size, line, record) in enumerate(islice(records, most)):
             counts[size] += 1
@@ -183,18 +185,21 @@ class _Survey:
                 heapq.heappush(longest, (size, number, line, record))
             elif size > longest[0][0]:
                 heapq.heapreplace(longest, (size, number, line, record))
-        found = Counter[Size]()
+        found, measured = Counter[Size](), list[int]()
         for size, _, line, record in longest:
             with suppress(BrokenRow):  # which the run will report
                 found.update(
                     [self._size(file, line, example, None) for example in self._examples(file, record)]
                 )
                 counts[size] -= 1
-        around = fmean(self._counter.framing(example) for _, _, example in sample)
-        rate = (fmean(size.longest for size in sizes) - around) / (characters or 1)
+                measured.append(size)
+        usual = fmean(size.longest for size in sizes)
+        slope = usual / (characters or 1)
+        if measured and (beyond := fmean(measured) - characters) > characters / 4:
+            slope = (fmean(size.longest for size in found.elements()) - usual) / beyond
         ceiling = max(size.longest for size in (*found, *sizes))
         for size, copies in counts.items():
-            tokens = min(ceiling, round(around + rate * size))
+            tokens = min(ceiling, max(1, round(usual + slope * (size - characters))))
             found[Size((tokens,) * len(sizes[0].sequences), sizes[0].is_text, None)] += round(copies * each)
         return +found
 

@@ -17,6 +17,7 @@ from tunestack.forecast.fit import Fit
 from tunestack.forecast.measured import Finished, finished_runs
 from tunestack.forecast.models import Model, Models, NoForecast
 from tunestack.forecast.targets import wrong_targets
+from tunestack.forecast.torchtune import too_few_rows
 from tunestack.forecast.work import Work, work_of
 
 
@@ -36,7 +37,8 @@ class Forecast:
         run = workload.run
         if not (run.experiment.uses_trainer and run.recipe):
             program = "a script" if run.experiment.script else "torchtune"
-            return cls(workload, no_forecast=f"what {program} needs isn't known")
+            unknown = f"what {program} needs isn't known"
+            return cls(workload, no_forecast=unknown, data_problems=tuple(too_few_rows(workload)))
         if problems := wrong_targets(run, models):
             return cls(workload, no_forecast="its lora.targets are wrong", data_problems=tuple(problems))
         try:

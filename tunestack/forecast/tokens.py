@@ -33,7 +33,7 @@ class TokenCounter:
             self._tokenizer.no_truncation()
 
     def sequences(self, example: Example) -> tuple[int, ...]:
-        around = self.framing(example)
+        around = self._framing(example)
         return tuple(
             self._tokens(text, FOR_AN_ESTIMATE) + around for text in self._texts(example, reasons=True)
         )
@@ -42,7 +42,7 @@ class TokenCounter:
         """Counts only what every template writes of the longest sequence."""
         return max(self._tokens(text, FOR_A_REFUSAL) for text in self._texts(example, reasons=False))
 
-    def framing(self, example: Example) -> int:
+    def _framing(self, example: Example) -> int:
         """Returns the tokens of a sequence that aren't of its text."""
         if not self._tokenizer:
             return 0

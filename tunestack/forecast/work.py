@@ -10,8 +10,11 @@ from stacks.config.run import Run
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe, defaults
 from trainer.recipe.data import weighted_count
+from trainer.recipe.training import USUAL_BATCH_SIZE
+from trainer.records.rows import counted
 from trainer.records.split import empty_side
 from trainer.sizing import lengths
+from trainer.sources.data_files import not_data
 from tunestack.forecast.models import Model
 from tunestack.forecast.rows import Entry, Rows, read_rows
 
@@ -82,7 +85,7 @@ def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
         shares = [
             Share(count * (1 - (recipe.data.eval_fraction or 0))) for count in _stated_counts(recipe) or ()
         ]
-    work = _training(recipe, shares, model)
+    work = _training(recipe, shares, model) if rows else _at_most(recipe, shares, model)
     if work.cut:
         message = (
             f"cuts or drops about {work.cut:,} of {round(sum(each.rows for each in shares)):,} training rows"
@@ -96,6 +99,18 @@ def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
         bounded=bool(shares) and not rows,
         chosen=work.chosen if rows else {},
     )
+
+
+def _at_most(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
+    """Fewer rows than `max_rows` allows may be repeated more often, and so take more steps."""
+    work = _training(recipe, shares, model)
+    if not (work.rows and work.steps and work.rows_trained) or recipe.train.max_steps:
+        return work
+    steps, trained = work.steps, work.rows_trained
+    for rows in range(1, min(work.rows, defaults.WANTED_STEPS * USUAL_BATCH_SIZE)):
+        train = recipe.train.model_copy(update=defaults.choose(recipe, rows, None))
+        steps, trained = max(steps, train.steps(rows)), max(trained, math.ceil(rows * (train.epochs or 1)))
+    return replace(work, steps=steps, rows_trained=trained)
 
 
 def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
@@ -179,6 +194,15 @@ def _warnings(found: dict[str, Rows | None]) -> Iterator[Problem]:
                 Problem(f"{note} (first: {where})", f"data.{key}")
                 for note, where in rows.counts.first_noted.items()
             )
+    read = {name for rows in found.values() if rows for name in rows.counts.files}
+    for key, rows in found.items():
+        reasons: dict[str, list[str]] = {}
+        for name, why in rows.passed_over.items() if rows else ():
+            if name not in read and not not_data([name]):
+                reasons.setdefault(why, []).append(name)
+        for why, names in reasons.items():
+            others = f" and {counted(len(names) - 1, 'other')}" if names[1:] else ""
+            yield Problem(f"{names[0]}{others}: passed over, as {why}", f"data.{key}")
     train, held_out = found["train"], found["eval"]
     if train and held_out:
         trained = set(train.prompts)

@@ -139,7 +139,7 @@ def test_set_overrides_adds_and_resets_keys(workspace):
     workspace.experiment(train={"epochs": 3})
     sets = ("train.epochs=null", "train.max_steps=20", "lora.targets=[a, b]", "env_vars.A={b: =c} #d")
     experiment = workspace.load(*sets).experiment
-    assert (experiment.train.epochs, experiment.train.max_steps) == (1, 20)
+    assert (experiment.train.epochs, experiment.train.max_steps) == (None, 20)
     assert experiment.lora.targets == ("a", "b")
     assert experiment.env_vars == {"A": "{b: =c} #d"}
 

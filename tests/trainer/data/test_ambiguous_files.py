@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.fixtures.rows import chat, json_lines
+from trainer.data.account import inventory
 from trainer.errors import BadInput
 from trainer.sources.data_files import split_files
 
@@ -127,7 +128,7 @@ def test_a_folder_that_is_only_evaluated_on_is_read_whole(bench):
 def test_every_file_of_a_folder_is_named_with_what_became_of_it(bench):
     for name in "train.jsonl", "train-more.jsonl", "test-kitchen.jsonl", "rows.pdf", "README.md":
         bench.file(f"set/{name}", ROWS)
-    assert bench.prepare(train="set", max_rows=1).prepared.inventory()[:-1] == [
+    assert inventory(bench.prepare(train="set", max_rows=1).prepared)[:-1] == [
         "set/train-more.jsonl: 1 row (max_rows is reached)",
         "set/train.jsonl: 0 rows (max_rows is reached)",
         "set/README.md: passed over, as it is hidden, or describes the data",

@@ -7,6 +7,7 @@ from tests.fixtures.families import FAMILIES
 from tests.fixtures.rows import chat
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.data import prepare, sample
+from trainer.data.account import summary
 from trainer.errors import BadInput
 from trainer.recipe import Recipe
 
@@ -157,7 +158,7 @@ def test_rows_that_lose_every_label_are_dropped_and_the_others_cut(bench):
     ]
     result = bench.prepare(rows, max_length=10)
     assert result.texts == ["xxxxx[[7777<|endoftext|>]]", "xxxxx[[77777]]", "xxxxxxxxx[[7]]"]
-    assert result.prepared.summary() == [
+    assert summary(result.prepared) == [
         "3 rows to train on",
         "data.train: 2 of 6 rows cut to train.max_length",
         "data.train: 1 of 6 rows dropped for a prompt that fills train.max_length (first: rows.jsonl:4)",

@@ -22,7 +22,7 @@ def test_a_spreadsheets_labels_are_read_however_they_are_written(bench):
     result = bench.prepare(table, "rows.csv", task="kto", columns={"label": "Thumbs up"})
     assert marked(result) == [("Hi", "Yes", good) for good in [True, False] * 3]
     assert "3 answers marked good, 3 bad" in result.log
-    assert "Row 2, bad, " in view(result.prepared, result.tokenizer, 2).plain
+    assert "Row 2, bad, " in view(result.prepared, result.tokenizer, 2, []).plain
 
 
 def test_a_conversations_label_is_for_its_last_answer_and_a_pair_gives_two_rows(bench):

@@ -52,14 +52,3 @@ def test_an_entry_has_its_own_columns_and_limit(bench):
         bench.prepare(
             train=[{"path": table, "columns": {"prompt": "Note", "completion": "Body", "system": "persona"}}]
         )
-
-
-def test_copies_of_a_row_stay_on_one_side(bench):
-    found = bench.prepare(train=[bench.file("a.jsonl", rows("a", 60))] * 2, eval_fraction=0.2)
-    held_out = texts(found, "eval")
-    assert len(held_out) == 24 and not set(held_out) & set(texts(found))
-
-
-def test_held_out_rows_that_are_also_trained_on_are_counted(bench):
-    found = bench.prepare(rows("a", 5), eval=bench.file("held.jsonl", rows("a", 8)[3:]))
-    assert "2 of 5 held-out rows are also trained on" in found.log

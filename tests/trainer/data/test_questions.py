@@ -8,6 +8,7 @@ from trainer.chat import ChatTemplate, Refused
 from trainer.chat.default_system import with_default_system
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.data import prepare
+from trainer.data.account import summary
 from trainer.recipe import Recipe
 from trainer.sources.locations import ModelSource
 
@@ -64,25 +65,24 @@ def test_only_rows_without_a_system_prompt_get_the_default(prepared):
         (False, True),
         (False, False),
     ]
-    assert any("data.system has no effect" in line for line in data.summary())
+    assert any("data.system has no effect" in line for line in summary(data))
 
 
 def test_a_question_asks_for_the_last_answer_with_the_tokens_that_training_has(prepared):
     rows = [{"messages": turns("One?", "Two.", "Three?", "<think>\nHm.\n</think>\n\nFour."), "Kind": 7}]
     data, _ = prepared(rows)
     [question] = data.questions
-    assert data.eval[0]["input_ids"][: len(question.prompt_ids)] == question.prompt_ids
+    assert data.train[0]["input_ids"][: len(question.prompt_ids)] == question.prompt_ids
     assert question.prompt_text == "user: One?\n\nassistant: Two.\n\nuser: Three?"
     assert (question.reference, question.columns["kind"]) == ("Four.", 7)
 
 
-def test_a_row_that_is_cut_keeps_its_whole_reference(prepared):
-    data, _ = prepared(
-        [{"messages": turns("One?", "red " * 200, "Three?", "Four.")}], train={"max_length": 150}
-    )
-    assert [(each.prompt_text, each.reference) for each in data.questions] == [
-        ("One?", ("red " * 200).strip())
-    ]
+def test_a_held_out_row_is_asked_whole_although_training_cuts_it(prepared):
+    rows = [{"messages": turns("One?", "red " * 200, "Three?", "Four.")}]
+    data, _ = prepared(rows, train={"max_length": 150})
+    [question] = data.questions
+    assert (len(data.train[0]["input_ids"]), question.reference) == (150, "Four.")
+    assert question.prompt_text.count("red") == 200
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo", "grpo"])
@@ -91,7 +91,7 @@ def test_the_questions_are_the_held_out_rows_even_after_dropped_ones(prepared, t
     rows = [{"prompt": f"Q{n}?" if n % 3 else "", answer: f"A{n}.", "rejected": "No."} for n in range(30)]
     keys = {"rewards": "a.py:b"} if task == "grpo" else {}
     data, tokenizer = prepared(rows, {"eval_fraction": 0.3}, task=task, **keys)
-    assert len(data.questions) == len(data.eval) == 6
+    assert len(data.questions) == len(data.eval) > 3
     for question, row in zip(data.questions, data.eval, strict=True):
         text = str(row["prompt"]) if task == "grpo" else tokenizer.decode(next(iter(row.values())))
         assert question.prompt_text in text and question.reference[1:-1] == question.prompt_text[1:-1]

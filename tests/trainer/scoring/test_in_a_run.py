@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from functools import partial
+from statistics import fmean
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from tests.fixtures.faults import kill_once_saved
-from tests.fixtures.training import WORDS, start, write_rows
+from tests.fixtures.training import WORDS, reworded, start, write_rows
 from tests.fixtures.workspace import read_lines
 from tunestack.cli import app
 
@@ -52,7 +53,7 @@ def recipe(quick_model, tmp_path_factory, own):
     rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", ROWS)
     return {
         "model": str(quick_model),
-        "data": {"train": rows, "eval": rows, "system": SYSTEM},
+        "data": {"train": reworded(rows), "eval": rows, "system": SYSTEM},
         "train": {"max_steps": 12, "global_batch_size": 7, "learning_rate": 2e-2, "precision": "fp32"},
         "eval": {
             "scores": ["exact_match", f"{own}:length"],
@@ -68,12 +69,12 @@ def scored(recipe, tmp_path_factory):
     return start(tmp_path_factory.mktemp("scored") / "run", recipe).succeeded()
 
 
-def plain_answers(folder, system=()):
+def plain_answers(folder, rows, system=()):
     """A loop over the folder, one row at a time, with nothing of ours."""
     loader = AutoPeftModelForCausalLM if (folder / "adapter_config.json").exists() else AutoModelForCausalLM
     model, tokenizer = loader.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     answers = []
-    for row in ROWS[:5]:
+    for row in rows:
         turns = [*system, {"role": "user", "content": row["question"]}]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)
@@ -85,26 +86,29 @@ def plain_answers(folder, system=()):
 
 def assert_scored_like_a_plain_loop(run, base):
     predictions = read_lines(run.folder / "predictions.jsonl")
+    rows = [row for row in ROWS if row["question"] in [each["prompt"] for each in predictions]]
     expected = {
-        "before": plain_answers(base, [{"role": "system", "content": SYSTEM}]),
-        "after": plain_answers(run.folder / "model"),  # whose template has the system prompt as its default
+        "before": plain_answers(base, rows, [{"role": "system", "content": SYSTEM}]),
+        "after": plain_answers(
+            run.folder / "model", rows
+        ),  # whose template has the system prompt as its default
     }
     assert expected["before"] != expected["after"]
     assert [(p["prompt"], p["reference"]) for p in predictions] == [
-        (r["question"], r["answer"]) for r in ROWS[:5]
+        (r["question"], r["answer"]) for r in rows
     ]
     for when, answers in expected.items():
         assert [each[when] for each in predictions] == answers
-        right = [answer == row["answer"] for answer, row in zip(answers, ROWS, strict=False)]
-        lengths = [len(answer) for answer, row in zip(answers, ROWS, strict=False) if row["kind"]]
+        right = [answer == row["answer"] for answer, row in zip(answers, rows, strict=True)]
+        lengths = [len(answer) for answer, row in zip(answers, rows, strict=True) if row["kind"]]
         assert [each["exact_match"][when] for each in predictions] == right
         scores = {name: values[when] for name, values in run.json("result.json")["scores"].items()}
-        assert scores == pytest.approx({"exact_match": sum(right) / 5, "length": sum(lengths) / 3})
+        assert scores == pytest.approx({"exact_match": sum(right) / 5, "length": fmean(lengths)})
 
 
 def test_scores_are_those_of_a_plain_loop(scored, quick_model):
     assert_scored_like_a_plain_loop(scored, quick_model)
-    assert "answering the first 5 of 7 held-out rows" in scored.output
+    assert "answering 5 of 7 held-out rows" in scored.output
     assert "| `exact_match` | 0.0000 |" in (scored.folder / "model/README.md").read_text()
 
 
@@ -139,7 +143,7 @@ def test_score_gives_a_finished_run_the_same_and_leaves_its_result_alone_for_oth
     [
         ("OWN:broken", "broken raised ZeroDivisionError"),
         ("OWN:absent", "has no function absent"),
-        ("number", "the answer of held-out row 1 holds no number"),
+        ("number", "holds no number; correct the row"),
     ],
 )
 def test_a_score_that_cannot_work_is_named_before_the_first_step(recipe, own, tmp_path, score, message):

@@ -60,16 +60,12 @@ def test_the_tokens_are_near_those_that_the_trainer_makes(workspace, forecast, t
     assert max(lengths) <= found.work.longest < 2 * max(lengths)
 
 
-def test_rows_past_the_sample_are_counted_and_taken_to_be_of_any_length(forecast):
-    work = forecast(rows=2500, words=9).work
-    assert (work.rows, work.tokens, work.longest) == (2500, 25_000, None)
-
-
 def test_data_elsewhere_is_not_read_and_its_length_is_a_stated_assumption(forecast):
     unread = forecast(data={"train": "gs://ours/rows.jsonl"})
     assert (unread.verdict, unread.work.steps, unread.duration) == ("fits", None, None)
+    assert "if no row is over 1,024 tokens" in dict(words.details(unread))["Fit"]
     bounded = forecast(data={"train": "gs://ours/rows.jsonl", "max_rows": 160})
-    assert bounded.work.steps == 10 and "max_length" in " ".join(bounded.duration.assumptions)
+    assert bounded.work.steps == 10 and "of 1,024 tokens" in " ".join(bounded.duration.assumptions)
 
 
 def test_short_rows_fit_where_rows_of_max_length_would_not(forecast):

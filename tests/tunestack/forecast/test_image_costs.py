@@ -49,7 +49,7 @@ def forecast(workspace, small_tokenizer):
 def test_images_add_tokens_and_memory(forecast):
     text, frozen = forecast([None] * 4), forecast(["red.png", None] * 2)
     trained = forecast(["red.png", None] * 2, images={"train_tower": True})
-    assert frozen.work.tokens - text.work.tokens == 2 * (9 + FRAME_TOKENS)
+    assert frozen.work.row_tokens - text.work.row_tokens == (9 + FRAME_TOKENS) / 2
     towers = [each.fit.need.parts.get("vision tower", 0) for each in (text, frozen, trained)]
     assert 0 == towers[0] < towers[1] < towers[2] and not frozen.fit.footprint.fast
     fewer, more = (

@@ -104,8 +104,8 @@ def test_a_sweep_leads_with_its_ranking_then_changed_rows_and_confusion(report, 
     changes = ["Prompt", "Reference", "Before training", "After training", "exact_match"]
     assert page.rows[:11] == [
         ["Run", "Rank", "train.seed", "State", "Steps", "Held-out loss", "exact_match"],
-        ["x/b", "1", "2", "finished", "40/40", "2.0000 → 0.5000", "0.2500 → 0.5000 (within noise)"],
-        ["x/a", "2", "1", "finished", "40/40", "2.0000 → 0.5000", "0.2500 → 0.2500 (within noise)"],
+        ["x/b", "1", "2", "finished", "40/40", "2.0000 → 0.5000†", "0.2500 → 0.5000† (within noise)"],
+        ["x/a", "2", "1", "finished", "40/40", "2.0000 → 0.5000†", "0.2500 → 0.2500† (within noise)"],
         changes,
         [*rows[0].values(), "0 → 1"],
         [*rows[2].values(), "0 → 1"],

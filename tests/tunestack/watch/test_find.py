@@ -85,9 +85,9 @@ def test_files_that_were_cut_off_or_written_by_a_script_are_read_as_far_as_they_
 
 
 def test_a_folder_of_a_later_format_is_refused_and_an_earlier_one_opens(tunestack, tmp_path, monkeypatch):
-    save(tmp_path / "run", {"run.json": '{"format": 2, "run": "x/1"}'})
+    save(tmp_path / "run", {"run.json": '{"format": 3, "run": "x/1"}'})
     assert "written by a newer tunestack" in tunestack("status", "run", code=2).err
-    monkeypatch.setattr("trainer.run_folder.FORMAT", 3)
+    monkeypatch.setattr("trainer.run_folder.FORMAT", 4)
     assert "x/1" in tunestack("status", "run").out
 
 

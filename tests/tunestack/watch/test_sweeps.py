@@ -5,9 +5,15 @@ import sys
 import pytest
 
 from tests.fixtures.run_folders import SWEEP, run_files, save, scored_files
+from trainer.errors import BadInput
+from trainer.launch.parent import Candidates
 from tunestack.using.finished import one_run
 
 FEW, MOST = [1] + [0] * 9, [1] * 9 + [0]
+FOOTNOTE = (
+    "† Flattered: the rows that give these figures also chose the step or the run, or were trained on. "
+    "With over 40 held-out rows, half can choose and the others are reported."
+)
 
 
 @pytest.fixture
@@ -31,9 +37,11 @@ def test_a_sweep_is_ranked_by_its_first_score_and_not_by_a_loss(sweep, write, tu
     write(sweep[1], MOST, loss=0.9, steps=8, stopped_early=True, best={"by": "loss", "step": 4})
     assert [" ".join(line.split()) for line in tunestack("status", "x").out.splitlines()] == [
         "RUN STATE STEP LOSS HELD-OUT LOSS EXACT_MATCH LEFT COST RESTARTS RANK SWEEP",
-        f"{sweep[1]} finished 8/8 1.2500 2.0000 -> 0.9000 0.0000 -> 0.9000 - - 0 1 train.seed=2",
+        f"{sweep[1]} finished 8/8 1.2500 2.0000 -> 0.9000† 0.0000 -> 0.9000† - - 0 1 train.seed=2",
         "eval.patience stopped it early; it kept step 4, the best by loss",
-        f"{sweep[0]} finished 40/40 0.2500 2.0000 -> 0.1000 0.0000 -> 0.1000 - - 0 2 train.seed=1",
+        f"{sweep[0]} finished 40/40 0.2500 2.0000 -> 0.1000† 0.0000 -> 0.1000† - - 0 2 train.seed=1",
+        "",
+        FOOTNOTE,
         "",
         f"Best by exact_match: {sweep[1]} (train.seed=2).",
     ]
@@ -90,8 +98,10 @@ def test_in_markdown_users_text_stays_text(write, tunestack):
     assert tunestack("status", "--markdown").out.splitlines() == [
         "| Run | Rank | `model` | State | Steps | Held-out loss | `exact_match` |",
         "| --- | --- | --- | --- | --- | --- | --- |",
-        r"| `x/b` | 1 | `` a\|b`\n@you <b> `` | finished | 40/40 | 2.0000 → 0.5000 | 0.0000 → 0.9000 |",
-        "| `x/a` | 2 | `plain` | finished | 40/40 | 2.0000 → 0.5000 | 0.0000 → 0.1000 |",
+        r"| `x/b` | 1 | `` a\|b`\n@you <b> `` | finished | 40/40 | 2.0000 → 0.5000† | 0.0000 → 0.9000† |",
+        "| `x/a` | 2 | `plain` | finished | 40/40 | 2.0000 → 0.5000† | 0.0000 → 0.1000† |",
+        "",
+        FOOTNOTE,
         "",
         r"Best by `exact_match`: `x/b` (`` model=a|b`\n@you <b> ``).",
     ]
@@ -125,3 +135,41 @@ def test_a_finished_run_is_chosen_as_status_ranks_it(sweep, write, tunestack, tm
         save(write(run, values, loss=loss), {"model/config.json": "{}"})
     assert ranks(tunestack, name)[0] == (sweep[1], 1)
     assert one_run(name).name == sweep[1]
+
+
+def figures(value):
+    return {"scores": {"exact_match": {"before": 0, "after": value}}}
+
+
+def test_the_choosing_rows_rank_a_sweep_and_the_others_give_its_figures(sweep, write, tunestack):
+    held_out = {"rows": 60, "choosing": 30, "flattered": False, "scored_fingerprint": "a"}
+    write(sweep[0], FEW, held_out=held_out, choosing=figures(0.8), all_rows=figures(0.45))
+    write(sweep[1], MOST, held_out=held_out, choosing=figures(0.7), all_rows=figures(0.8))
+    best, _ = json.loads(tunestack("status", "--json").out)
+    assert (best["run"], best["held_out"]["exact_match"]["after"], best["flattered"]) == (
+        sweep[0],
+        0.1,
+        False,
+    )
+
+    write(sweep[1], MOST, held_out=held_out | {"choosing": 0})  # It ran before it was one of a sweep.
+    best, _ = json.loads(tunestack("status", "--json").out)
+    assert (best["run"], best["flattered"]) == (sweep[1], True)
+
+
+@pytest.mark.parametrize(
+    "other", [{"held_out": {"scored_fingerprint": "b"}}, {}], ids=["other rows", "format 1"]
+)
+def test_runs_that_were_judged_on_different_rows_are_not_ranked(sweep, write, tunestack, tmp_path, other):
+    write(sweep[0], FEW, held_out={"rows": 10, "by_hash": True, "scored_fingerprint": "a"})
+    write(sweep[1], MOST, **other)
+    assert {rank for _, rank in ranks(tunestack)} == {None}
+    assert "were judged on different rows, so they aren't ranked" in tunestack("status").out
+    parents = Candidates("run://x", {run: str(tmp_path / "runs" / run) for run in sweep}, "exact_match")
+    with pytest.raises(BadInput, match="judged on different rows, so none is the best"):
+        parents.choose(tmp_path / "child")
+
+
+def test_a_result_shows_how_many_rows_were_trained_on(write, tunestack):
+    write("x/a", FEW, held_out={"rows": 10, "trained": 3})
+    assert "3 of 10 held-out rows were trained on" in tunestack("status").out
