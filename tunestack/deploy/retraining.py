@@ -4,7 +4,7 @@ Up to 9696ac1 these values were fixed defaults, and so no part of a run's id. No
 a stated one counts.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from stacks.claim.manifest import claim_pod
@@ -14,7 +14,13 @@ from stacks.config.target import Target
 from stacks.errors import CloudError
 from stacks.kubernetes_api import connect
 from trainer.errors import BadInput
+from trainer.run_folder import run_path
 from tunestack.watch.bucket import RunsBucket
+from tunestack.watch.claim import ClaimFiles
+from tunestack.watch.files import Files
+from tunestack.watch.record import Record, numbers
+
+Chosen = Mapping[str, float]
 
 FORMER_DEFAULTS = {"epochs": 1, "global_batch_size": 16, "max_length": 1024}
 # For an adapter, and for all weights.
@@ -34,18 +40,20 @@ def refuse_retraining(target: Target, runs: Sequence[Run], deployed: Collection[
     # A former id that is still in the workspace, as `null` in a sweep, is kept beside the new one.
     if not (renamed := [(run, former) for run, former in pairs if former not in ids]):
         return
+    wanted = {former_run(each).id for run, _ in renamed for each in (*run.ancestors, run)}
     try:
-        known = {*deployed, *_stored(target)}
+        stored = _stored(target, wanted | {run.id for run, _ in renamed})
     except CloudError as error:
         if not any(former in deployed for _, former in renamed):
             fix = "so it is unknown whether a run would be trained again; to go ahead, pass --retrain"
             raise CloudError(f"{error}; {fix}") from None
-        known = set(deployed)
+        stored = {}
+    known = {*deployed, *stored}
     problems = [
         f"{target.name} has the run {former}, and would train it anew as {run.id}, because a stated default "
         f"now counts in a run's id; to keep it, {' and '.join(dict.fromkeys(_fixes(run)))}"
         for run, former in renamed
-        if former in known and run.id not in known
+        if former in known and run.id not in known and not _chose_otherwise(run, stored)
     ]
     if problems:
         raise BadInput(*problems, "to train anew, pass --retrain")
@@ -75,6 +83,15 @@ def _stated_defaults(run: Run) -> dict[str, float]:
     return {key: value for key, value in former.items() if getattr(experiment.train, key) == value}
 
 
+def _chose_otherwise(run: Run, stored: Mapping[str, Chosen]) -> bool:
+    """Whether the former id's run chose another value than is now stated, so that this is a real edit."""
+    return any(
+        stored.get(former_run(each).id, {}).get(key, value) != value
+        for each in (*run.ancestors, run)
+        for key, value in _stated_defaults(each).items()
+    )
+
+
 def _fixes(run: Run) -> Iterator[str]:
     for each in *run.ancestors, run:
         for name, value in _stated_defaults(each).items():
@@ -84,11 +101,16 @@ def _fixes(run: Run) -> Iterator[str]:
                 yield f"remove {key} from {each.name}"
 
 
-def _stored(target: Target) -> set[str]:
-    """Returns the ids of the runs that have a result, or checkpoints to go on from: all that have begun."""
+def _stored(target: Target, ids: set[str]) -> dict[str, Chosen]:
+    """Returns the chosen settings of each of the runs that has begun, and so has a result or can resume."""
+
+    def chosen(files: Files) -> Chosen:
+        return numbers(Record(files).description.get("chosen"))
+
     if target.on_gke:
-        return RunsBucket(target).runs()
+        bucket = RunsBucket(target)
+        return {id: chosen(bucket.folder(id)) for id in ids & bucket.runs()}
     cluster = connect(target)
     assert cluster  # An existing cluster is never down.
     with opened(cluster.api, claim_pod(target)) as claim:
-        return claim.runs()
+        return {id: chosen(ClaimFiles(claim, f"{run_path(id)}/")) for id in ids & claim.runs()}

@@ -1,5 +1,7 @@
 """The ids here are the ones that 9696ac1 gives."""
 
+import json
+
 import pytest
 
 from stacks.errors import CloudError
@@ -59,11 +61,22 @@ def test_a_run_that_is_deployed_or_stored_under_its_former_id_alone_is_refused(g
 
     bucket = workspace.target().bucket
     google.resources[f"storage/b/{bucket}"] = {}
-    google.objects[bucket, f"runs/{PLAIN}/run.json"] = b"{}"
+    google.objects[bucket, f"runs/{PLAIN}/run.json"] = b'{"format": 1}'
     assert refusals(workspace) == [fix]
     assert not refusals(workspace, {new})
-    google.objects[bucket, f"runs/{new}/run.json"] = b"{}"
+    google.objects[bucket, f"runs/{new}/run.json"] = b'{"format": 2}'
     assert not refusals(workspace)
+
+
+@pytest.mark.parametrize(("chosen", "refused"), [(1, 2), (3, 0)])
+def test_stating_another_value_than_a_run_chose_is_an_ordinary_edit(google, workspace, chosen, refused):
+    workspace.experiment(train={"epochs": 1})
+    workspace.experiment("child", model="run://x")
+    bucket = workspace.target().bucket
+    google.resources[f"storage/b/{bucket}"] = {}
+    description = {"format": 2, "chosen": {"epochs": chosen}}
+    google.objects[bucket, f"runs/{PLAIN}/run.json"] = json.dumps(description).encode()
+    assert len(refusals(workspace, {PLAIN, CHILD})) == refused
 
 
 def test_a_sweep_keeps_its_run_with_null_and_may_have_both(google, workspace):
@@ -74,7 +87,7 @@ def test_a_sweep_keeps_its_run_with_null_and_may_have_both(google, workspace):
 
 
 def test_storage_that_cannot_be_read_stops_only_a_run_whose_id_has_changed(workspace, monkeypatch):
-    def unreadable(_):
+    def unreadable(*_):
         raise CloudError("can't open the claim")
 
     monkeypatch.setattr(retraining, "_stored", unreadable)
