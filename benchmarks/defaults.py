@@ -16,6 +16,7 @@ from calendar import month_name
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,14 @@ def preferences() -> list[Row]:
     ]
 
 
+def verdicts() -> list[Row]:
+    """The preferred aisle and the other one, by turns, each marked good or bad."""
+    return [
+        {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
+        for row, side in zip(preferences(), cycle(("chosen", "rejected")))
+    ]
+
+
 def read(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -106,6 +115,7 @@ def tasks(gsm8k: Path) -> dict[str, Task]:
         "orders": Task(shuffled(orders()), 400, (2, 4, 5e-4)),
         "calculations": Task(shuffled(calculations(problems)), 3000, (1, 8, 5e-4)),
         "dpo": Task(preferences(), 100, (4, 4, 2e-4), "dpo", scores=()),
+        "kto": Task(verdicts(), 200, (2, 4, 2e-4), "kto", scores=()),
         "reward": Task(preferences(), 100, (4, 4, 2e-4), "reward", scores=()),
     }
 

@@ -69,5 +69,14 @@ def test_only_a_plain_adapter_of_a_narrow_model_gets_a_higher_rate(width, keys, 
     assert chosen(160, width, **keys)["learning_rate"] == rate
 
 
+@pytest.mark.parametrize(
+    ("rows", "rate"), [(100, 5e-5), (4000, 2e-5), (16_000, 5e-6), (10**6, 5e-6), (None, 5e-6)]
+)
+def test_few_preferences_get_a_higher_rate(rows, rate):
+    for task in "dpo", "kto":
+        assert chosen(rows, 8192, task=task)["learning_rate"] == rate
+        assert chosen(rows, 8192, task=task, method="full")["learning_rate"] == 1e-6
+
+
 def test_grpo_gets_no_more_steps_for_few_rows():
     assert chosen(30, task="grpo") == dict(zip(KEYS, (1, 16, 1e-5), strict=True))

@@ -18,6 +18,8 @@ MOST_EPOCHS = 20
 SMALLEST_BATCH_SIZE = 4
 # Up to each hidden size, the multiple of the task's learning rate that an adapter gets.
 RATE_FACTORS = {1024: 5, 2048: 2.5, 4096: 1.5}
+# DPO's and KTO's rates suit so many rows. Fewer get a rate that is higher in proportion, up to a limit.
+PREFERENCE_ROWS, MOST_PREFERENCE_FACTOR = 16_000, 10
 
 
 def choose(settings: Settings, rows: int | None, width: int | None) -> dict[str, float]:
@@ -29,7 +31,7 @@ def choose(settings: Settings, rows: int | None, width: int | None) -> dict[str,
     if settings.task_spec.samples:  # Each step samples many completions, so none is added unasked.
         rows = width = None
     batch_size = train.global_batch_size or _batch_size(rows)
-    values = {"global_batch_size": batch_size, "learning_rate": _learning_rate(settings, width)}
+    values = {"global_batch_size": batch_size, "learning_rate": _learning_rate(settings, rows, width)}
     if not train.max_steps:
         values["epochs"] = _epochs(rows, batch_size)
     return {key: value for key, value in values.items() if getattr(train, key) is None}
@@ -51,14 +53,16 @@ def _epochs(rows: int | None, batch_size: int) -> int:
     return min(math.ceil(WANTED_STEPS / steps), MOST_EPOCHS)
 
 
-def _learning_rate(settings: Settings, width: int | None) -> float:
+def _learning_rate(settings: Settings, rows: int | None, width: int | None) -> float:
     adapter, full = settings.task_spec.learning_rates
     if settings.method == "full":
         return full
     lora = settings.lora
-    if not width or lora.modules_to_save:  # Layers that are trained whole share the adapter's rate.
+    if lora.modules_to_save:  # Layers that are trained whole share the adapter's rate.
         return adapter
-    factor = next((factor for widest, factor in RATE_FACTORS.items() if width <= widest), 1)
+    factor = next((factor for widest, factor in RATE_FACTORS.items() if width and width <= widest), 1)
+    if rows and settings.task_spec.has_reference:
+        factor *= min(max(1, PREFERENCE_ROWS / rows), MOST_PREFERENCE_FACTOR)
     # An update grows with alpha, so an adapter that is scaled up already has that part of the factor.
     scale = lora.alpha * (math.sqrt(lora.rank) if lora.rslora else 1) / Lora().alpha
     return float(f"{adapter * max(1, factor / max(1, scale)):.2g}")
