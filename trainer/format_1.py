@@ -85,9 +85,9 @@ class _Rules(RowRules):
         self.latest[0] = position
         return position in self.held_out
 
-    def rank(self, content: int, position: int) -> int:
+    def rank(self, draw: int, position: int, trained: bool) -> int:
         """A score that has been choosing the step stays with its rows, which were the first."""
-        return position if self.recipe.eval.deciding_score else content
+        return position if self.recipe.eval.deciding_score else super().rank(draw, position, trained)
 
     def encode(
         self, encoder: Encoder, example: Example, record: Row, held_out: bool
@@ -102,8 +102,8 @@ class _Rules(RowRules):
     def for_questions(self, encoder: Encoder, example: Example) -> Encoder:
         return encoder.up_to(self.recipe.train.max_length or 0)
 
-    def uses(self, prompts: Hashes, trained: Mask, scored: Mask) -> Uses:
-        """The loss stays over all the rows that it has been measured on."""
+    def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> Uses:
+        """The loss and a deciding score stay over all the rows that they have been measured on."""
         return Uses(np.zeros_like(trained), np.ones_like(trained), self.chooses or bool(trained.any()))
 
 

@@ -85,7 +85,8 @@ def caveats(result: Result) -> list[str]:
         lines.append(f"of {rows['read']:,} rows, {rows['cut']:,} were cut and {rows['dropped']:,} dropped")
     if held_out["trained"]:
         share = f"{held_out['trained']:,} of {held_out['rows']:,} held-out rows"
-        lines.append(f"{share} were trained on, and aren't counted")
+        counted = "count in the loss" if held_out["trained_in_loss"] else "aren't counted"
+        lines.append(f"{share} were trained on, and {counted}")
     if held_out["choosing"]:
         share = f"{held_out['choosing']:,} of {held_out['rows']:,} held-out rows"
         lines.append(f"{share} chose the step or the run, so the figures are those of the others")

@@ -10,7 +10,7 @@ from trainer.checkpoints.saver import Saver, saved_history
 from trainer.checkpoints.store import Checkpoint, Store
 from trainer.data import account
 from trainer.data.questions import SAMPLES
-from trainer.distributed import interruption, ranks, watchdog
+from trainer.distributed import interruption, out_of_memory, ranks, watchdog
 from trainer.distributed.batches import RowOrder
 from trainer.errors import BadInput
 from trainer.model.card import model_card
@@ -23,7 +23,7 @@ from trainer.reporting.description import Announcer, description_of
 from trainer.reporting.evaluation import Evaluation
 from trainer.reporting.progress import Progress
 from trainer.reporting.result import held_out_figures, report_result, totals, with_scores
-from trainer.run_folder import MODEL, MODEL_CARD, PREDICTIONS_JSONL, RunFolder
+from trainer.run_folder import MODEL, MODEL_CARD, PREDICTIONS_JSONL, PROMPTS, RunFolder
 from trainer.scoring.scores import Scorer
 from trainer.start import Start, require_same_run, settle
 from trainer.storage import storage_for
@@ -41,8 +41,9 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     checkpoint = store.newest()
     try:
         _train(settle(recipe, folder, rows, checkpoint), folder, scratch, store, rows, checkpoint)
-    except BadInput:
-        if ranks.rank() == 0 and not folder.markers():  # The next start is the first, and reads mended data.
+    except (BadInput, RuntimeError) as error:
+        refused = ranks.rank() == 0 if isinstance(error, BadInput) else out_of_memory.is_final(error)
+        if refused and not folder.markers():  # The next start is the first, and reads the mended data.
             rows.remove()
         raise
 
@@ -127,6 +128,7 @@ def _train(
             folder.write_lines(PREDICTIONS_JSONL, comparison.predictions())
         card(kept, result).save(scratch / MODEL_CARD)
         store.place.put(f"{MODEL}/{MODEL_CARD}", scratch / MODEL_CARD)
+        store.place.put(f"{MODEL}/{PROMPTS}", data.folder / PROMPTS)
         report_result(folder, result, comparison.texts()[:SAMPLES], scratch)
 
     ranks.on_first(finish)

@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trainer import format_1
+from trainer.chat.tokenizer import load_tokenizer
 from trainer.data import Prepared, prepare
 from trainer.data.eyes import Eyes
-from trainer.data.lineage import FILE, Lineage
+from trainer.data.lineage import Lineage
 from trainer.data.rules import RowRules
 from trainer.errors import BadInput
 from trainer.recipe import Recipe
-from trainer.run_folder import MERGED, MODEL, ROWS, RUN_JSON, read_json
+from trainer.run_folder import MERGED, MODEL, MODEL_CARD, PROMPTS, ROWS, RUN_JSON, TRAINED_BY_US, read_json
 from trainer.sizing.lengths import positions_of
 from trainer.sources.locations import ModelSource
 
@@ -71,24 +72,27 @@ class RunRows:
 
     @cached_property
     def _inherited(self) -> Lineage:
+        """That of the model which the runs start from. Of a model that isn't ours, nothing is known."""
         model = Path(self.source.path).absolute()
-        in_a_run = model.name in (MODEL, MERGED) and model.with_name(RUN_JSON).is_file()
-        return self._lineage(model.parent, Lineage()) if in_a_run else Lineage()
+        if (model / PROMPTS).is_file():
+            return Lineage.load(model)
+        if model.name in (MODEL, MERGED) and model.with_name(RUN_JSON).is_file():
+            return self._lineage(model.parent, Lineage())
+        card = model / MODEL_CARD
+        return Lineage(complete=not (card.is_file() and TRAINED_BY_US.encode() in card.read_bytes()))
 
     def _lineage(self, run: Path, inherited: Lineage) -> Lineage:
         """Of the model that the run in this folder made. If it stored no rows, its data is read again."""
-        if (run / ROWS / FILE).is_file():
+        if (run / ROWS / PROMPTS).is_file():
             return Lineage.load(run / ROWS)
-        described, template = read_json(run / RUN_JSON) or {}, self.tokenizer.chat_template
-        same = False
+        described = read_json(run / RUN_JSON) or {}
         if "data_fingerprint" in described:  # A script's run has none.
             choices = format_1.migrate(described)
-            rules = RowRules(
-                Recipe.model_validate(choices["recipe"]), self._positions, choices["chooses"], inherited
-            )
+            recipe = Recipe.model_validate(choices["recipe"])
             with suppress(BadInput):
-                data, same = self._prepare(rules, choices)
-            self.tokenizer.chat_template = template
-        return (
-            Lineage.load(data.folder) if same else Lineage(inherited.trained, inherited.chose, complete=False)
-        )
+                then = replace(self, tokenizer=load_tokenizer(recipe, self.source))
+                data, same = then._prepare(
+                    RowRules(recipe, self._positions, choices["chooses"], inherited), choices
+                )
+                return replace(Lineage.load(data.folder), complete=same and inherited.complete)
+        return replace(inherited, complete=False)

@@ -104,7 +104,7 @@ class Environment(Section):
     network: ExistingNetwork | None = None
     """A network that exists, which may be a Shared VPC. Omitted: the deploy creates one."""
     keep_checkpoints_days: int | None = Field(None, ge=1, le=36_500)
-    """How long the bucket keeps a finished run's checkpoints and tokenized rows. Omitted: for ever, like its model and logs."""
+    """How long the bucket keeps a finished run's checkpoints and tokenized rows. Omitted: for ever."""
     nfs: Nfs | None = None
     """A Filestore share. Omitted: none."""
     readable_buckets: tuple[str, ...] = ()

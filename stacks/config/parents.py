@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from stacks.config.experiment import Experiment
 from stacks.config.run import Parent, Run, ranking_keys
 from trainer.errors import Problem
-from trainer.recipe import Data
+from trainer.ranking import LOSS, REWARD
+from trainer.recipe.prompt import PromptTemplate
 
 
 def problems(run: Run) -> Iterator[Problem]:
@@ -49,15 +51,32 @@ def _why_unranked(parent: Parent) -> str | None:
 
 
 def why_unlike(runs: Sequence[Run]) -> str | None:
-    """Says so if the files of a sweep's runs show that they hold out different rows."""
-
-    def held_out(data: Data) -> object:
-        rows = [(source.path, source.max_rows) for source in data.sources("eval" if data.eval else "train")]
-        return rows, data.eval_fraction, data.eval_fraction and data.max_rows
-
-    each = [
-        held_out(data) for run in runs if (data := run.experiment.data) and (data.eval or data.eval_fraction)
-    ]
-    if any(one != each[0] for one in each):
-        return "has runs that hold out different rows, so it can't be ranked; give them the same data.eval"
+    """Says so if the files of a sweep's runs show that they are judged on different rows."""
+    each = [keys for run in runs if (keys := _held_out_keys(run.experiment))]
+    if differing := [key for key in each[0] if any(one[key] != each[0][key] for one in each)] if each else []:
+        return (
+            f"has runs whose held-out rows differ by {differing[0]}, so it can't be ranked; "
+            "give them one data.eval, with the same columns"
+        )
     return None
+
+
+def _held_out_keys(experiment: Experiment) -> dict[str, object]:
+    data = experiment.data
+    if not (data and (data.eval or data.eval_fraction)):
+        return {}
+    sources, by_loss = data.sources("eval" if data.eval else "train"), experiment.ranking_criterion == LOSS
+    columns, prompts = [data.columns_of(each) for each in sources], [data.prompt_of(each) for each in sources]
+    return {
+        "data.eval_fraction": data.eval_fraction,
+        "their files": [(each.path, each.max_rows) for each in sources],
+        "data.max_rows": data.eval_fraction and data.max_rows,
+        "the prompt's columns": [
+            sorted(map(str.lower, PromptTemplate.parse(prompt).columns))
+            if prompt
+            else [str(each.prompt).lower()]
+            for prompt, each in zip(prompts, columns, strict=True)
+        ],
+        "their answers": by_loss and ([each.completion for each in columns], data.train_on),
+        "eval.max_rows": experiment.ranking_criterion not in (LOSS, REWARD) and experiment.eval.max_rows,
+    }

@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
@@ -83,16 +85,35 @@ def test_damaged_rows_are_made_again_but_only_from_the_same_data(first, recipe, 
     assert_same_run(start(folder, recipe).succeeded(), first)
 
 
-def test_a_run_that_is_refused_before_it_has_trained_keeps_no_rows(recipe, tmp_path):
-    start(tmp_path / "run", recipe, lora={"targets": ["absent"]}).refused()
+def run_out_of_memory():
+    from trainer import run
+
+    run.make_task = Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
+
+
+@pytest.mark.parametrize("cause", [{"lora": {"targets": ["absent"]}}, {"fault": run_out_of_memory}])
+def test_a_run_that_is_refused_before_it_has_trained_keeps_no_rows(recipe, tmp_path, cause):
+    start(tmp_path / "run", recipe, **cause).refused()
     assert not (tmp_path / "run/rows").exists()
+
+
+def with_little_memory():
+    from trainer.model import setup
+
+    setup._memory = lambda: 2**30
+
+
+def test_a_row_that_the_memory_is_sure_not_to_take_is_refused_before_the_weights_load(recipe, tmp_path):
+    data = {"train": write_rows(tmp_path / "long.jsonl", [{"question": "Q?", "answer": "red " * 40_000}])}
+    changes = {"train": {"max_length": 100_000}, "compute": {"attention": "eager"}}
+    said = start(tmp_path / "run", recipe, fault=with_little_memory, data=data, **changes).refused()
+    assert "train.max_length: the longest row has " in said
 
 
 def test_rows_that_a_run_or_its_parent_trained_on_count_in_no_figure(first, recipe, tmp_path, monkeypatch):
     data = {"train": write_rows(tmp_path / "c.jsonl", rows([4]))}
-    child = start(
-        tmp_path / "child", recipe, model=str(first.folder / "model"), data=data, train={"max_steps": 1}
-    )
+    copied = shutil.copytree(first.folder / "model", tmp_path / "copied")
+    child = start(tmp_path / "child", recipe, model=str(copied), data=data, train={"max_steps": 1})
     for run, marks in (first, [True, None, None, None]), (child.succeeded(), [True, True, None, None]):
         predictions, result = read_lines(run.folder / "predictions.jsonl"), run.json("result.json")
         assert [each.get("trained") for each in predictions] == marks and "after" in predictions[0]["rouge_l"]

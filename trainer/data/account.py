@@ -52,7 +52,7 @@ def summary(data: Prepared) -> list[str]:
             for why, n in counts.dropped.items()
         ]
         lines += [f"warning: {line}" for line in note_lines(key, counts)]
-    if held_out.trained:
+    if held_out.trained and not held_out.trained_in_loss:
         lines.append(
             f"{held_out.trained:,} of {held_out.rows:,} held-out rows are trained on, and count in no figure"
         )

@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 
 from trainer.data.selection import Hashes
-
-FILE = "prompts.npz"
+from trainer.run_folder import PROMPTS
 
 
 def _none() -> Hashes:
@@ -27,11 +26,11 @@ class Lineage:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        with np.load(folder / FILE) as stored:
+        with np.load(folder / PROMPTS) as stored:
             return cls(stored["trained"], stored["chose"], bool(stored["complete"]))
 
     def save(self, folder: Path) -> None:
-        np.savez(folder / FILE, trained=self.trained, chose=self.chose, complete=self.complete)
+        np.savez(folder / PROMPTS, trained=self.trained, chose=self.chose, complete=self.complete)
 
     def __repr__(self) -> str:
         digest = hashlib.sha256(self.trained.tobytes() + self.chose.tobytes()).hexdigest()

@@ -21,7 +21,6 @@ from trainer.data import selection
 from trainer.data.encoding import Encoder, has_stand_in_template
 from trainer.data.eyes import Eyes, HasImages, stored_state
 from trainer.data.held_out import HeldOutRows
-from trainer.data.lineage import Lineage
 from trainer.data.prepared import FACTS, IMAGES, INDICES, QUESTIONS, Prepared, arrow_file
 from trainer.data.questions import question_count, question_of, stored_count
 from trainer.data.rules import RowRules
@@ -149,21 +148,22 @@ def _write(
             for key in ("train", "eval")
         }
         writers = {key: RowWriter(key, rules, encoder, sides, held_out) for key in files}
-        for key, writer in writers.items():
+        for key, writer in writers.items():  # The training rows come first.
             writer.write(files[key])
+            own = [np.frombuffer(each, np.uint64) for each in (writer.prompts, writer.written_prompts)]
+            held_out.trained = np.concatenate([held_out.trained, *own])
+            held_out.trained.sort()
     if problems := [problem for writer in writers.values() for problem in writer.problems]:
         raise BadInput(*problems)
 
     digest = hashlib.sha256(b"".join(side.digest.digest() for side in sides.values()))
-    trained, shares, indices = rules.earlier.trained, [], {}
+    shares, indices = [], {}
     if training := writers.get("train"):
-        trained = np.concatenate([trained, np.frombuffer(training.prompts, np.uint64)])
-        trained.sort()
         shares = training.trained
         if epoch := selection.epoch(recipe, shares):
             shares, indices["epoch"] = list(map(len, epoch)), np.concatenate(epoch)
             digest.update(indices["epoch"].astype("<i8").tobytes())
-    judging = _judge(rules, held_out, replace(rules.earlier, trained=trained), encoder, tokenizer, folder)
+    judging = _judge(rules, held_out, encoder, tokenizer, folder)
     np.savez(folder / INDICES, allow_pickle=False, **indices, **judging.pop("indices"))
     if eyes:
         eyes.pack(folder / TOKENS / IMAGES)
@@ -182,13 +182,14 @@ def _write(
 
 
 def _judge(
-    rules: RowRules, held_out: HeldOutRows, lineage: Lineage, encoder: Encoder, tokenizer: Any, folder: Path
+    rules: RowRules, held_out: HeldOutRows, encoder: Encoder, tokenizer: Any, folder: Path
 ) -> dict[str, Any]:
     """Gives each held-out row its use, and writes the questions and the lineage."""
-    prompts, sample = np.frombuffer(held_out.prompts, np.uint64), held_out.sample()
-    trained, scored = selection.among(prompts, lineage.trained), np.zeros(len(prompts), np.bool_)
+    prompts, sample = held_out.prompts, held_out.sample()
+    trained, scored = held_out.among(held_out.trained), np.zeros(len(prompts), np.bool_)
     scored[[each.row for each in sample[: question_count(rules.recipe)]]] = True
-    uses = rules.uses(prompts, trained, scored)
+    uses = rules.uses(prompts, trained, held_out.among(rules.earlier.chose), scored)
+    deciding = uses.choosing if uses.choosing.any() else uses.reporting
     questions = [
         replace(
             question_of(example, record, rules.for_questions(encoder, example), tokenizer),
@@ -196,27 +197,26 @@ def _judge(
             prompt_hash=int(prompts[row]),
             trained=bool(trained[row]),
             chooses=bool(uses.choosing[row]),
+            decides=bool(deciding[row]),
         )
         for _, row, example, record in sample
     ]
     (folder / QUESTIONS).write_text(json.dumps([vars(question) for question in questions], default=str))
     if encoder.eyes:
         encoder.eyes.pack(folder / IMAGES, {name for question in questions for name in question.images})
-    chose = prompts[uses.reporting if uses.flattered else uses.choosing] if rules.chooses else prompts[:0]
-    replace(lineage, chose=np.union1d(lineage.chose, chose)).save(folder)
-    counted = uses.choosing | uses.reporting
+    chose = np.union1d(rules.earlier.chose, held_out.prompts_of(deciding & rules.chooses))
+    replace(rules.earlier, trained=held_out.trained, chose=chose).save(folder)
     return {
         "askable": held_out.askable,
         "held_out": {
             "rows": len(prompts),
             "trained": int(trained.sum()),
+            "trained_in_loss": int((trained & uses.reporting).sum()),
             "choosing": int(uses.choosing.sum()),
             "flattered": uses.flattered,
             "by_hash": rules.splits_by_hash,
-            "unchecked": not lineage.complete,
-            "fingerprint": hashlib.sha256(np.unique(prompts[counted]).astype("<u8").tobytes()).hexdigest()[
-                :16
-            ],
+            "unchecked": not rules.earlier.complete,
+            "fingerprint": held_out.fingerprint(uses.choosing | uses.reporting),
         },
         "indices": {"choosing": np.flatnonzero(uses.choosing), "reporting": np.flatnonzero(uses.reporting)},
     }

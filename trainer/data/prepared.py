@@ -38,6 +38,8 @@ class HeldOut:
     rows: int
     trained: int
     """Those whose prompt was trained on, by this run or one that it continues."""
+    trained_in_loss: int
+    """Those of them that the loss counts all the same, as it did before the run was migrated."""
     choosing: int
     """Those that choose a step or a run, and so are left out of the reported figures."""
     flattered: bool
@@ -47,7 +49,7 @@ class HeldOut:
     by_hash: bool
     """Whether a hash split them from the training rows."""
     fingerprint: str
-    """Of the prompts that count in a figure."""
+    """Of the rows that count in a figure."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Question:
     """Whether its prompt was trained on, so that it counts in no figure."""
     chooses: bool = False
     """Whether it is one of the rows that choose a step or a run, apart from the reported ones."""
+    decides: bool = False
+    """Whether `eval.best` goes by it: as a choosing row, or as any row if there are none."""
 
     @property
     def prompt_text(self) -> str:

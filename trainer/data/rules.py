@@ -6,7 +6,7 @@ import numpy as np
 
 from trainer.data.encoding import ANSWER_TOO_LONG, IGNORED, NO_PLACE_FOR_TOOLS, PROMPT_TOO_LONG, Encoder
 from trainer.data.lineage import Lineage
-from trainer.data.selection import Hashes, Mask, among
+from trainer.data.selection import Hashes, Mask
 from trainer.ranking import FEWEST_IN_A_HALF
 from trainer.recipe import Recipe
 from trainer.records import split
@@ -51,9 +51,9 @@ class RowRules:
         """`position` counts the rows read, from 1."""
         return split.is_held_out(prompt, self.recipe.data.eval_fraction or 0)
 
-    def rank(self, content: int, position: int) -> int:
-        """The held-out rows that rank lowest are answered. `content` is a hash of the row."""
-        return content
+    def rank(self, draw: int, position: int, trained: bool) -> int:
+        """The held-out rows that rank lowest are answered. `draw` is a hash of the row."""
+        return draw + 2**64 if trained else draw
 
     def encode(
         self, encoder: Encoder, example: Example, record: Row, held_out: bool
@@ -62,7 +62,8 @@ class RowRules:
         length = self.recipe.train.max_length
         if split.is_plain_text(example):
             row, _ = encoder.up_to(UNLIMITED).encode(example, record)
-            return _pieces(row, lengths.text_row_tokens(self.recipe, self.positions), encoder.bos), False
+            tokens = lengths.text_row_tokens(None if held_out else length, self.positions)
+            return _pieces(row, tokens, encoder.bos), False
         if length and not held_out:
             row, cut = encoder.up_to(length).encode(example, record)
         else:
@@ -77,14 +78,12 @@ class RowRules:
     def for_questions(self, encoder: Encoder, example: Example) -> Encoder:
         """Returns the encoder by which a held-out row is asked, whatever `train.max_length` is."""
         if split.is_plain_text(example):
-            return encoder.up_to(min(lengths.TEXT_ROW_TOKENS, self.positions))
+            return encoder.up_to(lengths.text_row_tokens(None, self.positions))
         return encoder.up_to(lengths.row_limit(self.recipe, self.positions))
 
-    def uses(self, prompts: Hashes, trained: Mask, scored: Mask) -> Uses:
-        """Divides the held-out rows, which have these prompts. The model answers those that are `scored`."""
-        choosing = among(prompts, self.earlier.chose)
-        if self.chooses:
-            choosing |= prompts % 2 == 1
+    def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> Uses:
+        """Divides the held-out rows, by their prompts, their earlier uses, and which are asked."""
+        choosing = chose | (prompts % 2 == 1) if self.chooses else chose
         choosing, reporting = choosing & ~trained, ~choosing & ~trained
         deciding = scored if self.recipe.eval.deciding_score else np.True_
         needed = FEWEST_IN_A_HALF if self.chooses else 1

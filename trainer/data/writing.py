@@ -81,6 +81,8 @@ class RowWriter:
         """The training rows of each entry."""
         self.prompts = array("Q")
         """Of the training side. Dropped rows are among them, so `train.max_length` doesn't change them."""
+        self.written_prompts = array("Q")
+        """The same with the words of `data.prompt`, as another file may hold them."""
         self.split = 0
         """How many texts have become several rows."""
 
@@ -112,6 +114,8 @@ class RowWriter:
         held_out = self._key == "eval" or self._rules.is_held_out(prompt, counts.read)
         if not held_out:
             self.prompts.append(prompt)
+            if example.asked is not None:
+                self.written_prompts.append(split.prompt_hash(example, as_written=True))
         rows, cut = self._rules.encode(self._encoder, example, record, held_out)
         for row in rows:
             self._sides["eval" if held_out else "train"].add(row)

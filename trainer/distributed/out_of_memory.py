@@ -17,7 +17,7 @@ from trainer.errors import EXIT_BAD_INPUT, EXIT_HALVE, EXIT_RECOMPUTE, BadInput
 
 FIX = (
     "lower train.max_length, set compute.gradient_checkpointing: true, shard further with compute.sharding, "
-    "use method: qlora, or choose a pool with larger GPUs"
+    "use method: qlora, shorten the longest held-out rows (which are never cut), or choose larger GPUs"
 )
 # What cuBLAS, cuDNN, NCCL, Triton and bitsandbytes say, which allocate beside torch.
 OTHERS_WORDS = re.compile(
@@ -67,6 +67,11 @@ def ending(error: RuntimeError) -> tuple[int, str] | None:
         message = f"rank {ranks.rank()} ran out of memory, and no smaller micro-batch would help; {FIX}"
         return EXIT_BAD_INPUT, f"{error}\n{BadInput(message)}"
     return None
+
+
+def is_final(error: RuntimeError) -> bool:
+    """Returns whether memory ran out with nothing left to try."""
+    return (ending(error) or (0,))[0] == EXIT_BAD_INPUT
 
 
 def _ran_out(error: RuntimeError) -> bool:

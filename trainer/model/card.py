@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from trainer.ranking import FLATTERED, LOSS, REWARD, caveats, is_flattered, value_of
 from trainer.recipe import Recipe, Settings
-from trainer.run_folder import MODEL, RESULT_JSON, RUN_JSON, read_json
+from trainer.run_folder import MODEL, RESULT_JSON, RUN_JSON, TRAINED_BY_US, read_json
 
 FOLDER = 'folder = "."  # this folder, or its id on the Hub'
 SNIPPET = """\
@@ -104,7 +104,7 @@ def model_card(
     parts = [
         f"---\n{data.to_yaml()}\n---",
         f"# A fine-tuned {'adapter' if adapter else 'model'}",
-        f"Trained with tunestack for {steps} steps." if steps else "Trained with tunestack.",
+        f"{TRAINED_BY_US} for {steps} steps." if steps else f"{TRAINED_BY_US}.",
         *_results(result or {}),
         "## Use",
         snippet,

@@ -18,7 +18,7 @@ from trainer.model.processor import copy_processor
 from trainer.model.setup import DTYPES
 from trainer.model.trained import saved_tokenizer
 from trainer.recipe import Settings
-from trainer.run_folder import MODEL_CARD
+from trainer.run_folder import MODEL_CARD, PROMPTS
 
 PROBE = "The merged model must give the same answers as the adapter did: 12 + 30 = 42, and so on."
 TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # as a share of the logits' own size
@@ -57,6 +57,8 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
         copy_processor(origin, staging)
         card = card_of_run(adapter, origin.hub_id, bool(tokenizer.chat_template), True, origin.vision)
         card.save(staging / MODEL_CARD)
+        if (adapter / PROMPTS).is_file():
+            shutil.copyfile(adapter / PROMPTS, staging / PROMPTS)
         for file in staging.glob("*.safetensors"):  # which only their owner could read
             shutil.copymode(staging / MODEL_CARD, file)
         ranks.say("checking the saved files")

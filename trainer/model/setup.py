@@ -26,6 +26,7 @@ from trainer.sizing.images import Tower
 from trainer.sizing.sampling import SamplingSize
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+BEYOND_DOUBT = 1.25  # times a device's memory, which is twice the estimate's largest measured error
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,12 @@ def choose_setup(
     if out_of_memory.must_recompute():
         layout = replace(layout, gradient_checkpointing=True, checkpointed_layers=None)
     needed = footprint.need(layout).device
+    if needed > available * BEYOND_DOUBT and footprint.need(layout, USUAL_LENGTH).device <= available:
+        message = (
+            f"the longest row has {longest:,} tokens, and needs {needed / 2**30:.1f} GiB where a device "
+            f"has {available / 2**30:.1f}; set a lower value, such as {USUAL_LENGTH}, or use larger devices"
+        )
+        raise BadInput(Problem(message, "train.max_length"))
     if needed > available:
         ranks.say(f"warning: may need {needed / 2**30:.1f} GiB, and a device has {available / 2**30:.1f} GiB")
     if plain := why_plain(recipe, shape.family, images):

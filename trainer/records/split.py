@@ -4,6 +4,7 @@ So a row stays on its side whatever other rows come and go, and one prompt is ne
 """
 
 import hashlib
+import re
 import unicodedata
 
 from trainer.errors import Problem
@@ -11,19 +12,37 @@ from trainer.records.messages import IMAGE
 from trainer.records.rows import counted
 from trainer.records.shapes import Example
 
+# Where the first answer begins, in a pair of whole texts.
+ANSWER_OPENING = re.compile(
+    r"Assistant:|<\|im_start\|>assistant|<\|assistant\|>|assistant<\|end_header_id\|>|<start_of_turn>model"
+    r"|\[/INST]|### ?(Response|Answer|Assistant)|\b(A|Answer|Response|Output):"
+)
 
-def prompt_hash(example: Example) -> int:
-    """Hashes the first user turn with its images, or a whole document. White space doesn't count."""
+
+def prompt_hash(example: Example, as_written: bool = False) -> int:
+    """Hashes the first user turn with its images, or a whole document. White space doesn't count.
+
+    The words of `data.prompt` count only `as_written`.
+    """
     turns = example.prompt + example.answer
     first = next((turn["content"] for turn in turns if turn["role"] == "user"), None)
     if first is None:
         first = " ".join(turn["content"] for turn in turns if turn["role"] != "system")
-    elif example.template == "never":  # A pair of whole texts may share the start of its answers too.
-        first = first.partition("Assistant:")[0]
+    elif example.template == "never":
+        first = _question_in(first)
     images = example.images[: first.count(IMAGE)] if example.images else ()
-    text = first if example.asked is None else example.asked
+    text = first if as_written or example.asked is None else example.asked
     words = " ".join(unicodedata.normalize("NFC", text).replace(IMAGE, " ").split())
     return hash_of(words.encode(errors="replace"), *(image.read() for image in images))
+
+
+def _question_in(shared: str) -> str:
+    """Returns what two whole texts share, less what may be the start of their answers."""
+    if (opening := ANSWER_OPENING.search(shared)) and opening.start():
+        return shared[: opening.start()]
+    if "?" in shared:
+        return shared[: shared.index("?") + 1]
+    return shared.rpartition("\n")[0].strip() or shared
 
 
 def hash_of(*parts: bytes) -> int:

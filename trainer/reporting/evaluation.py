@@ -81,11 +81,7 @@ class Evaluation(TrainerCallback):
 
     def _deciding_score(self) -> dict[str, float]:
         name, step = score_name(self.task.recipe.eval.deciding_score or ""), self.task.state.global_step
-        rows = [
-            row
-            for row, question in enumerate(self.scorer.questions)
-            if not question.trained and (question.chooses or not self.data.held_out.choosing)
-        ]
+        rows = [row for row, question in enumerate(self.scorer.questions) if question.decides]
         if step:
             scored = self._score(self.scorer.of_rows(rows), f"at step {step}", [name])
             mean = scored.mean(name, range(len(rows)))

@@ -26,7 +26,7 @@ def answer_tokens(recipe: Recipe, questions: Sequence[Question]) -> int:
         return recipe.eval.max_new_tokens or FEWEST_NEW_TOKENS
     if recipe.task_spec.samples:
         return sampled_tokens(recipe)
-    longest = max(question.answer_tokens for question in questions)
+    longest = max((question.answer_tokens for question in questions), default=0)
     return max(FEWEST_NEW_TOKENS, 2 * longest)
 
 

@@ -38,8 +38,8 @@ def row_limit(settings: Settings, positions: int) -> int:
     return max(positions - sampled_tokens(settings), settings.train.max_length or 2)
 
 
-def text_row_tokens(settings: Settings, positions: int) -> int:
-    return settings.train.max_length or min(TEXT_ROW_TOKENS, positions)
+def text_row_tokens(max_length: int | None, positions: int) -> int:
+    return max_length or min(TEXT_ROW_TOKENS, positions)
 
 
 def too_long(settings: Settings, positions: int) -> str:

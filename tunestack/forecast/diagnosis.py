@@ -48,6 +48,8 @@ def refusals(forecasts: Iterable[Forecast]) -> list[Problem]:
         if too_large := [(run, run.fit) for run in runs if run.fit and run.fit.shortages]:
             run, fit = max(too_large, key=lambda each: max(use.share for use in each[1].shortages))
             problems.append(_placed(run, _does_not_fit(fit)))
+        else:
+            problems += [_placed(run, problem) for run in runs for problem in _held_out_too_long(run)]
         if too_long := [(run, run.duration.hours) for run in runs if run.duration and run.cannot_finish]:
             run, hours = max(too_long, key=lambda each: each[1])
             problems.append(_placed(run, _does_not_finish(run, *hours)))
@@ -72,6 +74,18 @@ def _does_not_fit(fit: Fit) -> Problem:
     changes = "".join(f"\n  - {remedy}" for remedy in remedies(fit))
     fix = f"Any of these makes it fit:{changes}" if changes else "Use a smaller model, or larger nodes."
     return Problem(f"doesn't fit{_at(fit.workload.run)}: with {fit.choices} it needs {needs}. {fix}")
+
+
+def _held_out_too_long(forecast: Forecast) -> Iterator[Problem]:
+    fit, work = forecast.fit, forecast.work
+    if not (fit and work and work.longest_held_out > (work.longest or 0)):
+        return
+    if (use := fit.answering(work.longest_held_out)).share > 1:
+        yield Problem(
+            f"its longest held-out row has about {work.longest_held_out:,} tokens, and is answered whole, "
+            f"which needs {use.in_words}; shorten or remove that row, or choose larger nodes",
+            "data",
+        )
 
 
 def _does_not_finish(forecast: Forecast, short: float, long: float) -> Problem:

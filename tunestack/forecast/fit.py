@@ -7,6 +7,7 @@ from stacks.workloads.placement import room
 from stacks.workloads.workload import Workload
 from trainer.sizing.device import Device
 from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout, Need
+from trainer.sizing.sampling import SamplingSize
 from trainer.sizing.speed import USUAL_PACE, Pace
 from tunestack.forecast.models import Model
 
@@ -97,6 +98,15 @@ class Fit:
         gpu = self.workload.node.gpu
         what = f"memory on each {gpu.name}" if gpu else "memory for each process"
         return Use(what, self.need.device, self.hardware.memory)
+
+    def answering(self, tokens: int) -> Use:
+        """The device's memory while the model reads one row of so many tokens, without gradients."""
+        footprint, training = (
+            self.footprint,
+            self.need.parts.get("activations", 0) + self.need.parts.get("loss", 0),
+        )
+        row = SamplingSize(footprint.shape, footprint.width).need(1, tokens, own=False)
+        return replace(self.device, needed=self.need.device - training + row)
 
     @property
     def host(self) -> Use:

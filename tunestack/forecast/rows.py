@@ -36,7 +36,7 @@ class Size(NamedTuple):
     """The tokens of each: one, or the two sides of a pair. Zeros without a tokenizer."""
     is_text: bool
     held_out: bool | None
-    """By `data.eval_fraction`. None for a row beyond the sample."""
+    """By `data.eval_fraction`. None for a row that wasn't read."""
 
     @property
     def longest(self) -> int:
@@ -161,8 +161,8 @@ class _Survey:
         except BrokenRow as error:
             self.reader.broken(error, file, line)
 
-    def _size(self, file: DataFile, line: int, example: Example, prompt: int | None) -> Size:
-        held_out = None if prompt is None else split.is_held_out(prompt, self._data.eval_fraction or 0)
+    def _size(self, file: DataFile, line: int, example: Example, prompt: int) -> Size:
+        held_out = split.is_held_out(prompt, self._data.eval_fraction or 0)
         size = Size(self._counter.sequences(example), split.is_plain_text(example), held_out)
         if not size.is_text:
             push = heapq.heappush if len(self._longest) < MAX_PROBLEMS else heapq.heappushpop
@@ -189,7 +189,10 @@ class _Survey:
         for size, _, line, record in longest:
             with suppress(BrokenRow):  # which the run will report
                 found.update(
-                    [self._size(file, line, example, None) for example in self._examples(file, record)]
+                    [
+                        self._size(file, line, example, split.prompt_hash(example))
+                        for example in self._examples(file, record)
+                    ]
                 )
                 counts[size] -= 1
                 measured.append(size)

@@ -46,6 +46,8 @@ class Work:
     """The keys of `train` that the run will choose, if its rows were counted."""
     cut: int = 0
     """About how many training rows `train.max_length` cuts or drops."""
+    longest_held_out: int = 0
+    """The tokens of the longest held-out row, which is never cut."""
 
     @property
     def epochs(self) -> float | None:
@@ -96,6 +98,7 @@ def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
         longest=_longest(recipe, positions, read) if rows and work.row_tokens else None,
         warnings=tuple(replace(each, file=f"experiment {run.name}") for each in warnings),
         first_image=next((each.first_image for each in read if each.first_image), None),
+        longest_held_out=max((n for n in _held_out_lengths(found) if n <= positions), default=0),
         bounded=bool(shares) and not rows,
         chosen=work.chosen if rows else {},
     )
@@ -143,7 +146,7 @@ def _share(entry: Entry, recipe: Recipe, positions: int) -> Share:
         held_out = (recipe.data.eval_fraction or 0) if size.held_out is None else size.held_out
         trained = copies * (1 - held_out)
         if size.is_text:
-            step = lengths.text_row_tokens(recipe, positions) - 1
+            step = lengths.text_row_tokens(recipe.train.max_length, positions) - 1
             share.rows += trained * max(1, math.ceil((size.longest - 1) / step))
             share.tokens += trained * size.longest
         else:
@@ -158,9 +161,18 @@ def _longest(recipe: Recipe, positions: int, read: list[Rows]) -> int:
     for size in (size for rows in read for entry in rows.entries for size in entry.sizes):
         tokens = size.longest + min(math.ceil(size.longest * MARGIN_SHARE), MARGIN_TOKENS)
         longest = max(
-            longest, min(tokens, lengths.text_row_tokens(recipe, positions)) if size.is_text else tokens
+            longest,
+            min(tokens, lengths.text_row_tokens(recipe.train.max_length, positions))
+            if size.is_text
+            else tokens,
         )
     return min(longest, recipe.train.max_length or lengths.row_limit(recipe, positions))
+
+
+def _held_out_lengths(found: dict[str, Rows | None]) -> Iterator[int]:
+    for key, rows in found.items():
+        sizes = (size for entry in (rows.entries if rows else ()) for size in entry.sizes)
+        yield from (size.longest for size in sizes if (key == "eval" or size.held_out) and not size.is_text)
 
 
 def _refusals(run: Run, recipe: Recipe, positions: int, read: list[Rows]) -> Iterator[Problem]:

@@ -21,7 +21,7 @@ from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-d
 
 from trainer.errors import BadInput, Problem
 from trainer.model.card import card_of_run, for_repository
-from trainer.run_folder import MODEL_CARD, read_json
+from trainer.run_folder import MODEL_CARD, PROMPTS, read_json
 from trainer.sources.hub import hub_errors
 from tunestack.using.finished import FinishedRun
 from tunestack.using.merging import merge_run
@@ -91,6 +91,7 @@ def _files(
     files: dict[str, Path | bytes] = {
         name: path for name, path in paths.items() if path.is_file() and not re.search(r"(^|/)\.", name)
     }
+    files.pop(PROMPTS, None)  # which would let anyone test whether a prompt was trained on
     hub_id = elsewhere = None
     if ADAPTER_CONFIG in files:
         if not (config := read_json(folder / ADAPTER_CONFIG)):

@@ -76,7 +76,7 @@ def test_the_review_can_say_that_the_parent_has_changed(workspace, child):
         ({"sweep": SWEEP["sweep"]}, {}, "the sweep sft has no held-out rows"),
         (SWEEP | {"script": "program.py"}, {}, "the sweep sft runs a script"),
         (SWEEP | {"sweep": {"eval": [{"best": "loss"}, {"best": "json"}]}}, {}, "ranked in different ways"),
-        (SWEEP | {"sweep": {"data.max_rows": [10, 20]}}, {}, "hold out different rows"),
+        (SWEEP | {"sweep": {"data.max_rows": [10, 20]}}, {}, "held-out rows differ by data.max_rows"),
         ({}, DEPLOYED, "its parent sft isn't deployed in dev; add dev to its `environments`"),
         (DEPLOYED | {"compute": {"storage": "nfs"}}, DEPLOYED, "compute.storage: must be nfs"),
     ],

@@ -65,12 +65,31 @@ def test_only_the_first_user_turn_counts_however_a_row_gives_it(bench):
     assert len(set(found)) == 1 and found[0] not in hashes(bench, qa([1]))
 
 
-def test_pairs_of_whole_texts_go_by_their_question_although_their_answers_begin_alike(bench):
-    opening = "\n\nHuman: Why?\n\nAssistant:"
+@pytest.mark.parametrize(
+    "opening",
+    ["\n\nHuman: Say {}.\n\nAssistant:", "### Question: Say {}.\n### Answer:", "Why {}?", "Say {}\n"],
+)
+def test_pairs_of_whole_texts_go_by_their_question_although_their_answers_begin_alike(bench, opening):
     pairs = [
-        {"chosen": f"{opening} It is so", "rejected": f"{opening} {other}"} for other in ("No", "It is not")
+        {"chosen": f"{opening.format(n)} It is so", "rejected": f"{opening.format(n)} {other}"}
+        for n in (1, 2)
+        for other in ("No", "It is not")
     ]
-    assert len(set(hashes(bench, pairs, task="dpo"))) == 1
+    a, b, c, d = hashes(bench, pairs, task="dpo")
+    assert a == b != c == d
+
+
+def test_a_prompt_counts_as_trained_with_or_without_the_words_around_its_columns(bench):
+    composed = {"path": bench.file("a.csv", "n,answer\n1,yes\n2,yes\n"), "prompt": "Q{n}?"}
+    written = bench.file("b.jsonl", qa([2, 3]))
+    for train, held_out in (composed, written), (written, composed):
+        assert bench.prepare(train=[train], eval=[held_out]).prepared.held_out.trained == 1
+
+
+def test_rows_that_were_trained_on_take_no_others_place_in_the_sample(bench):
+    held_out = bench.file("held.jsonl", qa(range(300)))
+    result = bench.prepare(qa(range(290)), eval=held_out, evaluation={"scores": "contains", "max_rows": 12})
+    assert Counter(each.trained for each in result.prepared.questions) == {False: 10, True: 2}
 
 
 def test_one_question_about_other_images_is_another_prompt(bench):

@@ -37,11 +37,12 @@ def test_rows_beyond_the_models_positions_are_refused_with_their_lines_and_the_f
 
 def test_every_max_length_is_judged_on_the_same_whole_rows(bench):
     rows = [{"question": f"Q{n}? " + "word " * 3 * n, "answer": "A " * n or "A"} for n in range(24)]
+    rows += [{"text": f"{n} {LONG}"} for n in range(4)]
     short, long = (
         bench.prepare(rows, eval_fraction=0.5, max_length=length, evaluation={"scores": "contains"}).prepared
         for length in (150, 4096)
     )
-    assert len(short.train) < len(long.train) and max(len(row["labels"]) for row in short.eval) > 150
+    assert short.counts.dropped and max(len(row["labels"]) for row in short.eval) > 150
     assert (list(short.eval), short.questions, short.held_out) == (
         list(long.eval),
         long.questions,
@@ -85,7 +86,7 @@ def test_a_document_is_held_out_before_it_is_split(bench):
         }
         for rows in (result.prepared.train, result.prepared.eval)
     )
-    assert sorted([*train, *held_out]) == list("abcdefgh") and len(result.prepared.eval) > len(held_out)
+    assert sorted([*train, *held_out]) == list("abcdefgh") and len(result.prepared.train) > len(train)
 
 
 def test_tools_that_no_template_would_show_are_refused(bench):

@@ -46,6 +46,13 @@ def test_a_length_that_the_memory_cannot_take_is_refused_with_one_that_it_can(wo
     assert "doesn't fit" in problem.message and "train.max_length: " in problem.message
 
 
+def test_a_held_out_row_must_fit_whole_whatever_max_length_is(workspace, forecast):
+    workspace.write("data/long.jsonl", json.dumps({"question": "a " * 100_000, "answer": "b"}))
+    found = forecast(data={"train": "data/rows.jsonl", "eval": "data/long.jsonl"}, train={"max_length": 512})
+    [problem] = refusals([found])
+    assert found.verdict == "fits" and "is answered whole" in problem.message
+
+
 def test_the_rows_that_max_length_cuts_are_counted_in_check_and_in_the_review(of):
     found = of([5] * 1400 + [500] * 100, train={"max_length": 256})
     [warning] = warnings(found.workload.target, [found])
