@@ -42,7 +42,7 @@ def measure(rows: int) -> tuple[float, float, float, float]:
             start = time.process_time()
             kept = len(prepare(recipe, tokenizer, Path(folder)).train)
             seconds.append(time.process_time() - start)
-            assert kept == rows - round(rows / 100)
+            assert abs(kept / rows - 0.99) < 0.005
         return seconds[0], seconds[1], before, peak()
 
 

@@ -221,7 +221,7 @@ def make_recipe(workspace: Folder, model: Path, method: str, faults_per_run: int
         "method": method,
         "data": {
             "train": training.write_rows(workspace.root / "data/rows.jsonl", training.chats(24)),
-            "eval_fraction": 0.05,
+            "eval_fraction": 0.2,
         },
         "train": train | {"max_steps": STEPS_PER_FAULT * (faults_per_run + 1)},
         "checkpoint": {"every_steps": EVERY_STEPS},

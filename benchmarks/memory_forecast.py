@@ -47,6 +47,9 @@ t.AutoTokenizer.from_pretrained("{SMOLLM}").save_pretrained(sys.argv[1])
 """
 
 
+STEPS = {"max_steps": 2, "shuffle": False, "precision": "fp32"}  # A text's first rows have the full length.
+
+
 def recipe_of(case, folder):
     """Two steps, so that the optimizer's state exists, of two micro-batches on each rank."""
     model, task, method, length, ranks, compute, train = CASES[case]
@@ -63,7 +66,7 @@ def recipe_of(case, folder):
         task=task,
         method=method,
         data={"train": str(data)},
-        train={"max_length": length, "global_batch_size": 2 * ranks, "precision": "fp32", **train},
+        train={"max_length": length, "global_batch_size": 2 * ranks, **STEPS, **train},
         compute={"micro_batch_size": 1, "sharding": "ddp", "gradient_checkpointing": False, **compute},
     )
 

@@ -56,8 +56,9 @@ def _count(side, config, rows, length, ranks, settings, folder):
     inputs.save_tokenizer(folder / "model")
     (folder / "model/config.json").write_text(json.dumps(config | {"bos_token_id": None, "eos_token_id": 1}))
     draw = random.Random(0)
-    texts = (
-        {"text": " ".join(draw.choices(inputs.WORDS, k=length))} for _ in range((STEPS + 1) * rows * ranks)
+    texts = (  # each with its end token
+        {"text": " ".join(draw.choices(inputs.WORDS, k=length - 1))}
+        for _ in range((STEPS + 1) * rows * ranks)
     )
     train = {
         "max_steps": STEPS + 1,

@@ -59,7 +59,7 @@ def recipe_of(model, kind, method, steps, data, folder):
     recipe = Recipe(model=model, method=method, data={"train": data or _random_chats(folder)}, train=train)
     if kind == "long":
         recipe = Recipe(model=model, method=method, data={"train": _long_rows(recipe, folder)}, train=train)
-    return recipe
+    return recipe.with_train({"learning_rate": recipe.learning_rate})  # so that both sides have the same
 
 
 def steps_of(recipe, folder):

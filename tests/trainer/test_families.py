@@ -71,10 +71,11 @@ def test_a_family_trains_resumes_and_merges(small_tokenizer, recipe, tmp_path, f
     base = save_family(tmp_path / "base", small_tokenizer, family)
     recipe = recipe | {"model": str(base), "method": method}
     run = start(tmp_path / "run", recipe).succeeded()
-    rows = prepare(Recipe.model_validate(recipe), AutoTokenizer.from_pretrained(base), tmp_path).eval
+    data = prepare(Recipe.model_validate(recipe), AutoTokenizer.from_pretrained(base), tmp_path)
+    rows = data.eval
     result, before = run.json("result.json"), load_file(base / "model.safetensors")
     assert loss_alone(plain(base), rows) == pytest.approx(result["eval_loss_before"], abs=1e-4)
-    assert run.column("loss")[0] == pytest.approx(result["eval_loss_before"], abs=1e-4)
+    assert run.column("loss")[0] == pytest.approx(loss_alone(plain(base), data.train), abs=1e-4)
     assert result["eval_loss_after"] < result["eval_loss_before"] - 0.1
     if method == "lora" or family == "gemma4":  # whose frozen tower is in no checkpoint
         torch.testing.assert_close(resumed(run, recipe).weights, run.weights, atol=1e-5, rtol=0)

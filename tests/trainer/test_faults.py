@@ -139,7 +139,7 @@ def test_ranks_that_wake_up_after_a_later_start_write_nothing(recipe, tmp_path):
     run = start(tmp_path / "run", recipe, 1, {variables.START: "1"}, fault=fault).wait()
     assert run.codes == [75], run.output
     assert "a later start has taken over" in run.output
-    assert {path.name for path in run.folder.iterdir()} == {"logs", "metrics.jsonl", "run.json"}
+    assert {path.name for path in run.folder.iterdir()} == {"logs", "metrics.jsonl", "rows", "run.json"}
     assert len(run.metrics) < 2
 
 
@@ -206,6 +206,10 @@ def test_a_run_on_nfs_is_finished_only_once_its_result_is_in_the_bucket(recipe, 
     assert "result.json" not in [*cloud.names("runs/x/1/"), *os.listdir(run.folder)]  # noqa: PTH208
     cloud.mend()
     start(run.folder, recipe, 1, environment).succeeded()
-    files = (path for path in run.folder.rglob("*") if path.is_file() and "checkpoints" not in path.parts)
+    files = (
+        path
+        for path in run.folder.rglob("*")
+        if path.is_file() and not {"checkpoints", "tokens"} & {*path.parts}
+    )
     expected = {path.relative_to(run.folder).as_posix(): path.read_bytes() for path in files}
     assert {name: cloud.read(f"runs/x/1/{name}") for name in cloud.names("runs/x/1/")} == expected

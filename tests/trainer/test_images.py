@@ -112,7 +112,8 @@ def test_the_result_keeps_the_processors_settings_and_chat_and_score_see_as_the_
     assert AutoProcessor.from_pretrained(run.folder / "model").image_processor.do_image_splitting is False
     expected = predictions(run)
     assert (
-        expected[0]["prompt"] == "<image>Describe thing." and len({row["after"] for row in expected[::2]}) > 1
+        expected[0]["prompt"] == "<image>Describe thing. So"
+        and len({row["after"] for row in expected[::2]}) > 1
     )
 
     conversation, said = chatting.begin(FinishedRun.at(run.folder), False, None, 4, 0), []

@@ -133,7 +133,10 @@ def test_one_output_for_a_sweep_takes_its_best_run(quick_model, tmp_path, capsys
     )
     shutil.copytree(tmp_path / "sweep/a", tmp_path / "sweep/c", ignore=shutil.ignore_patterns("result.json"))
     merge(str(tmp_path / "sweep"), tmp_path / "merged")
-    assert "Using x/b, the best of 2 by exact_match (1.0000); 1 more had no result" in capsys.readouterr().err
+    assert (
+        "Using x/b, the best of 2 by exact_match (1.0000, flattered); 1 more had no result"
+        in capsys.readouterr().err
+    )
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(TOKENS).logits, best(TOKENS).logits, atol=1e-3, rtol=0)
     for run in "ab":

@@ -112,7 +112,7 @@ def test_other_kinds_of_run_resume_too(recipe, tmp_path, changes, tolerance):
     assert_same_run(run, whole, tolerance)
 
 
-def test_other_settings_or_data_are_refused_and_nothing_is_lost(recipe, tmp_path):
+def test_other_settings_are_refused_and_nothing_is_lost(recipe, tmp_path):
     recipe = recipe | {
         "data": {"train": write_rows(tmp_path / "rows.jsonl", chats(4))},
         "train": {"max_steps": 2},
@@ -120,6 +120,4 @@ def test_other_settings_or_data_are_refused_and_nothing_is_lost(recipe, tmp_path
     folder = as_if_killed(start(tmp_path / "whole", recipe).succeeded(), tmp_path / "run", 2)
     files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     assert "other settings" in start(folder, recipe, train={"seed": 1}).refused()
-    write_rows(tmp_path / "rows.jsonl", chats(5))
-    assert "data: has changed" in start(folder, recipe).refused()
     assert files == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -103,10 +103,10 @@ def test_a_language_models_adapter_is_trained_further_and_the_result_merges(reci
     sft = start(
         tmp_path / "sft", recipe | {"task": "sft", "data": data, "trl": {}, "special_tokens": ["<x>"]}
     ).succeeded()
-    run = start(tmp_path / "run", recipe, model=str(sft.folder / "model"), train={"max_steps": 2}).succeeded()
+    run = start(tmp_path / "run", recipe, model=str(sft.folder / "model"), train={"max_steps": 1}).succeeded()
     shared = {key: weight for key, weight in sft.weights.items() if "lm_head" not in key}
     assert run.weights.keys() - sft.weights.keys() == {"base_model.model.score.weight"}
-    # In warm-up's first step the head stays at zero, so no gradient reaches the adapter in the second.
+    # The head begins at zero, so no gradient reaches the adapter in the first step.
     torch.testing.assert_close({key: run.weights[key] for key in shared}, shared)
     merge(run.folder / "model", Recipe(**recipe), "fp32", tmp_path / "merged")
     assert by_its_card(tmp_path / "merged") == pytest.approx(by_its_card(run.folder / "model"), abs=1e-6)

@@ -31,6 +31,7 @@ def recipe(quick_model, tmp_path_factory):
             "learning_rate": 1e-2,
             "precision": "fp32",
             "shuffle": False,
+            "warmup_ratio": 0,
         },
     }
 
@@ -67,7 +68,6 @@ def test_ten_steps_match_stock_trl(run, data, quick_model, tmp_path):
         train_sampling_strategy="sequential",
         learning_rate=1e-2,
         lr_scheduler_type="cosine",
-        warmup_steps=0.03,
         seed=0,
         logging_steps=1,
         save_strategy="no",

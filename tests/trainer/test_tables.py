@@ -34,6 +34,7 @@ def test_a_new_task_trains_with_one_file_and_one_row(tmp_path, monkeypatch):
     (tmp_path / "trainer/tasks/halved.py").write_text(TASK)
     recipe = {
         "task": "halved",
+        "method": "full",
         "model": str(ROOT / "tests/stored/format-1/model"),
         "data": {"train": str(ROOT / "data/tickets.jsonl")},
         "train": {"max_steps": 1, "global_batch_size": 2, "max_length": 512, "precision": "fp32"},
@@ -44,7 +45,7 @@ def test_a_new_task_trains_with_one_file_and_one_row(tmp_path, monkeypatch):
     run = subprocess.run([sys.executable, "-m", "trainer"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "halved the loss" in run.stdout
-    assert json.loads((tmp_path / "run/run.json").read_text())["recipe"]["train"]["learning_rate"] == 0.125
+    assert json.loads((tmp_path / "run/run.json").read_text())["recipe"]["train"]["learning_rate"] == 0.25
 
 
 @pytest.mark.parametrize(

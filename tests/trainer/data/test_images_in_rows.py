@@ -7,6 +7,7 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 
 from tests.fixtures.images import png, save_seeing
@@ -76,7 +77,7 @@ def test_a_row_is_cut_between_its_images_and_shown_in_short(prepare, bench):
     rows = [{"messages": first + second}]
     whole = prepare(rows)
     assert whole.trained == [["red<|im_end|>"] * 2]
-    shown = view(whole.prepared, whole.tokenizer, 1).plain
+    shown = view(whole.prepared, whole.tokenizer, 1, []).plain
     assert "tokens, 2 images" in shown and "<|image_pad|>(x9)" in shown
     (row,), (cut,) = (
         whole.prepared.train,
@@ -113,11 +114,12 @@ def test_images_for_a_model_or_a_task_without_eyes_are_named_with_their_row(prep
         prepare([ASKED | {"image": URL, "label": True}], task="kto")
 
 
-def test_an_edited_image_gives_other_rows_and_is_noticed_by_a_run_under_way(prepare, bench):
+def test_an_edited_image_gives_other_rows_but_not_to_a_run_under_way(prepare, bench):
     before = prepare([ASKED | {"image": "blue.png"}]).prepared
+    inputs = torch.tensor(before.train["input_ids"][:]), before.train[HASHES][:]
+    pixels = before.eyes.inputs(*inputs)["pixel_values"]
     bench.file("data/blue.png", png("navy", (50, 50)))
-    with pytest.raises(BadInput, match=r"blue.png: has changed since this run began"):
-        before.eyes.inputs(None, before.train[HASHES])
+    assert torch.equal(before.eyes.inputs(*inputs)["pixel_values"], pixels)
     assert bench.prepare(family="seeing", train="data/rows.jsonl").prepared.fingerprint != before.fingerprint
 
 

@@ -126,7 +126,7 @@ def test_text_to_train_on_is_no_note_beside_a_held_out_table(bench):
 def test_the_named_encoding_applies_unless_the_file_has_a_mark(bench, saved, named, text):
     name = bench.file("set/a.jsonl", f'{{"text": "{text}"}}\n\n'.encode(saved))
     assert read(name, encoding=named).rows == read("set", encoding=named).rows == [{"text": text}]
-    assert listing(name, "train", encoding=named).files[0].count(bool, False) == 1
+    assert len(list(listing(name, "train", encoding=named).files[0].sizes(bool, False))) == 1
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_only_small_files_are_fetched_and_a_refusal_is_the_reason(workspace):
         server.shutdown()
     assert "accept its terms" in runs["gated"]["no_forecast"]
     assert "check the spelling" in runs["missing"]["no_forecast"]
-    assert (runs["open"]["fit"], runs["open"]["steps"], runs["open"]["tokens"]) == ("fits", 1, None)
+    assert (runs["open"]["fit"], runs["open"]["steps"], runs["open"]["tokens"]) == ("fits", 20, None)
     files = {path.rpartition("/")[2] for path in server.asked if "/resolve/" in path}
     assert files == {"config.json", "tokenizer.json"}
 
