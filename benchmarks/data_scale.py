@@ -3,6 +3,7 @@
     python benchmarks/data_scale.py [ROWS ...]
 
 Each size is prepared in a process of its own, then opened again from the cache, as a node's other ranks do.
+Then it is stored in a run folder, and opened from there without the data, as by a restart.
 Fails unless the time per row stays within 25% and the peak memory grows by less than half.
 """
 
@@ -18,12 +19,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = (100_000, 1_000_000)
 
 
-def measure(rows: int) -> tuple[float, float, float, float]:
-    """CPU seconds to prepare and to open again; peak MiB before and after."""
+def measure(rows: int) -> tuple[float, ...]:
+    """CPU seconds to prepare, to open again and to restart; peak MiB before and after preparing."""
     from trainer.chat.tokenizer import load_tokenizer
-    from trainer.data import prepare
+    from trainer.data import Prepared, prepare
     from trainer.recipe import Recipe
+    from trainer.run_folder import RunFolder
     from trainer.sources.locations import resolve_model
+    from trainer.storage.disk import DiskStorage
 
     def peak() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
@@ -40,20 +43,35 @@ def measure(rows: int) -> tuple[float, float, float, float]:
         before, seconds = peak(), []
         for _ in range(2):
             start = time.process_time()
-            kept = len(prepare(recipe, tokenizer, Path(folder)).train)
+            data = prepare(recipe, tokenizer, Path(folder))
+            kept = len(data.train)
             seconds.append(time.process_time() - start)
             assert abs(kept / rows - 0.99) < 0.005
-        return seconds[0], seconds[1], before, peak()
+        after = peak()
+
+        from trainer.checkpoints.rows import RowStore  # which imports torch
+
+        store = RowStore(DiskStorage(RunFolder(Path(folder, "run"))), Path(folder, "cache"))
+        store.put(data.folder, {})
+        path.unlink()
+        start = time.process_time()
+        assert Prepared.open(store.fetch().folder, recipe, tokenizer, None).train[kept - 1]
+        return *seconds, time.process_time() - start, before, after
 
 
 def main() -> None:
     sizes = sorted(int(size) for size in sys.argv[1:]) or SIZES
-    print("| Rows | CPU seconds | From the cache | Peak MiB | Before reading |\n|---|---|---|---|---|")
+    print(
+        "| Rows | CPU seconds | From the cache | Restart | Peak MiB | Before reading |\n" + "|---" * 6 + "|"
+    )
     per_row, peaks = [], []
     for rows in sizes:
         with multiprocessing.get_context("spawn").Pool(1) as process:
-            seconds, again, before, peak = process.apply(measure, (rows,))
-        print(f"| {rows:,} | {seconds:.1f} | {again:.2f} | {peak:.0f} | {before:.0f} |", flush=True)
+            seconds, again, restart, before, peak = process.apply(measure, (rows,))
+        print(
+            f"| {rows:,} | {seconds:.1f} | {again:.2f} | {restart:.2f} | {peak:.0f} | {before:.0f} |",
+            flush=True,
+        )
         per_row.append(seconds / rows)
         peaks.append(peak)
     time_ratio, memory_ratio = per_row[-1] / per_row[0], peaks[-1] / peaks[0]

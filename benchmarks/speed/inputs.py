@@ -87,13 +87,17 @@ def _random_chats(folder):
 
 
 def _long_rows(recipe, folder):
-    """The answers, run together into texts that are cut at the greatest length."""
+    """The answers, run together into texts of the greatest length."""
     tokenizer, count = AutoTokenizer.from_pretrained(recipe.model), recipe.train.max_steps * BATCH["long"]
     answers = [label for row in _tokenized(recipe, folder) for label in row["labels"] if label != IGNORED]
-    texts = (
-        tokenizer.decode(answers[row * LONG :][: 2 * LONG], skip_special_tokens=True) for row in range(count)
-    )
-    return write(folder / "long.jsonl", ({"text": text} for text in texts))
+
+    def text(row):
+        written = tokenizer.decode(answers[row * LONG :][: 2 * LONG], skip_special_tokens=True)
+        while len(ids := tokenizer.encode(written)) >= LONG:  # or its end token would begin another row
+            written = tokenizer.decode(ids[: min(LONG, len(ids)) - 1], skip_special_tokens=True)
+        return written
+
+    return write(folder / "long.jsonl", ({"text": text(row)} for row in range(count)))
 
 
 def write(path, rows):

@@ -186,7 +186,7 @@ def test_every_point_lies_within_its_plot_and_higher_values_lie_higher():
 
 @pytest.mark.slow
 def test_a_real_run_is_read_as_the_trainer_writes_it(report, quick_model, tmp_path):
-    data = {"train": training.write_rows(tmp_path / "rows.jsonl", training.chats(8)), "eval_fraction": 0.5}
+    data = {"train": training.write_rows(tmp_path / "rows.jsonl", training.chats(10)), "eval_fraction": 0.25}
     recipe = {"model": str(quick_model), "data": data, "train": {"max_steps": 3, "global_batch_size": 2}}
     run = training.start(tmp_path / "run", recipe).succeeded()
     page, result = report("run"), run.json("result.json")
