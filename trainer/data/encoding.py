@@ -7,6 +7,7 @@ import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.chat import ChatTemplate, Refused, built_in, reasoning
@@ -124,7 +125,7 @@ class Encoder:
         if complete and ids and ids[-1] not in (self._stops if template else [self._eos_id]):
             ids, labels = [*ids, self._eos_id], [*labels, self._eos_id]
         ids, labels = bos + ids, ([IGNORED] * len(bos) if example.prompt else bos) + labels
-        if max(labels[1 : self._max_length], default=IGNORED) == IGNORED:
+        if (kept := labels[1 : self._max_length]).count(IGNORED) == len(kept):
             raise DroppedRow(PROMPT_TOO_LONG)
         end = min(len(ids), self._max_length)
         while example.images and labels[end - 1] == IGNORED:  # so that no image is cut through
@@ -271,10 +272,8 @@ class Encoder:
         offsets = encoding.offsets
 
         def between(start: int, end: int) -> slice:
-            first = bisect_right(offsets, start, key=lambda offset: offset[1]) if start else 0
-            last = (
-                bisect_left(offsets, end, key=lambda offset: offset[0]) if end < len(text) else len(offsets)
-            )
+            first = bisect_right(offsets, start, key=itemgetter(1)) if start else 0
+            last = bisect_left(offsets, end, key=itemgetter(0)) if end < len(text) else len(offsets)
             return slice(first, last)
 
         reach = offsets[self._max_length - 1][1] if len(offsets) > self._max_length else len(text)

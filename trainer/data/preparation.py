@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from filelock import FileLock
 
 from trainer.data import selection
@@ -167,6 +165,7 @@ def _write(
     np.savez(folder / INDICES, allow_pickle=False, **indices, **judging.pop("indices"))
     if eyes:
         eyes.pack(folder / TOKENS / IMAGES)
+    longest = max(*encoder.prompt_lengths, *(side.longest for side in sides.values()))
     unused_stand_in = "templated" not in encoder.forms and has_stand_in_template(tokenizer)
     return {
         "fingerprint": digest.hexdigest()[:16],
@@ -176,7 +175,8 @@ def _write(
         "columns": list(sides["train"].columns | sides["eval"].columns),
         "chat_template": None if unused_stand_in else tokenizer.chat_template,
         "images": bool(eyes),
-        **_lengths(recipe, folder, encoder),
+        "longest": min(longest, recipe.train.max_length or longest),
+        "mean": sides["train"].tokens / (sides["train"].rows or 1) or None,
         **judging,
     }
 
@@ -219,23 +219,4 @@ def _judge(
             "fingerprint": held_out.fingerprint(uses.choosing | uses.reporting),
         },
         "indices": {"choosing": np.flatnonzero(uses.choosing), "reporting": np.flatnonzero(uses.reporting)},
-    }
-
-
-def _lengths(recipe: Recipe, folder: Path, encoder: Encoder) -> dict[str, float | None]:
-    """Returns the tokens of the longest sequence that is trained, and the mean of a row's."""
-    longest, tokens, rows = max(encoder.prompt_lengths, default=0), 0, 0
-    for key in ("train", "eval") if not recipe.task_spec.samples else ():
-        with pa.OSFile(str(folder / arrow_file(key))) as file:
-            for batch in pa.ipc.open_stream(file):
-                columns = (name for name in batch.schema.names if name.endswith("_ids"))
-                sides = {name: pc.list_value_length(batch[name]).to_numpy() for name in columns}
-                prompts = sides.pop("prompt_ids", 0)
-                sequences = np.array([prompts + side for side in sides.values()])
-                longest = max(longest, int(sequences.max(initial=0)))
-                if key == "train":
-                    tokens, rows = tokens + int(sequences.sum()), rows + len(batch)
-    return {
-        "longest": min(longest, recipe.train.max_length or longest),
-        "mean": tokens / rows if rows else None,
     }

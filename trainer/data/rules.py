@@ -1,6 +1,7 @@
 """Decides which rows an example becomes, which side they are on, and what each held-out row is used for."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -47,6 +48,10 @@ class RowRules:
     def splits_by_hash(self) -> bool:
         return bool(self.recipe.data.eval_fraction)
 
+    @cached_property
+    def _limit(self) -> int:
+        return lengths.row_limit(self.recipe, self.positions)
+
     def is_held_out(self, prompt: int, position: int) -> bool:
         """`position` counts the rows read, from 1."""
         return split.is_held_out(prompt, self.recipe.data.eval_fraction or 0)
@@ -79,7 +84,7 @@ class RowRules:
         """Returns the encoder by which a held-out row is asked, whatever `train.max_length` is."""
         if split.is_plain_text(example):
             return encoder.up_to(lengths.text_row_tokens(None, self.positions))
-        return encoder.up_to(lengths.row_limit(self.recipe, self.positions))
+        return encoder.up_to(self._limit)
 
     def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> Uses:
         """Divides the held-out rows, by their prompts, their earlier uses, and which are asked."""
@@ -93,7 +98,7 @@ class RowRules:
 
     def _whole(self, encoder: Encoder, example: Example, record: Row) -> Row:
         try:
-            row, cut = encoder.up_to(lengths.row_limit(self.recipe, self.positions)).encode(example, record)
+            row, cut = encoder.up_to(self._limit).encode(example, record)
             if not cut:
                 return row
         except DroppedRow as reason:

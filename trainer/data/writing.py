@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import marshal
 import sys
 import time
 from array import array
@@ -28,7 +29,7 @@ _SCHEMAS = {
     "unpaired": pa.schema({"prompt_ids": IDS, "completion_ids": IDS, "label": pa.bool_()}),
     "prompt": pa.schema({"json": pa.string()}),
 }
-BATCH_BYTES = 2**21
+BATCH_BYTES = 2**18
 PROGRESS_SECONDS = 10
 
 
@@ -39,19 +40,26 @@ class RowFile:
         self._schema = _SCHEMAS[kind]
         if images:
             self._schema = self._schema.append(pa.field(HASHES, pa.list_(pa.string())))
+        self._sequences = [
+            name for name in self._schema.names if name.endswith("_ids") and name != "prompt_ids"
+        ]
         self._stream = pa.ipc.new_stream(str(path), self._schema)
         self._batch: list[Row] = []
         self._size = 0
-        self.rows = 0
+        self.rows = self.tokens = self.longest = 0
+        """`longest` is of one sequence. Rows that are stored as JSON have no tokens yet."""
         self.digest = hashlib.sha256()
         self.columns: dict[str, None] = {}
         """The names inside the rows that are stored as JSON."""
 
     def add(self, row: Row) -> None:
-        written = repr(row).encode()
+        written = marshal.dumps(row, 2)  # Later versions depend on which objects are shared.
         self.digest.update(written)
         if "json" in row:
             self.columns |= dict.fromkeys(json.loads(row["json"]))
+        for column in self._sequences:
+            length = len(row[column]) + len(row.get("prompt_ids", ()))
+            self.tokens, self.longest = self.tokens + length, max(self.longest, length)
         self._batch.append(row)
         self.rows += 1
         self._size += len(written)
