@@ -29,7 +29,8 @@ _SCHEMAS = {
     "unpaired": pa.schema({"prompt_ids": IDS, "completion_ids": IDS, "label": pa.bool_()}),
     "prompt": pa.schema({"json": pa.string()}),
 }
-BATCH_BYTES = 2**18
+BATCH_BYTES = 2**18  # of rows as Python lists, which take far more memory than in Arrow
+BATCHES_AT_ONCE = 16  # are written as one, since opening the file reads some of each
 PROGRESS_SECONDS = 10
 
 
@@ -45,6 +46,7 @@ class RowFile:
         ]
         self._stream = pa.ipc.new_stream(str(path), self._schema)
         self._batch: list[Row] = []
+        self._converted: list[pa.RecordBatch] = []
         self._size = 0
         self.rows = self.tokens = self.longest = 0
         """`longest` is of one sequence. Rows that are stored as JSON have no tokens yet."""
@@ -64,15 +66,22 @@ class RowFile:
         self.rows += 1
         self._size += len(written)
         if self._size > BATCH_BYTES:
-            self._flush()
+            self._convert()
+            if len(self._converted) == BATCHES_AT_ONCE:
+                self._flush()
 
     def close(self) -> None:
+        self._convert()
         self._flush()
         self._stream.close()
 
-    def _flush(self) -> None:
-        self._stream.write_batch(pa.RecordBatch.from_pylist(self._batch, self._schema))
+    def _convert(self) -> None:
+        self._converted.append(pa.RecordBatch.from_pylist(self._batch, self._schema))
         self._batch, self._size = [], 0
+
+    def _flush(self) -> None:
+        self._stream.write_batch(pa.concat_batches(self._converted))
+        self._converted = []
 
 
 class RowWriter:
