@@ -13,7 +13,7 @@ from stacks.workloads.manifests import revision
 from stacks.workspace import Workspace
 from tests.fixtures.cluster import LOOPBACK_ONLY
 from tests.fixtures.workspace import ROOT
-from tunestack.deploy.retraining import former_run
+from tunestack.watch.retraining import former_run
 
 STORED = {"84e6d50": ROOT / "tests/stored", "9696ac1": ROOT / "tests/stored/9696ac1"}
 

@@ -22,6 +22,7 @@ from trainer.data.rules import RowRules, Uses
 from trainer.data.selection import Hashes, Mask
 from trainer.errors import BadInput
 from trainer.recipe import Recipe
+from trainer.recipe.former_defaults import former_defaults
 from trainer.records.rows import Row, UnusedColumn
 from trainer.records.shapes import Example
 from trainer.records.split import hash_of, is_plain_text
@@ -35,13 +36,7 @@ def migrate(description: Mapping[str, Any]) -> dict[str, Any]:
     if description.get("format") != 1:
         return dict(description)
     recipe = Recipe.model_validate(description["recipe"])
-    adapter, full = _RATES[recipe.task]
-    defaults = {
-        "epochs": 1,
-        "global_batch_size": 16,
-        "max_length": 1024,
-        "learning_rate": full if recipe.method == "full" else adapter,
-    }
+    defaults = former_defaults(recipe)
     chosen = {key: value for key, value in defaults.items() if getattr(recipe.train, key) in (None, value)}
     return {
         **description,
@@ -56,15 +51,6 @@ def migrate(description: Mapping[str, Any]) -> dict[str, Any]:
             "copies_together": description.get("reading", 1) > 1,
         },
     }
-
-
-_RATES = {
-    "sft": (2e-4, 2e-5),
-    "dpo": (5e-6, 1e-6),
-    "kto": (5e-6, 1e-6),
-    "reward": (1e-4, 1e-5),
-    "grpo": (1e-5, 1e-6),
-}
 
 
 @dataclass(frozen=True)

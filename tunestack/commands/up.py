@@ -35,6 +35,7 @@ def up(
     from tunestack.deploy.up import is_up, up
     from tunestack.doctor.examine import preflight
     from tunestack.forecast.run import ceilings_in, forecasts_in
+    from tunestack.watch.retraining import refuse_retraining
 
     if if_up and not is_up(root, target):
         print(f"{env} is down, and stays down.")
@@ -42,6 +43,8 @@ def up(
     runs = workspace.runs(env)
     forecasts = ceilings_in(target, runs) if no_forecast else forecasts_in(target, runs)
     checks = tuple if no_doctor else partial(preflight, target, runs)
-    kept = () if retrain else runs
-    changed = up(root, target, forecasts, yes=yes, interrupt=interrupt, not_to_retrain=kept, preflight=checks)
+    guard = None if retrain else partial(refuse_retraining, target, runs)
+    changed = up(
+        root, target, forecasts, yes=yes, interrupt=interrupt, check_deployed=guard, preflight=checks
+    )
     print(f"{env} is up." if changed else f"{env} is up. No changes.")

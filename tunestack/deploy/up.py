@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from stacks import secrets
-from stacks.config.run import Run
 from stacks.config.target import IN_CLUSTER, Target
 from stacks.errors import CloudError
 from stacks.kubernetes_api import Cluster, connect
@@ -18,7 +17,6 @@ from tunestack.deploy import leftovers, runs, state
 from tunestack.deploy.expiry import expire_checkpoints
 from tunestack.deploy.planning import may_read_data, plan_all
 from tunestack.deploy.prompts import confirm
-from tunestack.deploy.retraining import refuse_retraining
 from tunestack.deploy.unreviewed import require_reviewed
 from tunestack.doctor.findings import Finding
 from tunestack.forecast.diagnosis import refusals
@@ -37,10 +35,13 @@ def up(
     *,
     yes: bool,
     interrupt: bool,
-    not_to_retrain: Sequence[Run] = (),
+    check_deployed: Callable[[set[str]], None] | None = None,
     preflight: Callable[[], Sequence[Finding]] = tuple,
 ) -> bool:
-    """Deploys, and returns whether there was anything to do. `preflight` raises to stop it."""
+    """Deploys, and returns whether there was anything to do.
+
+    `preflight` raises to stop it, and so does `check_deployed`, which gets the ids of the deployed runs.
+    """
     unanswered = any(finding.status == "unknown" for finding in preflight())
     if state.bucket_is_missing(target):
         confirm(f"Create the state bucket {target.environment.state_bucket}?", yes=yes)
@@ -51,7 +52,8 @@ def up(
         changed = any(plan.changes for plan in plans.values())
         if changed:
             deployed = runs.Deployed.among(change.before for change in plans["workloads"].resources)
-            refuse_retraining(target, not_to_retrain, {each.run for each in deployed})
+            if check_deployed:
+                check_deployed({each.run for each in deployed})
             review = Review(target, plans, interrupted, forecasts)
             print(review.markdown(folded=False), file=sys.stderr)
             if refused := refusals(review.starting):

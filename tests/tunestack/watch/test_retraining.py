@@ -7,8 +7,8 @@ import pytest
 from stacks.errors import CloudError
 from stacks.workspace import Workspace
 from trainer.errors import BadInput
-from tunestack.deploy import retraining
-from tunestack.deploy.retraining import former_run, refuse_retraining
+from tunestack.watch import retraining
+from tunestack.watch.retraining import former_run, refuse_retraining
 
 PLAIN, TWO_EPOCHS, CHILD = "x/afde9e05cb", "x/94f4bea425", "child/6a3f6ae2e4"
 SCRIPT = {"script": "program.py", "model": None, "data": None}

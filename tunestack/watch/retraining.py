@@ -1,6 +1,6 @@
 """Refuses a deploy that would train a run again, only because its experiment states a former default.
 
-Up to 9696ac1 these values were fixed defaults, and so no part of a run's id. Now an omitted one is chosen, so
+In format 1 these values were fixed defaults, and so no part of a run's id. Now an omitted one is chosen, so
 a stated one counts.
 """
 
@@ -14,6 +14,7 @@ from stacks.config.target import Target
 from stacks.errors import CloudError
 from stacks.kubernetes_api import connect
 from trainer.errors import BadInput
+from trainer.recipe.former_defaults import former_defaults
 from trainer.run_folder import run_path
 from tunestack.watch.bucket import RunsBucket
 from tunestack.watch.claim import ClaimFiles
@@ -21,16 +22,6 @@ from tunestack.watch.files import Files
 from tunestack.watch.record import Record, numbers
 
 Chosen = Mapping[str, float]
-
-FORMER_DEFAULTS = {"epochs": 1, "global_batch_size": 16, "max_length": 1024}
-# For an adapter, and for all weights.
-FORMER_RATES = {
-    "sft": (2e-4, 2e-5),
-    "dpo": (5e-6, 1e-6),
-    "kto": (5e-6, 1e-6),
-    "reward": (1e-4, 1e-5),
-    "grpo": (1e-5, 1e-6),
-}
 
 
 def refuse_retraining(target: Target, runs: Sequence[Run], deployed: Collection[str]) -> None:
@@ -74,12 +65,11 @@ def former_run(run: Run) -> Run:
 
 
 def _stated_defaults(run: Run) -> dict[str, float]:
-    experiment, former = run.experiment, dict[str, float](FORMER_DEFAULTS)
-    if run.recipe:  # Without a model and data, a script's learning rate always counted.
-        if rates := FORMER_RATES.get(experiment.task):
-            former["learning_rate"] = rates[experiment.method == "full"]
-        if experiment.train.max_steps:
-            del former["epochs"]  # They still don't count.
+    experiment, former = run.experiment, former_defaults(run.experiment)
+    if not run.recipe:  # Without a model and data, a script's learning rate always counted.
+        former.pop("learning_rate", None)
+    elif experiment.train.max_steps:
+        del former["epochs"]  # They still don't count.
     return {key: value for key, value in former.items() if getattr(experiment.train, key) == value}
 
 
