@@ -8,7 +8,6 @@ data:
 train:
   epochs: 3
   global_batch_size: 32
-  learning_rate: 2e-5
   optimizer: adamw-8bit
   precision: bf16
   seed: 42

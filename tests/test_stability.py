@@ -13,7 +13,6 @@ from stacks.workloads.manifests import revision
 from stacks.workspace import Workspace
 from tests.fixtures.cluster import LOOPBACK_ONLY
 from tests.fixtures.workspace import ROOT
-from tunestack.watch.retraining import former_run
 
 STORED = {"84e6d50": ROOT / "tests/stored", "9696ac1": ROOT / "tests/stored/9696ac1"}
 
@@ -24,9 +23,7 @@ def pinned(release, name):
 
 @pytest.mark.parametrize("release", STORED)
 def test_the_examples_keep_their_run_ids(release):
-    runs = Workspace(ROOT).runs()
-    ids = {former_run(run).id if run.name == "gemma-job" else run.id for run in runs}
-    assert pinned(release, "run-ids.txt") <= ids
+    assert pinned(release, "run-ids.txt") <= {run.id for run in Workspace(ROOT).runs()}
 
 
 def as_released(run, release):
@@ -34,7 +31,7 @@ def as_released(run, release):
     experiment = run.experiment
     if run.name == "gemma-job":  # It stated the default learning rate, which was no part of its id.
         released = replace(run, experiment=experiment.with_train({"learning_rate": 2e-5}))
-        vars(released)["hash"] = former_run(run).hash
+        vars(released)["hash"] = run.hash
         return released
     if release == "84e6d50":  # The demo had no scores.
         experiment = experiment.model_copy(update={"eval": experiment.eval.model_copy(update={"scores": ()})})
@@ -51,6 +48,12 @@ def test_the_examples_keep_their_revisions_so_that_an_upgrade_replaces_no_run(re
         if run.experiment.compute.pool in (None, *environment.pools)
     }
     assert pinned(release, "revisions.txt") <= found
+
+
+def test_one_epoch_beside_max_steps_keeps_the_revision_as_well_as_the_id(workspace):
+    workspace.experiment(train={"max_steps": 5}, compute={"pool": "l4"})
+    plain, stated = workspace.load(), workspace.load("train.epochs=1")
+    assert revision(workspace.target(), plain) == revision(workspace.target(), stated)
 
 
 def resource_addresses(folder):

@@ -94,6 +94,8 @@ class Workload:
         environment, pool = self.target.environment, self.target.environment.pools[self.pool]
         resolved = {"kind", "pool", "processes_per_node", "attempt"}
         left_out: dict[str, Any] = {"environments": True, "sweep": True, "compute": resolved}
+        if self.run.experiment.train.max_steps and self.run.experiment.train.epochs == 1:
+            left_out["train"] = {"epochs"}  # which counts in no id, and in no deployed revision
         keys = self.run.experiment.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
         cluster = environment.existing_cluster
         facts = {

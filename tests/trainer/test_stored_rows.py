@@ -145,7 +145,7 @@ def test_the_rows_that_choose_the_step_are_kept_from_the_figures(recipe, tmp_pat
         "eval": {"best": "loss", "every_steps": 2, "scores": [f"{tmp_path}/own.py:number"]},
         "checkpoint": {"every_steps": 2},
     }
-    run = start(tmp_path / "run", recipe, 2, **changes).succeeded()
+    run = start(tmp_path / "run", recipe, 2, compute={"sharding": "zero3"}, **changes).succeeded()
     result, predictions = run.json("result.json"), read_lines(run.folder / "predictions.jsonl")
     reported = [n for n, each in enumerate(predictions) if not each.get("chooses")]
     assert 20 <= len(reported) == result["scored_rows"] == 64 - result["held_out"]["choosing"] <= 44

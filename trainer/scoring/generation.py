@@ -1,6 +1,7 @@
 """Generates a model's greedy answers, in batches that are spread over the ranks."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from trainer.sizing.lengths import UNLIMITED, sampled_tokens
 
 FEWEST_NEW_TOKENS = 64
 MOST_ROWS = 32  # in a batch
+SHORT_PROMPT = 256  # tokens
 PROGRESS_SECONDS = 10
 
 
@@ -54,10 +56,16 @@ def generate_answers(
         pad_token_id=tokenizer.pad_token_id,
     )
 
+    lengths = sorted(map(len, prompts))
+
     def capacity(length: int) -> int:
         if length + new_tokens > positions:  # Its answer ends with the positions, and mustn't end others'.
             return 1
-        return out_of_memory.lowered(min(MOST_ROWS, batch_tokens // (length + new_tokens)))
+        rows = min(MOST_ROWS, batch_tokens // (length + new_tokens))
+        if length > SHORT_PROMPT:  # A long prompt would have many short ones padded to its length.
+            alike = bisect_right(lengths, length) - bisect_right(lengths, length // 2)
+            rows = min(rows, alike // ranks.world_size())
+        return out_of_memory.lowered(rows)
 
     model.eval()
     answers: dict[int, str] = {}
