@@ -35,3 +35,10 @@ def test_data_that_fills_no_step_is_refused(workspace, rows, overrides, fix):
 def test_omitted_keys_take_one_epoch_of_whole_rows(workspace):
     passed = {"epochs=1", "batch_size=1", "gradient_accumulation_steps=8", "tokenizer.max_seq_len=null"}
     assert passed <= set(torchtune.overrides(workload(workspace, 1)))
+
+
+def test_check_refuses_it(workspace, tunestack):
+    workspace.write("data/sums.csv", "instruction,output\n" + "Add,Two\n" * 10)
+    keys = {"model": "Qwen/Qwen2.5-1.5B-Instruct", "compute": {"runtime": "torchtune", "pool": "l4"}}
+    workspace.experiment(**keys, data={"train": "data/sums.csv"}, environments=["dev"])
+    assert "torchtune would take no step" in tunestack("check", "--offline", code=2).err

@@ -127,7 +127,9 @@ def test_a_new_environment_has_its_runs_their_ceiling_and_its_idle_cost(reviews)
     assert all(f"| New | `{run}` |" in found["Runs"] for run in ids.values())
     lead = r"The new .* expected to cost \*\*\$[\d.]+ to \$[\d.]+\*\*, and cost \*\*at most \$86.65\*\*"
     assert re.match(lead, new.markdown().splitlines()[2]) and found["Runs"].count("| fits: ") == 5
-    trains = "trains `model` (sft, lora) on `data/rows.jsonl`: 1 row, 20 steps, 20 epochs; chosen for the data"
+    trains = (
+        "trains `model` (sft, lora) on `data/rows.jsonl`: 1 row, 20 steps, 20 epochs; chosen for the data"
+    )
     assert all(f"- `{run}` {trains}" in found["Runs"] for run in ids.values())
     assert "$0.00 → **$131.58** a month" in found["Idle cost"]
     assert "create `google_container_cluster.gke_cluster`" in new.markdown().partition("<details>")[2]
