@@ -53,11 +53,12 @@ def _why_unranked(parent: Parent) -> str | None:
 def why_unlike(runs: Sequence[Run]) -> str | None:
     """Says so if the files of a sweep's runs show that they are judged on different rows."""
     each = [keys for run in runs if (keys := _held_out_keys(run.experiment))]
-    if differing := [key for key in each[0] if any(one[key] != each[0][key] for one in each)] if each else []:
-        return (
-            f"has runs whose held-out rows differ by {differing[0]}, so it can't be ranked; "
-            "give them one data.eval, with the same columns"
-        )
+    for key in each[0] if each else ():
+        if any(other[key] != each[0][key] for other in each):
+            return (
+                f"has runs whose held-out rows differ by {key}, so it can't be ranked; "
+                "give them one data.eval, with the same columns"
+            )
     return None
 
 

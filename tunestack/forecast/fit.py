@@ -101,11 +101,8 @@ class Fit:
 
     def answering(self, tokens: int) -> Use:
         """The device's memory while the model reads one row of so many tokens, without gradients."""
-        footprint, training = (
-            self.footprint,
-            self.need.parts.get("activations", 0) + self.need.parts.get("loss", 0),
-        )
-        row = SamplingSize(footprint.shape, footprint.width).need(1, tokens, own=False)
+        training = self.need.parts.get("activations", 0) + self.need.parts.get("loss", 0)
+        row = SamplingSize(self.footprint.shape, self.footprint.width).need(1, tokens, own=False)
         return replace(self.device, needed=self.need.device - training + row)
 
     @property

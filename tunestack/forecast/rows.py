@@ -111,7 +111,8 @@ class _Survey:
             before, room = self.reader.counts.read, self.reader.room(file)
             measured = max(SAMPLE_ROWS - len(image_tokens), FURTHER_ROWS)
             compared = COMPARED_ROWS - len(self._rows.prompts) if self._data.eval else 0
-            examples, rest = self._first(file, max(measured, compared))
+            wanted = max(measured, compared)
+            examples = self._first(file, wanted)
             if self.reader.problems:
                 continue
             prompts = [split.prompt_hash(example) for _, _, example in examples]
@@ -123,7 +124,7 @@ class _Survey:
             ]
             entry.sizes.update(sizes)
             image_tokens += [self._counter.of_images(example) for _, _, example in sample]
-            if rest or len(examples) > measured:
+            if len(examples) == wanted or len(examples) > measured:
                 further = self._further(file, sample, sizes, room)
                 entry.sizes += further
                 self.reader.count(
@@ -139,8 +140,8 @@ class _Survey:
         ]
         return self._rows
 
-    def _first(self, file: DataFile, wanted: int) -> tuple[list[tuple[int, Row, Example]], bool]:
-        """Also returns whether there may be more. From the first row with images on, every row is checked."""
+    def _first(self, file: DataFile, wanted: int) -> list[tuple[int, Row, Example]]:
+        """Reads so many rows. From the first row with images on, every row is checked."""
         rows, shapes = self.reader.examples(file), self.reader.shapes[file.entry]
         examples = list(islice(rows, wanted))
         for line, _, example in examples:
@@ -150,7 +151,7 @@ class _Survey:
             self._check_images(file, line, example)
         for _ in takewhile(lambda _: shapes.never_seen(), rows):  # in search of a column that few rows have
             pass
-        return examples, len(examples) == wanted
+        return examples
 
     def _check_images(self, file: DataFile, line: int, example: Example) -> None:
         if example.images and not self._rows.first_image:
