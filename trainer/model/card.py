@@ -1,6 +1,5 @@
 """Writes a model card: the held-out results, a snippet that runs the model, and its settings."""
 
-import re
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from pydantic import ValidationError
 
-from trainer.ranking import FLATTERED, LOSS, REWARD, caveats, is_flattered, value_of
+from trainer.model.card_results import results_section
 from trainer.recipe import Recipe, Settings
 from trainer.run_folder import MODEL, RESULT_JSON, RUN_JSON, TRAINED_BY_US, read_json
 
@@ -105,22 +104,13 @@ def model_card(
         f"---\n{data.to_yaml()}\n---",
         f"# A fine-tuned {'adapter' if adapter else 'model'}",
         f"{TRAINED_BY_US} for {steps} steps." if steps else f"{TRAINED_BY_US}.",
-        *_results(result or {}),
+        *results_section(result or {}),
         "## Use",
         snippet,
         "## Settings, apart from the defaults",
         textwrap.indent(settings, "    ", lambda _: True),
     ]
     return ModelCard("\n\n".join(parts) + "\n")
-
-
-def with_results(card: ModelCard, result: Mapping[str, Any]) -> ModelCard:
-    """Returns the card with these results in place of its own, and all else as it was."""
-    section = "\n\n".join(_results(result)) + "\n\n"
-    text, found = re.subn(
-        r"(?ms)^## Held-out results\n.*?(?=^## |\Z)", lambda _: section, card.content, count=1
-    )
-    return ModelCard(text if found else f"{text.rstrip()}\n\n{section}")
 
 
 def settings_of(description: Mapping[str, Any]) -> Settings:
@@ -154,20 +144,3 @@ def for_repository(card: ModelCard, repository: str, hub_id: str | None, elsewhe
     if hub_id or elsewhere:  # The hub refuses a card that names a path.
         pushed.data["base_model"] = hub_id
     return pushed
-
-
-def _results(result: Mapping[str, Any]) -> list[str]:
-    rows = []
-    for name in dict.fromkeys([*result.get("scores", ()), "accuracy", REWARD, LOSS]):
-        values = [
-            result.get(f"eval_{name}_{when}", value_of(result, name, when)) for when in ("before", "after")
-        ]
-        if values != [None, None]:
-            rows.append(f"| `{name}` | {' | '.join('-' if v is None else f'{v:.4f}' for v in values)} |")
-    table = "\n".join(["| | Before | After |", "|---|---|---|", *rows])
-    note = [f"The scores are means over {result['scored_rows']:,} rows."] if "scored_rows" in result else []
-    note += [f"**Flattered:** {FLATTERED}."] if is_flattered(result) else []
-    note += [f"{line[0].upper()}{line[1:]}." for line in caveats(result)]
-    if not (rows or "held_out" in result):
-        return []
-    return ["## Held-out results", *([table] if rows else []), *note]

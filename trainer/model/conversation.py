@@ -12,7 +12,7 @@ from trainer.chat.tokenizer import adds_bos
 from trainer.data.eyes import Eyes
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
-from trainer.model.loading import set_up_generation
+from trainer.model.stops import set_up_generation
 from trainer.records.images import Picture
 from trainer.records.messages import IMAGE
 from trainer.records.rows import BrokenRow

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from safetensors import SafetensorError
-from transformers import BitsAndBytesConfig, GenerationConfig
+from transformers import BitsAndBytesConfig
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from trainer.chat.tokenizer import stop_token_ids
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.internals.peft import expose_bias
@@ -185,20 +184,6 @@ def _frozen(model: Any, origin: Origin, recipe: Recipe) -> dict[str, torch.nn.Mo
     """Returns the parts that neither an adapter nor full training changes."""
     found = towers(model) if origin.loading > 1 else {}
     return {name: each for name, each in found.items() if "audio" in name or not recipe.images.train_tower}
-
-
-def set_up_generation(model: Any, tokenizer: Any) -> None:
-    """Makes generation stop where the trained answers do. A reward model learns where a row ends instead."""
-    if not model.can_generate():
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        return
-    own = model.generation_config.eos_token_id or []
-    stops = [*stop_token_ids(tokenizer), *([own] if isinstance(own, int) else own)]
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # such as a temperature without sampling: it loads, but would be refused when saved
-        model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
 
 
 def load_whole(recipe: Recipe, setup: Setup, origin: Origin) -> Any:

@@ -9,13 +9,13 @@ import torch
 
 from trainer.distributed import ranks
 from trainer.model.card import card_of_run
-from trainer.model.loading import set_up_generation
 from trainer.model.merge_streamed import StreamedMerge
 from trainer.model.merge_whole import WholeMerge
 from trainer.model.on_disk import CannotStream
 from trainer.model.origin import Origin, find_origin
 from trainer.model.processor import copy_processor
 from trainer.model.setup import DTYPES
+from trainer.model.stops import set_up_generation
 from trainer.model.trained import saved_tokenizer
 from trainer.recipe import Settings
 from trainer.run_folder import MODEL_CARD, PROMPTS

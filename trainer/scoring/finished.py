@@ -9,8 +9,8 @@ from trainer.chat.tokenizer import load_tokenizer
 from trainer.data import Prepared
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
-from trainer.model.loading import set_up_generation
 from trainer.model.origin import Origin, find_origin
+from trainer.model.stops import set_up_generation
 from trainer.model.trained import load_to_generate
 from trainer.recipe import Recipe
 from trainer.run_folder import MARKER, ROWS, RunFolder

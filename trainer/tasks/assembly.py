@@ -7,9 +7,10 @@ from trainer.data import Prepared
 from trainer.distributed.batches import RowOrder
 from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
-from trainer.model.loading import load_for_training, set_up_generation
+from trainer.model.loading import load_for_training
 from trainer.model.origin import Origin
 from trainer.model.setup import Setup
+from trainer.model.stops import set_up_generation
 from trainer.recipe import Recipe
 from trainer.recipe.tasks import TRACKING
 from trainer.tasks.base import Task

@@ -38,7 +38,7 @@ class Scoring:
 
         from huggingface_hub import ModelCard
 
-        from trainer.model.card import with_results
+        from trainer.model.card_results import with_results
         from trainer.reporting.result import summary_lines, with_scores
         from trainer.scoring.finished import score_finished
 

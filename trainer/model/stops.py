@@ -1,0 +1,21 @@
+"""Gives a model the tokens at which its generation stops."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+from trainer.chat.tokenizer import stop_token_ids
+
+
+def set_up_generation(model: Any, tokenizer: Any) -> None:
+    """Makes generation stop where the trained answers do. A reward model learns where a row ends instead."""
+    if not model.can_generate():
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        return
+    own = model.generation_config.eos_token_id or []
+    stops = [*stop_token_ids(tokenizer), *([own] if isinstance(own, int) else own)]
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:  # such as a temperature without sampling: it loads, but would be refused when saved
+        model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
