@@ -25,6 +25,7 @@ from trainer.model.setup import Setup
 from trainer.recipe import Recipe
 from trainer.sizing.fast_path import suits_own_head
 from trainer.sizing.speed import forward_flops, passes
+from trainer.tasks.tally import Part, Tally
 
 Row = dict[str, Any]
 
@@ -35,6 +36,7 @@ class MicroBatch:
     rows: int
     units: int  # what TRL's loss is a mean over here: labelled tokens, or rows. 0 in filler.
     tokens: int
+    first_row: Row | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     control: TrainerControl
     gathers_rows = True
     """Whether TRL gathers a figure for each row from all ranks, which must then hold equally many."""
+    judged_by = "loss"
+    """The held-out measure that is tallied by row, and gives the verdict of a run without scores."""
 
     def __init__(self, recipe: Recipe, setup: Setup, order: RowOrder, steps_done: int, **trl: Any) -> None:
         super().__init__(**trl)
@@ -69,6 +73,12 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         self.step_tokens, self.step_flops, self.stopped_early = 0, 0.0, False
         self.further_metrics: Callable[[], dict[str, float]] = dict
         """Measures what an evaluation reports beside the loss."""
+        self.tallied_steps: tuple[int, ...] = ()
+        """Those after which an evaluation also tallies its rows."""
+        self.tally: Tally | None = None
+        """Set during such an evaluation."""
+        self.parts: list[Part] = []
+        """What the latest one tallied."""
         if recipe.train.optimizer == "adamw-8bit":
             from bitsandbytes.optim import AdamW8bit
 
@@ -127,7 +137,9 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
         """Returns this rank's part of the rows. Every rank gets equally many micro-batches."""
         rank, world_size = ranks.rank(), ranks.world_size()
-        if self.setup.packed_attention and (tokens := self.setup.micro_batch_tokens):
+        if self.tally and self.tally.one_by_one:
+            split = split_padded(rows, self.length, lambda _: 1, rank, world_size)
+        elif self.setup.packed_attention and (tokens := self.setup.micro_batch_tokens):
             tokens, most = out_of_memory.lowered(tokens), out_of_memory.lowered(self.rows_per_rank)
             split = split_packed(rows, self.length, tokens, most, rank, world_size, even=self.gathers_rows)
         else:
@@ -137,7 +149,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     def _collate(self, own: MicroBatchRows[Row]) -> MicroBatch:
         counted = [] if own.filler else own.rows
         units, tokens = sum(map(self.units, counted)), sum(map(self.length, counted))
-        return MicroBatch(self.data_collator(own.rows), len(own.rows), units, tokens)
+        return MicroBatch(self.data_collator(own.rows), len(own.rows), units, tokens, own.rows[0])
 
     def capacity(self, length: int) -> int:
         """Returns how many rows of this length a device takes at a time."""
@@ -201,36 +213,49 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         return super().compute_loss(model, inputs) * weight
 
     def evaluate(self, ignore_keys: object = None) -> dict[str, float]:
-        metrics = {"eval_loss": self._mean_loss(self.eval_dataset), **self.further_metrics()}
+        loss = self._mean_loss(self.eval_dataset, self.state.global_step in self.tallied_steps)
+        metrics = {"eval_loss": loss, **self.further_metrics()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def measure(self, rows: Any) -> dict[str, float]:
-        """Returns the held-out metrics of other rows. No callback hears of them, so they choose nothing."""
+        """Returns these rows' metrics, and tallies them. No callback hears, so they choose nothing."""
         callbacks, self.callback_handler.callbacks = self.callback_handler.callbacks, []
         try:
-            self.log({"eval_loss": self._mean_loss(rows)})
+            self.log({"eval_loss": self._mean_loss(rows, tallied=True)})
         finally:
             self.callback_handler.callbacks = callbacks
         return dict(self.state.log_history.pop())
 
-    def _mean_loss(self, held_out: Any) -> float:
+    def _mean_loss(self, held_out: Any, tallied: bool) -> float:
         """Computes the mean over all the rows' units, however they are divided among the ranks."""
         self.model_wrapped.eval()
         self._reseed()
         loss, units, size = 0.0, 0, self.recipe.train.batch_size
+        self.tally = Tally() if tallied else None
         for start in range(0, len(held_out), size):
             rows = [held_out[row] for row in range(start, min(start + size, len(held_out)))]
+            if self.tally:
+                self.tally.begin_batch(start, rows)
             with torch.no_grad(), self.compute_loss_context_manager():
                 for batch in self.micro_batches(rows):
                     self.stop_if_asked()
                     inputs = to_device(self, {**batch.inputs, "weight": batch.units})
                     with out_of_memory.holding(batch.rows):
-                        loss += self.compute_loss(self.model_wrapped, inputs).item()
+                        own = self.compute_loss(self.model_wrapped, inputs).item()
+                    loss += own
                     units += batch.units
+                    if self.tally and batch.first_row:
+                        self.tally.add(batch.first_row, self.judged_sum(own), batch.units)
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        if self.tally:
+            self.parts, self.tally = self.tally.gathered(), None
         return ranks.total(loss) / max(1, ranks.total(units))
+
+    def judged_sum(self, loss: float) -> float:
+        """Returns the latest micro-batch's sum of `judged_by`, given that of its loss."""
+        return loss
 
     @contextmanager
     def generating(self) -> Iterator[Any]:

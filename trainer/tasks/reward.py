@@ -16,13 +16,15 @@ SIDES = "chosen_ids", "rejected_ids"
 
 
 class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[misc]
+    judged_by = "accuracy"
+
     def __init__(self, recipe: Recipe, setup: Setup, *arguments: Any, **trl: Any) -> None:
         super().__init__(recipe, setup, *arguments, **trl)
         collate = self.data_collator  # type: ignore[has-type]
         self.data_collator = lambda rows: collate(
             [{side: row["prompt_ids"] + row[side] for side in SIDES} for row in rows]
         )
-        self.won = self.weighed = 0.0
+        self.won = self.weighed = self.won_latest = 0.0
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
@@ -41,11 +43,15 @@ class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[mis
 
         def count(_module: object, _inputs: object, output: Any) -> None:
             chosen, rejected = output.logits.detach().float().chunk(2)
-            self.won += weight * ((chosen - rejected).sign().mean().item() + 1) / 2
+            self.won_latest = weight * ((chosen - rejected).sign().mean().item() + 1) / 2
+            self.won += self.won_latest
             self.weighed += weight
 
         with self.model.register_forward_hook(count):
             return super().compute_loss(model, inputs)
+
+    def judged_sum(self, loss: float) -> float:
+        return self.won_latest
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Replaces TRL's accuracy, which is an unweighted mean over micro-batches."""
