@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trainer.noise import Difference, difference
 from trainer.ranking import LOSS, REWARD
-from tunestack.watch.noise import Difference, difference
 from tunestack.watch.predictions import Prediction
 from tunestack.watch.status import Status
 

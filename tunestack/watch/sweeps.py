@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trainer.noise import Difference, difference
 from trainer.ranking import LOSS, REWARD, block, has_choosing_rows, ranked
 from trainer.recipe import Recipe
 from trainer.records.rows import counted
 from tunestack.watch.find import Found
-from tunestack.watch.noise import Difference, difference
 from tunestack.watch.predictions import predictions
 from tunestack.watch.status import Status
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tunestack.watch.noise import difference, sign_flip_p_value
+from trainer.noise import difference, sign_flip_p_value
 
 
 @pytest.mark.parametrize(
