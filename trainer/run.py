@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from trainer import activity, format_1
+from trainer import activity, fingerprints, format_1, integrity
 from trainer.chat.default_system import with_default_system
 from trainer.checkpoints.rows import RowStore
-from trainer.checkpoints.saver import Saver, saved_history
+from trainer.checkpoints.saver import BestStepLost, Saver, saved_history
 from trainer.checkpoints.store import Checkpoint, Store
 from trainer.data import account
 from trainer.data.questions import SAMPLES
@@ -16,6 +16,7 @@ from trainer.errors import BadInput
 from trainer.model.card import model_card
 from trainer.model.export import export
 from trainer.model.setup import choose_setup
+from trainer.model.weights import record_of
 from trainer.recipe import Recipe
 from trainer.recipe.training import chosen_in_words
 from trainer.reporting import tracking
@@ -85,7 +86,10 @@ def _train(
     task = make_task(
         recipe, setup, origin, tokenizer, data, arguments, order, checkpoint.step if checkpoint else 0
     )
-    description = description_of(task, start.choices, wandb_id)
+    weights = start.choices.get(fingerprints.WEIGHTS, {})
+    if unrecorded := {role: source for role, source in origin.sources.items() if role not in weights}:
+        weights = weights | ranks.on_first(lambda: record_of(unrecorded))  # The hub's are here only now.
+    description = description_of(task, start.choices | {fingerprints.WEIGHTS: weights}, wandb_id)
     progress = Progress(task, folder, history)
     saver = Saver(task, store, checkpoint, description, history, scratch)
     events = tracking.EventCopier(folder, scratch)
@@ -97,17 +101,37 @@ def _train(
     card = partial(
         model_card, recipe, origin.hub_id, chat=bool(tokenizer.chat_template), vision=origin.vision
     )
+
+    def save_model(step: int) -> None:
+        prompts = data.folder / PROMPTS
+        files = export(
+            task.model,
+            saved_tokenizer,
+            card(step),
+            setup.dtype,
+            store.place,
+            scratch,
+            origin,
+            data.eyes,
+            prompts,
+        )
+        ranks.on_first(lambda: folder.add_to_description({integrity.MODEL_FILES: files}))
+
     try:
         with task.model.get_input_embeddings().register_forward_pre_hook(activity.pulse):
             task.train()
             task.stop_if_asked()
             saver.wait()
             watchdog.training.clear()
-            kept = saver.restore_best()
-            # The model is saved first, so that nothing that goes wrong in scoring can lose it.
-            export(
-                task.model, saved_tokenizer, card(kept), setup.dtype, store.place, scratch, origin, data.eyes
-            )
+            # The model and the last step are saved first, so that nothing that fails later can lose either.
+            try:
+                kept = saver.restore_best()
+                save_model(kept)
+            except BestStepLost:
+                save_model(task.state.global_step)
+                raise
+            finally:
+                saver.save_last()
             reported, comparison = evaluation.measure_reported(), evaluation.compare()
     except interruption.Interrupted:
         saver.save_before_stopping()
@@ -128,8 +152,8 @@ def _train(
             folder.write_lines(PREDICTIONS_JSONL, comparison.predictions())
         card(kept, result).save(scratch / MODEL_CARD)
         store.place.put(f"{MODEL}/{MODEL_CARD}", scratch / MODEL_CARD)
-        store.place.put(f"{MODEL}/{PROMPTS}", data.folder / PROMPTS)
         report_result(folder, result, comparison.texts()[:SAMPLES], scratch)
+        saver.remove_temporary()
 
     ranks.on_first(finish)
     watchdog.retire()

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainer.errors import BadInput
+from trainer import run_schema
+from trainer.errors import BadInput, Problem
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ TRAINED_BY_US = "Trained with tunestack"  # as that card says
 PROMPTS = "prompts.npz"  # in ROWS and in the model's folder: the hashes of the prompts that shaped the model
 MERGED, EXPORT = "merged", "export"  # what `tunestack merge` and `tunestack export` write
 PREDICTIONS_JSONL = "predictions.jsonl"
+WORKING = "working"  # what the run's programs wrote to their working directory
 TORCHTUNE = "torchtune"  # holds what that runtime writes
 MARKER = "complete.json"  # of a checkpoint or the rows, written after their other files
 START_PREFIX = f"{LOGS}/start-"
@@ -40,9 +42,11 @@ ANY_RUN = f"{RUNS}/*/*"
 OUTCOMES_GLOB = f"{ANY_RUN}/{{result,ended}}.json"  # in Cloud Storage's syntax
 STEP_FILE = re.compile(r"step-([1-9][0-9]*)/(.+)")  # under checkpoints/: the step, and the file's name
 
+RESTORE = "restore it from a copy, as `tunestack fetch` does"  # the fix for a damaged file
+
 STALE_PAUSES_SECONDS = (0.05, 0.2, 1)
 _LOG_NAME = re.compile(rf"{LOGS}/attempt-\d+-(?P<began>\d{{8}}T\d{{6}}Z)-node-(?P<node>\d+)-")
-_WRITTEN_BEFORE_RUN_JSON = {LOGS, ENDED_JSON, ROWS, TORCHTUNE}
+_WRITTEN_BEFORE_RUN_JSON = {LOGS, ENDED_JSON, ROWS, TORCHTUNE, WORKING}
 _STORAGE_FAULTS = {
     *(errno.EDQUOT, errno.ENOSPC),  # a full disk
     *(errno.ECONNABORTED, errno.EIO, errno.ENOTCONN, errno.EROFS, errno.ESTALE, errno.ETIMEDOUT),
@@ -147,7 +151,7 @@ def parse_json(text: bytes) -> dict[str, Any] | None:
     """Returns the JSON object, or None if the text is no object or was cut off while it was written."""
     try:
         content = json.loads(text)
-    except ValueError:
+    except (RecursionError, ValueError):
         return None
     return content if isinstance(content, dict) else None
 
@@ -158,12 +162,30 @@ def read_json(path: Path) -> dict[str, Any] | None:
         return parse_json(_reopening(path.read_bytes))
     except FileNotFoundError:
         return None
+    except (IsADirectoryError, PermissionError) as error:
+        raise BadInput(Problem(f"can't be read ({error.strerror}); {RESTORE}", file=str(path))) from None
+
+
+def read_checked(path: Path, schema: Any) -> dict[str, Any]:
+    """Returns the file's JSON object, or {} if there is no file. Refuses one that is damaged."""
+    content = read_json(path)
+    if content is None and path.exists():
+        raise BadInput(Problem(f"is cut off, or holds no JSON object; {RESTORE}", file=str(path)))
+    require_types(content or {}, schema, str(path))
+    return content or {}
+
+
+def require_types(content: Mapping[str, Any], schema: Any, file: str) -> None:
+    """Refuses a file's content that doesn't fit one of the schemas in `run_schema`."""
+    if wrong := run_schema.misfit(content, schema):
+        raise BadInput(Problem(f"{wrong}; correct it, or {RESTORE}", file=file))
 
 
 def require_known_format(description: Mapping[str, Any], folder: str) -> None:
     """Refuses a folder whose run.json, `description`, isn't a run's or has a newer format."""
     if not isinstance(description.get("format"), int):
-        raise BadInput(f"{folder} holds something other than a run; choose another folder")
+        fix = "choose another folder, or restore that file"
+        raise BadInput(f"{folder} holds something other than a run, as its {RUN_JSON} has no format; {fix}")
     if description["format"] > FORMAT:
         raise BadInput(f"{folder} was written by a newer tunestack; upgrade to open it")
 
@@ -225,6 +247,7 @@ class RunFolder:
                 raise BadInput(f"{self.path} holds something other than a run; choose an empty folder")
             return {}
         require_known_format(record, str(self.path))
+        require_types(record, run_schema.DESCRIPTION, str(self.path / RUN_JSON))
         if self.run and record.get("run") not in (None, self.run):
             raise BadInput(
                 f"{self.path} holds the run {record['run']}, not {self.run}; choose another folder"
@@ -242,6 +265,9 @@ class RunFolder:
 
     def describe(self, description: Mapping[str, Any]) -> None:
         self.write(RUN_JSON, {"format": FORMAT, **description})
+
+    def add_to_description(self, keys: Mapping[str, Any]) -> None:
+        self.describe({**self.description(), **keys})
 
     def write_metrics(self, lines: Iterable[Mapping[str, float]]) -> None:
         self.write_lines(METRICS_JSONL, lines)

@@ -5,7 +5,17 @@ from stacks.workloads.workload import Manifest, Workload
 
 MOUNT = "/etc/tunestack/launcher"
 COMMAND = ["python3", MOUNT]  # Python runs a folder's __main__.py, with the folder on its path.
-_BESIDE_THE_LAUNCHER = "errors.py", "ranking.py", "run_folder.py", "variables.py", "launch/sshd_config"
+_BESIDE_THE_LAUNCHER = (
+    "activity.py",
+    "errors.py",
+    "fingerprints.py",
+    "integrity.py",
+    "run_schema.py",
+    "ranking.py",
+    "run_folder.py",
+    "variables.py",
+    "launch/sshd_config",
+)
 
 
 def needed(workload: Workload) -> bool:

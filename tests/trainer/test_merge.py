@@ -77,7 +77,7 @@ def test_a_merge_that_loses_the_adapter_writes_nothing(run, tmp_path, monkeypatc
     [
         ("run.json", "there is no run"),
         ("result.json", "no finished"),
-        ("model/adapter_config.json", "no adapter"),
+        ("model/adapter_config.json", "adapter_config.json: is missing"),
     ],
 )
 def test_what_is_no_finished_adapter_is_refused(run, tmp_path, removed, message):

@@ -46,7 +46,7 @@ class MarkedFolder:
         marker = ranks.on_first(lambda: read_json(self._fetch(MARKER)) or {})
         files = marker.get("files")
         if not (files and isinstance(files, dict)):
-            raise Damaged("it was not written to its end")
+            raise Damaged(f"it was not written to its end, or has lost its {MARKER}")
         readers = ranks.on_this_node() if self.place.downloads else ranks.world_size()
         own = sorted(files)[ranks.rank() % readers :: readers]
         found = ranks.on_each(lambda: in_parallel(lambda name: _entry(self._fetch(name)), own))

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer import run_schema
 from trainer.checkpoints.marked import Damaged, MarkedFolder
 from trainer.distributed import ranks
-from trainer.run_folder import MARKER, ROWS
+from trainer.run_folder import MARKER, ROWS, require_types
 from trainer.storage.base import RunStorage
 
 
@@ -32,6 +33,8 @@ class RowStore:
         except Damaged as damage:
             ranks.say(f"passing over the stored rows, and reading the data again: {damage}")
             return None
+        file = str(self._folder.place.folder.path / ROWS / MARKER)
+        require_types({"choices": marker.get("choices")}, {"choices": run_schema.DESCRIPTION}, file)
         return StoredRows(folder, marker["choices"])
 
     def put(self, source: Path, choices: dict[str, Any]) -> None:

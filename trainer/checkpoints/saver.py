@@ -3,22 +3,29 @@
 import json
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
+from trainer.checkpoints.marked import Damaged
 from trainer.checkpoints.store import Checkpoint, Store
 from trainer.checkpoints.tensors import TrainedTensors
 from trainer.checkpoints.upload import Upload
 from trainer.distributed import interruption, ranks
+from trainer.errors import BadInput, Problem
 from trainer.reporting.best import best_step
 from trainer.reporting.progress import History
-from trainer.run_folder import RunFolder
+from trainer.run_folder import RunFolder, checkpoint_name
 from trainer.tasks.base import Task
 
 DEFAULT_MINUTES = 10
 STATE = "state.json"
+
+
+class BestStepLost(BadInput):
+    """Says that the checkpoint of the step that `eval.best` chose is missing or damaged."""
 
 
 def saved_history(checkpoint: Checkpoint | None) -> History:
@@ -46,6 +53,7 @@ class Saver(TrainerCallback):
         self.saved_step, self.saved_at = task.steps_done, time.monotonic()
         self.upload: Upload | None = None
         self.writing_seconds = 0.0
+        self.temporary: int | None = None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         task = self.task
@@ -87,20 +95,43 @@ class Saver(TrainerCallback):
             ranks.say(f"not saving again: that takes {needed:.0f} s, and {max(0, left):.0f} s are left")
 
     def restore_best(self) -> int:
-        """Gives the model the weights of the best step, and returns its number. Every rank must call this."""
+        """Gives the model the weights of the best step, and returns its number. Every rank must call this.
+
+        Raises BestStepLost, and leaves the last step's weights, if that checkpoint is damaged.
+        """
         last: int = self.task.state.global_step
         best = self._best_until(last) or last
         if best == last:
             return last
         self._save()  # now, so that an interruption can't save the best step's weights as the last's
         self.wait()
-        if not (checkpoint := self.store.checked(best)):
-            ranks.say(f"warning: the best step, {best}, can't be restored, so the result is the last step")
-            return last
+        try:
+            checkpoint = self.store.intact(best)
+        except Damaged as damage:
+            message = (
+                f"the best step, {best}, can't be restored: {damage}. The run isn't finished, and its model/ "
+                f"holds the last step, {last}. Restore this checkpoint, or remove it and the later ones to "
+                "train those steps again; then start the run again"
+            )
+            path = self.store.place.folder.path / checkpoint_name(best)
+            raise BestStepLost(Problem(message, "eval.best", str(path))) from None
         self.tensors.load_weights([checkpoint.folder / name for name in checkpoint.names])
         ranks.total(0)
         shutil.rmtree(self.store.cache, ignore_errors=True)
         return best
+
+    def save_last(self) -> None:
+        """Saves the last step, so that no later failure has it trained again. Every rank must call this."""
+        if self.task.state.global_step > self.saved_step:
+            self.temporary = self.task.state.global_step
+            self._save(extra=1)
+        self.wait()
+
+    def remove_temporary(self) -> None:
+        """Removes the checkpoint that `save_last` added. Call it on one rank, once the run is finished."""
+        if self.temporary:
+            with suppress(OSError):
+                self.store.remove(self.temporary)
 
     def _save_if_due(self) -> None:
         if self.upload:
@@ -119,7 +150,8 @@ class Saver(TrainerCallback):
         recipe = self.task.recipe
         return best_step(self.history.steps, recipe.stopping_criterion, step) if recipe.eval.best else None
 
-    def _save(self) -> None:
+    def _save(self, extra: int = 0) -> None:
+        """Keeps `extra` more checkpoints than the recipe asks for."""
         step, began = self.task.state.global_step, time.monotonic()
         if step <= self.saved_step:
             return
@@ -128,7 +160,7 @@ class Saver(TrainerCallback):
         self._write_files()
         now = time.monotonic()
         self.writing_seconds = now - self.saved_at
-        keep = self.task.recipe.checkpoint.keep
+        keep = self.task.recipe.checkpoint.keep + extra
         self.upload = Upload(self.store, step, self.staging, keep, now - began, self._best_until)
         self.upload.start()
 

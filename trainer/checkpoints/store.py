@@ -89,10 +89,17 @@ class Store:
     def _folder(self, step: int) -> MarkedFolder:
         return MarkedFolder(self.place, checkpoint_name(step), self.cache)
 
+    def remove(self, step: int) -> None:
+        self._folder(step).remove()
+
+    def intact(self, step: int) -> Checkpoint:
+        """Raises Damaged if it isn't. Every rank must call this."""
+        folder, marker = self._folder(step).checked()
+        return Checkpoint(step, folder, list(marker["files"]))
+
     def checked(self, step: int) -> Checkpoint | None:
         try:
-            folder, marker = self._folder(step).checked()
+            return self.intact(step)
         except Damaged as damage:
             ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
             return None
-        return Checkpoint(step, folder, list(marker["files"]))

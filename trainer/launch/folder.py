@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import run_folder, variables
+from trainer import fingerprints, integrity, run_folder, variables
+from trainer.launch.finished import script_inputs
 from trainer.run_folder import RunFolder, read_json
 
 
@@ -38,7 +39,9 @@ class AttemptFolder(RunFolder):
 
     def start_script(self, script: str, args: tuple[str, ...]) -> None:
         recipe = json.loads(os.environ.get(variables.RECIPE, "{}"))
-        self.describe({"run": self.run, "script": script, "args": args, "recipe": recipe})
+        described = {"run": self.run, "script": script, "args": args, "recipe": recipe}
+        inputs = script_inputs(recipe)
+        self.describe(described | ({fingerprints.INPUTS: inputs} if inputs else {}))
 
     def script_node(self, node: int) -> str:
         """Returns the name of the file that says that the script has succeeded on one node."""
@@ -48,5 +51,7 @@ class AttemptFolder(RunFolder):
         """Records this node's success. The last node to succeed writes the result."""
         self.write(self.script_node(node), {})
         done = all((self.path / self.script_node(other)).exists() for other in range(nodes))
+        if done and (files := integrity.checksums(self.model)):
+            self.add_to_description({integrity.MODEL_FILES: files})
         if done and not self.finished:
             self.write(run_folder.RESULT_JSON, {"run": self.run})

@@ -12,6 +12,7 @@ from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
 from trainer import variables
+from trainer.launch import working
 from trainer.launch.options import Options
 
 OPTIONS = "TUNESTACK_LAUNCH"
@@ -46,6 +47,7 @@ def prepare(options: Options) -> None:
     """Sets the variables that the ranks inherit, and empties the node's folder."""
     shutil.rmtree(folder(), ignore_errors=True)
     folder().mkdir(mode=0o700, parents=True)
+    working.note_what_is_there()
     environ = os.environ
     environ[OPTIONS] = json.dumps(options.arguments())
     environ.setdefault("PYTHONUNBUFFERED", "1")

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
-from trainer.launch import node, peers, ssh, starters, worker
+from trainer.launch import finished, node, peers, rank, ssh, starters, worker
 from trainer.launch.folder import AttemptFolder
 from trainer.launch.log import Log
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
@@ -90,8 +90,11 @@ class Launcher:
 
     def _already_over(self) -> int | None:
         if self.folder.finished:
-            print(f"{self.folder.run} is already finished.", file=sys.stderr)
+            if self.leads:
+                finished.require_current(self.folder, rank.environment(self.options, "", os.environ))
+                print(f"{self.folder.run} is already finished.", file=sys.stderr)
             return 0
+        finished.require_result_not_lost(self.folder)
         if not self.by_hand and (ended := self.folder.ended):
             print(f"error: {ended.get('message')}; raise compute.attempt to start again", file=sys.stderr)
             return EXIT_BAD_INPUT

@@ -10,14 +10,17 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from trainer import variables
-from trainer.errors import EXIT_HALVE, EXIT_INTERRUPTED, EXIT_RECOMPUTE
+from trainer.errors import EXIT_FAILED, EXIT_HALVE, EXIT_INTERRUPTED, EXIT_RECOMPUTE
 from trainer.launch import node, parent, requirements
 from trainer.launch.options import Options
+from trainer.launch.working import WorkingDirectory
+from trainer.run_folder import storage_fault
 
 REPORT = re.compile(rb"\x1etunestack rank (\d+) exit (-?\d+)\n")
 
@@ -80,16 +83,27 @@ def main(master: str, start: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: node.stop_file().touch())
     busy.touch()
+    working = WorkingDirectory.of_node(int(environ["RANK"]) // options.processes, options.nodes)
+    os.chdir(working.path)  # mpirun starts ranks in its own
     python, code, told = sys.executable, 0, False
     if needed := json.loads(environ.get(variables.RECIPE, "{}")).get("requirements"):
         code, told = _run(_calling("requirements", needed), environ, starter)
         python, environ = requirements.python(), requirements.activated(environ)
-    program = [python, *program]
+    program, done = [python, *program], threading.Event()
+    if environ["LOCAL_RANK"] == "0":
+        threading.Thread(target=working.keep_until, args=(done,), daemon=True).start()
     if not code:
         code, told = (EXIT_INTERRUPTED, told) if told else _run(program, environ, starter)
     while (counter := _RETRIED.get(code)) and not options.script:
         environ[counter] = str(int(environ.get(counter, 0)) + 1)
         code, told = (EXIT_INTERRUPTED, told) if told else _run(program, environ, starter)
+    done.set()
+    try:
+        if os.getppid() == starter:  # or else the folder may be a later start's by now
+            working.keep()
+    except OSError as error:
+        print(f"error: can't copy the working directory to {working.copy}: {error}", file=sys.stderr)
+        code = code or (EXIT_INTERRUPTED if storage_fault(error) else EXIT_FAILED)
     busy.unlink(missing_ok=True)
     # A script that is told to stop may well exit 0, without being done.
     code = code or (EXIT_INTERRUPTED if told and options.script else 0)

@@ -1,5 +1,6 @@
 """Saves the trained model as a folder that plain PEFT or transformers loads, and checks it."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import torch
 from huggingface_hub import ModelCard
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 
+from trainer import integrity
 from trainer.data.eyes import Eyes
 from trainer.distributed import ranks, sharding
 from trainer.internals.transformers import loading_whole
 from trainer.model.origin import Origin
 from trainer.model.processor import copy_processor
-from trainer.run_folder import MODEL, MODEL_CARD
+from trainer.run_folder import MODEL, MODEL_CARD, PROMPTS
 from trainer.storage.base import RunStorage
 
 
@@ -26,11 +28,12 @@ def export(
     scratch: Path,
     origin: Origin | None = None,
     eyes: Eyes | None = None,
-) -> None:
+    prompts: Path | None = None,
+) -> integrity.Checksums:
     """Writes the run's `model/` folder, with the processor of `origin`. Every rank must call this."""
     weights = _gather(model, torch.float32 if isinstance(model, PeftModel) else dtype)
 
-    def write() -> None:
+    def write() -> integrity.Checksums:
         staging = scratch / "model"
         with loading_whole():
             (_save_adapter if isinstance(model, PeftModel) else _save_model)(model, weights, staging)
@@ -39,11 +42,14 @@ def export(
             copy_processor(origin, staging)
         if eyes:
             eyes.save_options(staging)
+        if prompts:
+            shutil.copyfile(prompts, staging / PROMPTS)
         card.save(staging / MODEL_CARD)
         place.remove_all(MODEL)  # of an attempt that got no further
         place.put_all(MODEL, staging)
+        return integrity.checksums(staging)
 
-    ranks.on_first(write)
+    return ranks.on_first(write)
 
 
 def _gather(model: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:

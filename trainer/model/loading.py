@@ -14,6 +14,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
+from trainer.internals.bitsandbytes import mend_unpacking_on_cpu
 from trainer.internals.peft import expose_bias
 from trainer.internals.transformers import forget_unused_renamings, loading_whole, own_key_mapping
 from trainer.model.adapters import new_adapter, plain_adapter
@@ -36,9 +37,12 @@ ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 DECODERS = "model", "model.language_model", "language_model.model"
 
 
-def load_base(origin: Origin, trust_remote_code: bool, **options: Any) -> Any:
+def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, **options: Any) -> Any:
+    """`whole` refuses a model whose config leaves out some of what its files hold for its layers."""
     base = origin.base
     stored = (getattr(origin.config, "quantization_config", None) or {}).get("quant_method")
+    if stored == "bitsandbytes":
+        mend_unpacking_on_cpu()
     if stored in UNPACKED:
         if "quantization_config" in options:
             message = (
@@ -73,25 +77,44 @@ def load_base(origin: Origin, trust_remote_code: bool, **options: Any) -> Any:
             f"'{base.name}' lacks {len(missing)} of its weights, such as {missing[0]}; save or fetch it again"
         )
         raise BadInput(Problem(message, "model"))
-    if unused := sorted(loading["unexpected_keys"]):
-        ranks.say(f"warning: {counted(len(unused), 'weight')} of '{base.name}' went unused: {listed(unused)}")
+    unused = sorted(loading["unexpected_keys"])
+    if whole and (parts := _parts_left_out(model, unused)):
+        message = (
+            f"the config.json of '{base.name}' has no place for {counted(len(parts), 'weight')} of its layers "
+            f"({listed(parts)}), so another model would be trained; correct it, or save the model without them"
+        )
+        raise BadInput(Problem(message, "model"))
+    if unused:
+        ranks.say(f"{counted(len(unused), 'weight')} of '{base.name}' went unused: {listed(unused)}")
     if "quantization_config" in options and model.device.type == "cpu":
-        _guard_four_bits(model)
+        _keep_four_bits_trainable(model)
     return model
 
 
-def _guard_four_bits(model: Any) -> None:
-    """Guards against two faults of bitsandbytes on a CPU with AVX-512."""
-    layers = [layer for layer in model.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
-    for layer in layers:  # or the first evaluation repacks the weights, into a form that can't be trained on
-        layer.support_avx512bf16_for_cpu = False
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and any(
-        layer.in_features % 64 for layer in layers
-    ):
-        ranks.say(
-            "warning: on this CPU bitsandbytes unpacks 4-bit weights wrongly where a layer's width "
-            "isn't a multiple of 64, as in this model; use method: lora, or a GPU"
+def _keep_four_bits_trainable(model: Any) -> None:
+    """On a CPU with AVX-512, the first evaluation would repack the weights into a form that can't train."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+
+def _parts_left_out(model: Any, unused: list[str]) -> list[str]:
+    """Returns the unused weights that belong to the model's own layers, unlike those of another head."""
+    modules = dict(model.named_modules())
+    predicts_ahead = getattr(
+        model.config.get_text_config(), "num_nextn_predict_layers", 0
+    )  # in further layers
+    parts = []
+    for key in unused:
+        owner, _, name = key.rpartition(".")
+        is_of_a_layer = name.endswith(("bias", "scale", "scale_inv")) and hasattr(
+            modules.get(owner), "weight"
         )
+        layer = re.match(r"(.*?)\.\d+(?=\.)", key)
+        is_a_further_layer = bool(layer and layer[1] in modules and layer[0] not in modules)
+        if is_of_a_layer or (is_a_further_layer and not predicts_ahead):
+            parts.append(key)
+    return parts
 
 
 def load_adapter(model: Any, origin: Origin, **options: Any) -> Any:
@@ -170,7 +193,9 @@ def load_for_training(recipe: Recipe, setup: Setup, origin: Origin) -> tuple[Any
     if origin.adapter and recipe.images.train_tower:
         message = f"'{origin.source.name}' is an adapter, which keeps its layers; `tunestack merge` it first"
         raise BadInput(Problem(message, "images.train_tower"))
-    model = load_base(origin, recipe.trust_remote_code, **_options(recipe, setup, setup.dtype))
+    model = load_base(
+        origin, recipe.trust_remote_code, whole=origin.loading > 2, **_options(recipe, setup, setup.dtype)
+    )
     if origin.adapter:  # ZeRO-3 wants one type throughout
         model = load_adapter(model, origin, is_trainable=True, autocast_adapter_dtype=not sharded)
         settle_rows(model)
@@ -190,7 +215,7 @@ def load_whole(recipe: Recipe, setup: Setup, origin: Origin) -> Any:
     """Loads all weights and merges an earlier adapter. Updates need fp32, of which ZeRO keeps a copy."""
     options = _options(recipe, setup, setup.dtype if setup.layout.shards_optimizer else torch.float32)
     with loading_whole() if origin.adapter else nullcontext():
-        model = load_base(origin, recipe.trust_remote_code, **options)
+        model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
         if origin.adapter:
             model = merged(load_adapter(model, origin)).requires_grad_(True)
         add_rows(model, pieces_of(recipe, origin.source))
@@ -198,6 +223,8 @@ def load_whole(recipe: Recipe, setup: Setup, origin: Origin) -> Any:
 
 
 def quantisation(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """Returns QLoRA's settings, and sees to it that weights which are packed by them unpack rightly."""
+    mend_unpacking_on_cpu()
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

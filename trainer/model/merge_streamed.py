@@ -56,7 +56,7 @@ class StreamedMerge:
         self.model.generation_config = _generation_config(origin)
         if unused := self.base.unused:
             count = counted(len(unused), "weight")
-            ranks.say(f"warning: {count} of '{origin.base.name}' went unused: {listed(unused)}")
+            ranks.say(f"{count} of '{origin.base.name}' went unused, here as in training: {listed(unused)}")
 
     def merge(self) -> Any:
         return self.model

@@ -19,13 +19,15 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from trainer.errors import BadInput, Problem
 from trainer.model.classes import has_text_class, loader_for
 from trainer.model.reward_head import TASK_TYPE, WithRewardHead, has_head
+from trainer.model.weights import description_beside, require_same_weights
 from trainer.recipe import Recipe
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
 
 # The version of the rules for loading, which a run keeps when it resumes. Version 1 didn't record itself. It
-# loaded every model through AutoModelForCausalLM, froze no tower, and left `all-linear` to PEFT.
-LOADING = 2
+# loaded every model through AutoModelForCausalLM, froze no tower, and left `all-linear` to PEFT. Version 2 took
+# a model whose config left out weights of its layers.
+LOADING = 3
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Origin:
     def processors(self) -> list[ModelSource]:
         """Where its processor of images may be."""
         return [self.source, self.base] if self.vision else []
+
+    @property
+    def sources(self) -> dict[str, ModelSource]:
+        """Its weights, by their roles in run.json."""
+        return {"model": self.source, "base": self.base}
 
     @property
     def rates(self) -> bool:
@@ -89,7 +96,10 @@ def find_origin(
     base: str | None = None,
     loading: int = LOADING,
 ) -> Origin:
-    """Resolves `model`. `base` overrides the base model that an adapter names."""
+    """Resolves `model`. `base` overrides the base model that an adapter names.
+
+    The adapter of one of our runs is refused on any weights but those that it was trained on.
+    """
     source = whole = resolve_model(model, revision)
     adapter = None
     if file := find_adapter_config_file(source.path, revision=source.revision):
@@ -101,6 +111,7 @@ def find_origin(
         if not isinstance(adapter, LoraConfig):
             raise BadInput(Problem(f"'{model}' is an adapter, but not a LoRA; name a whole model", "model"))
         whole = resolve_model(base) if base else _base_of(adapter)
+        require_same_weights(description_beside(source), "base", whole)
     try:
         config = AutoConfig.from_pretrained(
             whole.path, revision=whole.revision, trust_remote_code=trust_remote_code

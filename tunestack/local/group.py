@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from trainer.errors import EXIT_INTERRUPTED
 from trainer.launch.node import signal_when_orphaned
@@ -14,7 +13,7 @@ from trainer.launch.ranks import combined_exit_code
 from tunestack.local.kubelet import Process
 
 
-def run(processes: Sequence[Process], cwd: Path) -> int:
+def run(processes: Sequence[Process]) -> int:
     """Runs them until one fails or a signal comes. A second Ctrl-C doesn't wait for them to save."""
     # Each event is a process's index and its exit code; a signal has no index.
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
@@ -22,7 +21,7 @@ def run(processes: Sequence[Process], cwd: Path) -> int:
         number: signal.signal(number, lambda *_: events.put((None, EXIT_INTERRUPTED)))
         for number in (signal.SIGINT, signal.SIGTERM)
     }
-    children = [_start(process, cwd) for process in processes]
+    children = [_start(process) for process in processes]
     stopped: set[int] = set()  # by us
     width = max(len(process.name) for process in processes)
 
@@ -65,11 +64,11 @@ def run(processes: Sequence[Process], cwd: Path) -> int:
     return combined_exit_code([EXIT_INTERRUPTED, *codes] if signals and any(codes) else codes)
 
 
-def _start(process: Process, cwd: Path) -> subprocess.Popen[bytes]:
+def _start(process: Process) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         process.command,
         env=process.environ,
-        cwd=cwd,
+        cwd=process.working,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

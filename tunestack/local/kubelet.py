@@ -17,6 +17,8 @@ class Process:
     command: list[str]
     environ: dict[str, str]
     serves: bool
+    working: Path
+    """Its working directory, which starts empty as a pod's does."""
 
 
 def expand(text: str, known: dict[str, str]) -> str:
@@ -59,4 +61,7 @@ def process(
     for path, text in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text, "utf-8")
-    return Process(pod.name, command, inherited | environ | local, pod.serves)
+    (working := folder / "home").mkdir(parents=True, exist_ok=True)
+    return Process(
+        pod.name, command, inherited | environ | local | {"PWD": str(working)}, pod.serves, working
+    )

@@ -57,25 +57,13 @@ def rehearse(
         local[variables.PARENT] = candidates.encode()
     with tempfile.TemporaryDirectory(prefix="tunestack-", ignore_cleanup_errors=True) as temporary:
         folder = Path(temporary)
-        working = folder / "home"  # empty, as the pod's working directory is
-        working.mkdir()
-        local |= {
-            variables.PATHS: json.dumps(paths | copied_code(run, folder / "inputs")),
-            "PWD": str(working),
-        }
+        local[variables.PATHS] = json.dumps(paths | copied_code(run, folder / "inputs"))
         local |= mpi.variables(pods, folder, real_ssh=real_ssh, port=ssh_port)
         processes = []
         for index, pod in enumerate(pods):
             devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each : (index + 1) * each])}
             processes.append(kubelet.process(pod, folder / str(index), python, inherited, local | devices))
-        code = group.run(processes, working)
-        if lost := sorted(entry.name for entry in working.glob("[!.]*")):
-            print(
-                f"warning: the run wrote {', '.join(lost[:5])} to its working directory, which is lost here "
-                f"as it is with a pod; write to ${variables.OUTPUT}",
-                file=sys.stderr,
-            )
-        return code
+        return group.run(processes)
 
 
 def _local_target(run: Run, gpus: int) -> Target:

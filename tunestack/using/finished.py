@@ -5,27 +5,54 @@ import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainer import quiet
+import yaml
+from pydantic import ValidationError
+
+from trainer import fingerprints, integrity, quiet
 from trainer.errors import BadInput, Problem
 from trainer.model.card import settings_of
 from trainer.ranking import has_choosing_rows, is_flattered, ranked, value_of
 from trainer.recipe import Settings
-from trainer.run_folder import RESULT_JSON, RunFolder, read_json
+from trainer.run_folder import EXPORT, MODEL_CARD, RESTORE, RESULT_JSON, RUN_JSON, RunFolder, read_checked
+from trainer.run_recipe import recipe_in, unreadable
+from trainer.run_schema import RESULT
+from trainer.sources.locations import resolve_model
+from tunestack.using.staging import remove_abandoned
 from tunestack.watch.find import Found, local_runs
 from tunestack.watch.sweeps import present_criterion
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelCard
 
 
 @dataclass
 class FinishedRun:
+    """A finished run's folder on this machine."""
+
     folder: RunFolder
 
     @classmethod
     def at(cls, path: Path) -> "FinishedRun":
+        """Checks the run's records and its model, and removes what a killed command left beside them."""
+        run = cls.unchecked(path)
+        integrity.require_model_intact(run.folder.model, run.description)
+        for folder in path, path / EXPORT:
+            remove_abandoned(folder)
+        return run
+
+    @classmethod
+    def unchecked(cls, path: Path) -> "FinishedRun":
+        """Checks the records alone, which is enough to rank the run."""
         run = cls(RunFolder(path))
+        for name in RUN_JSON, RESULT_JSON:
+            read_checked(path / name, {})
         if not (run.folder.finished and "recipe" in run.description):
             raise BadInput(Problem("holds no finished training; `tunestack run` it first", file=str(path)))
+        if "data_fingerprint" in run.description:  # which a script's run doesn't have
+            recipe_in(run.description, run.folder)
+        _ = run.result, run.settings
         return run
 
     @cached_property
@@ -34,11 +61,30 @@ class FinishedRun:
 
     @cached_property
     def result(self) -> dict[str, Any]:
-        return read_json(self.folder.path / RESULT_JSON) or {}
+        return read_checked(self.folder.path / RESULT_JSON, RESULT)
 
     @cached_property
     def settings(self) -> Settings:
-        return settings_of(self.description)
+        try:
+            return settings_of(self.description)
+        except ValidationError as error:
+            raise unreadable(error, self.folder) from None
+
+    @cached_property
+    def card(self) -> "ModelCard | None":
+        """The model's card, unless it has none. People edit it, so it has no checksum."""
+        from huggingface_hub import ModelCard
+
+        if not (file := self.folder.model / MODEL_CARD).is_file():
+            return None
+        try:
+            return ModelCard(file.read_text(encoding="utf-8-sig"))
+        except UnicodeError:
+            message = "isn't UTF-8 text; save it as that"
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = " ".join(str(getattr(error, "problem", None) or error).split())
+            message = f"the YAML at its top can't be read ({cause}); correct it, or {RESTORE}"
+        raise BadInput(Problem(message, file=str(file)))
 
     @property
     def name(self) -> str:
@@ -57,6 +103,13 @@ class FinishedRun:
         if not (self.is_adapter or (self.folder.model / "config.json").is_file()):
             message = "holds no model in transformers' format; save one there, or fetch the run again"
             raise BadInput(Problem(message, file=str(self.folder.model)))
+
+    def require_base(self, model: str) -> None:
+        """Refuses a model that hasn't the weights that the adapter was trained on."""
+        if fingerprints.WEIGHTS in self.description:
+            from trainer.model.weights import require_same_weights
+
+            require_same_weights(self.description, "base", resolve_model(model), "name a copy of those")
 
     def require_language_model(self) -> None:
         if self.settings.task_spec.rates:
@@ -77,7 +130,7 @@ class FinishedRun:
 
 def one_run(name: str) -> FinishedRun:
     found = local_runs(name)
-    run = FinishedRun.at(Path(str(found[0].files))) if len(found) == 1 else _best(name, found)
+    run = FinishedRun.at(Path(str(found[0].files)) if len(found) == 1 else _best(name, found).folder.path)
     run.require_model()
     return run
 
@@ -86,7 +139,7 @@ def _best(name: str, found: list[Found]) -> FinishedRun:
     """Ranks as `status` does: an experiment's present runs, by the workspace's criterion if it has one."""
     rivals = [each for each in found if each.run] or found
     paths = [Path(str(each.files)) for each in rivals]
-    finished = [FinishedRun.at(path) for path in paths if RunFolder(path).finished]
+    finished = [FinishedRun.unchecked(path) for path in paths if (path / RESULT_JSON).exists()]
     runs = {run.name: run for run in finished}
     if not runs:
         raise BadInput(f"none of the {len(paths)} runs of '{name}' has finished; `tunestack run` it first")

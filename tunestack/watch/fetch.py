@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
+from trainer import integrity
 from trainer.errors import BadInput, Problem
-from trainer.run_folder import ENDED_JSON, MARKER, RESULT_JSON, RESUMING, START_PREFIX
+from trainer.run_folder import ENDED_JSON, MARKER, RESULT_JSON, RESUMING, RUN_JSON, START_PREFIX, RunFolder
 from tunestack.watch.bucket import BucketFiles
 from tunestack.watch.claim import ClaimFiles
 from tunestack.watch.files import LocalFiles
@@ -51,6 +52,15 @@ class Fetch:
             (self.target / ENDED_JSON).unlink(missing_ok=True)
         if RESULT_JSON not in self.wanted:
             print(f"{self.found.id} isn't finished; this is what it has so far.", file=sys.stderr)
+        elif RUN_JSON in self.wanted:  # which torchtune doesn't write
+            self._require_intact()
+
+    def _require_intact(self) -> None:
+        try:
+            integrity.require_finished_intact(RunFolder(self.target))
+        except BadInput as error:
+            source = f"all of {self.files} was fetched, so the damage is there too"
+            raise BadInput(*error.problems, source) from None
 
     def _has(self, name: str, size: int | None) -> bool:
         path = self.target / name

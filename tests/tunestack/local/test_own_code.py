@@ -49,9 +49,9 @@ open("model.bin", "w")
         workspace.write(name, text)
     workspace.write("experiments/x.yaml", {"script": "src/train.py"})
     path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), ".", str(workspace.root / "src")])
-    done = workspace.tunestack("run", "x", "--output", "out", PYTHONPATH=path)
+    workspace.tunestack("run", "x", "--output", "out", PYTHONPATH=path)
     assert seen(workspace) == [[7, [], False, False, False]]
-    assert "warning: the run wrote model.bin to its working directory" in done.stderr
+    assert os.listdir(workspace.root / "out/working") == ["model.bin"]
 
 
 def test_requirements_are_installed_once_on_each_worker_and_leave_the_users_python_alone(workspace):
@@ -60,11 +60,14 @@ def test_requirements_are_installed_once_on_each_worker_and_leave_the_users_pyth
         "needs.txt", wheel(workspace, "fresh", "1", "pyyaml") + wheel(workspace, "iniconfig", "99")
     )
     source = "import fresh, iniconfig, yaml\nseen = [fresh.__version__, iniconfig.__version__]" + KEEP
+    source += "\nimport os; open('rank-' + os.environ['RANK'], 'w')"
     compute = {"kind": "mpijob", "nodes": 2, "processes_per_node": 2}
     workspace.script(source, requirements="needs.txt", compute=compute)
     done = workspace.tunestack("run", "x", "--output", "out", PIP_USER="1")
     assert seen(workspace) == [["1", "99"]] * 4
     assert done.stderr.count("Installing needs.txt") == 2
+    kept = sorted(f"{file.parent.name}/{file.name}" for file in workspace.root.glob("out/working/*/*"))
+    assert kept == ["node-0/rank-0", "node-0/rank-1", "node-1/rank-2", "node-1/rank-3"]
     untouched = (
         "import importlib.util as u, iniconfig; assert iniconfig.IniConfig and not u.find_spec('fresh')"
     )

@@ -1,0 +1,57 @@
+"""Fingerprints the weights that a run starts from, and refuses others in their place."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from trainer import fingerprints
+from trainer.errors import BadInput, Problem
+from trainer.model.shards import file_of
+from trainer.run_folder import MODEL, RUN_JSON, RunFolder, read_json
+from trainer.sources.hub_weights import fetch_weights
+from trainer.sources.locations import ModelSource
+
+PUT_BACK = "put those back, or name a copy of them where the command takes one"
+
+
+def _at_hand(source: ModelSource, name: str) -> Path | None:
+    if not source.revision:
+        return file_of(source, name)
+    cached = try_to_load_from_cache(source.path, name, revision=source.revision)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def record_of(sources: Mapping[str, ModelSource]) -> dict[str, str]:
+    """Returns the `weights` of run.json for these roles, `model` and `base`, once they have been loaded."""
+    found = {
+        source: fingerprints.of_weights(fingerprints.weight_files(partial(_at_hand, source)))
+        for source in set(sources.values())
+    }
+    record = {role: found[source] for role, source in sources.items()}
+    return record | {f"{role}_commit": each.revision for role, each in sources.items() if each.revision}
+
+
+def require_same_weights(
+    description: Mapping[str, Any], role: str, source: ModelSource, fix: str = PUT_BACK
+) -> None:
+    """Refuses a source whose weights aren't those that the run had as its `model` or its `base`."""
+    recorded = description.get(fingerprints.WEIGHTS, {})
+    if role not in recorded or (source.revision and source.revision == recorded.get(f"{role}_commit")):
+        return
+    fetch_weights(source)
+    if fingerprints.of_weights(fingerprints.weight_files(partial(file_of, source))) != recorded[role]:
+        run = description.get("run") or "the run"
+        message = f"the weights of '{source.name or source.path}' aren't those that {run} began with; {fix}"
+        raise BadInput(Problem(message, "model"))
+
+
+def description_beside(model: ModelSource) -> dict[str, Any]:
+    """Returns the run.json of the run whose `model/` this is, or {} for any other model."""
+    folder = Path(model.path).absolute()
+    if model.revision or folder.name != MODEL:
+        return {}
+    is_ours = "recipe" in (read_json(folder.with_name(RUN_JSON)) or {})
+    return RunFolder(folder.parent).description() if is_ours else {}

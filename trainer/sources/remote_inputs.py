@@ -1,0 +1,35 @@
+"""Fingerprints the inputs that a run's id counts by name alone, and finds those that have changed."""
+
+from collections.abc import Collection, Mapping
+
+from trainer import fingerprints
+from trainer.recipe import Recipe
+from trainer.recipe.training import names_a_run
+from trainer.sources.locations import local_path
+
+Inputs = dict[str, dict[str, str]]  # by key, each location's fingerprint
+
+
+def fingerprint_of(key: str, location: str) -> str:
+    path = local_path(location, key.removeprefix("data."))
+    return fingerprints.of_model(path) if names_a_run(location) else fingerprints.of_data(path)
+
+
+def record_of(recipe: Recipe) -> Inputs:
+    """Returns the `inputs` of run.json: the data, the template and the rewards."""
+    record: Inputs = {}
+    for key, location in recipe.locations():
+        decides = key.startswith("data.") or key == "rewards"
+        if decides and (location.startswith(fingerprints.REMOTE) or names_a_run(location)):
+            record.setdefault(key, {})[location] = fingerprint_of(key, location)
+    return record
+
+
+def changed(recorded: Mapping[str, Mapping[str, str]], keys: Collection[str]) -> list[tuple[str, str]]:
+    """Returns the key and the location of each input, of those under `keys`, that has other content now."""
+    return [
+        (key, location)
+        for key in keys
+        for location, fingerprint in recorded.get(key, {}).items()
+        if fingerprint_of(key, location) != fingerprint
+    ]
