@@ -21,8 +21,8 @@ def require_current(folder: RunFolder, environ: Mapping[str, str]) -> None:
         now = _fingerprint(key, location, environ)
         if now and now != recorded:
             message = (
-                f"'{location}' has changed since {folder.run} was trained on it, and the result is kept as it "
-                f"is; to train again, give the new content a name of its own, which makes a new run, or move "
+                f"'{location}' has changed since {folder.run} was trained on it, and the result is kept; "
+                "to train again, give the new content a name of its own, which makes a new run, or move "
                 f"{folder.path} away"
             )
             problems.append(Problem(message, key))

@@ -80,8 +80,8 @@ def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, *
     unused = sorted(loading["unexpected_keys"])
     if whole and (parts := _parts_left_out(model, unused)):
         message = (
-            f"the config.json of '{base.name}' has no place for {counted(len(parts), 'weight')} of its layers "
-            f"({listed(parts)}), so another model would be trained; correct it, or save the model without them"
+            f"the config.json of '{base.name}' has no place for {counted(len(parts), 'weight')} of its "
+            f"layers ({listed(parts)}); correct it, or save the model without them"
         )
         raise BadInput(Problem(message, "model"))
     if unused:

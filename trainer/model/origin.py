@@ -25,8 +25,8 @@ from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
 
 # The version of the rules for loading, which a run keeps when it resumes. Version 1 didn't record itself. It
-# loaded every model through AutoModelForCausalLM, froze no tower, and left `all-linear` to PEFT. Version 2 took
-# a model whose config left out weights of its layers.
+# loaded every model through AutoModelForCausalLM, froze no tower, and left `all-linear` to PEFT.
+# Version 2 took a model whose config left out weights of its layers.
 LOADING = 3
 
 

@@ -31,6 +31,8 @@ def begin(
 
         trained = _origin(run, str(run.folder.model.absolute()), None, moved)
         origin = _before_training(run, trained, moved) if before else trained
+        if before:
+            run.require_start(origin.source)
         print(f"Loading {origin.source.name if before else run.name}")
         tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)
         model = load_to_generate(origin, run.settings, run.precision)

@@ -18,7 +18,7 @@ from trainer.recipe import Settings
 from trainer.run_folder import EXPORT, MODEL_CARD, RESTORE, RESULT_JSON, RUN_JSON, RunFolder, read_checked
 from trainer.run_recipe import recipe_in, unreadable
 from trainer.run_schema import RESULT
-from trainer.sources.locations import resolve_model
+from trainer.sources.locations import ModelSource, resolve_model
 from tunestack.using.staging import remove_abandoned
 from tunestack.watch.find import Found, local_runs
 from tunestack.watch.sweeps import present_criterion
@@ -103,6 +103,12 @@ class FinishedRun:
         if not (self.is_adapter or (self.folder.model / "config.json").is_file()):
             message = "holds no model in transformers' format; save one there, or fetch the run again"
             raise BadInput(Problem(message, file=str(self.folder.model)))
+
+    def require_start(self, source: ModelSource) -> None:
+        """Refuses a model that hasn't the weights that the run began with."""
+        from trainer.model.weights import require_same_weights
+
+        require_same_weights(self.description, "model", source)
 
     def require_base(self, model: str) -> None:
         """Refuses a model that hasn't the weights that the adapter was trained on."""

@@ -16,7 +16,7 @@ from trainer.errors import BadInput, Problem
 from trainer.recipe import Eval, Recipe
 from trainer.run_folder import MODEL_CARD, PREDICTIONS_JSONL, RESULT_JSON, RunFolder, read_json
 from tunestack.local.paths import local_paths
-from tunestack.using.finished import quiet_libraries
+from tunestack.using.finished import FinishedRun, quiet_libraries
 
 DEFAULT_SCORE = "exact_match"
 
@@ -55,9 +55,9 @@ class Scoring:
 
 
 def plan_scoring(path: Path, data: str | None, scores: list[str], max_rows: int | None) -> Scoring:
-    folder = RunFolder(path)
-    described = folder.description()
-    if not (folder.finished and "data_fingerprint" in described):
+    run = FinishedRun.at(path)
+    folder, described, _ = run.folder, run.description, run.card  # A broken card is refused before any work.
+    if "data_fingerprint" not in described:
         raise BadInput(
             Problem("holds no finished run of our trainer; `tunestack run` it first", file=str(path))
         )

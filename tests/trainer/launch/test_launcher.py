@@ -190,9 +190,12 @@ def test_a_record_caught_while_it_is_written_counts_as_alive(pod):
     assert StartRecorder(AttemptFolder(pod.output, "x/1")).last_heartbeat()
 
 
-def test_a_torn_result_does_not_count(pod):
+def test_a_torn_result_does_not_count_unless_its_start_had_succeeded(pod):
     assert pod.run("pass") == 0
     (pod.output / "result.json").write_text('{"ru')
+    assert (pod.run("pass"), pod.starts) == (2, 1) and "result.json: is cut off" in pod.stderr
+    record = pod.output / "logs/start-00001.json"
+    write_json(record, json.loads(record.read_text()) | {"exit_code": None})
     assert (pod.run("pass"), pod.starts) == (0, 2)
     assert json.loads((pod.output / "result.json").read_text()) == {"run": "x/1"}
 

@@ -51,7 +51,7 @@ open("model.bin", "w")
     path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), ".", str(workspace.root / "src")])
     workspace.tunestack("run", "x", "--output", "out", PYTHONPATH=path)
     assert seen(workspace) == [[7, [], False, False, False]]
-    assert os.listdir(workspace.root / "out/working") == ["model.bin"]
+    assert [file.name for file in workspace.root.glob("out/working/*")] == ["model.bin"]
 
 
 def test_requirements_are_installed_once_on_each_worker_and_leave_the_users_python_alone(workspace):
