@@ -118,7 +118,7 @@ def test_the_card_of_a_vision_model_with_new_tokens_runs(recipe, small_tokenizer
     assert len([key for key in run.weights if "trainable_tokens" in key and "embed_tokens" in key]) == 2
     names = {}
     with chdir(run.folder / "model"):
-        card = (run.folder / "model/README.md").read_text().replace("max_new_tokens=64", "max_new_tokens=2")
+        card = (run.folder / "model/README.md").read_text().replace("max_new_tokens=512", "max_new_tokens=2")
         exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
     rows = prepare(Recipe.model_validate(recipe | {"model": str(base)}), names["tokenizer"], tmp_path).eval[:]
     assert plain_loss(names["model"], rows) == pytest.approx(

@@ -121,7 +121,7 @@ def test_the_cards_have_the_scores_and_a_snippet_that_runs(quick_model, tmp_path
         card = (tmp_path / folder / "README.md").read_text()
         capsys.readouterr()
         with chdir(tmp_path / folder):
-            exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {})
+            exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("=512", "=64"), {})
         assert capsys.readouterr().out.strip() == expected
         assert "| `exact_match` | 0.0000 | 0.7500 |" in card and ("peft" in card) == (folder == "model")
 

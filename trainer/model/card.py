@@ -1,116 +1,92 @@
-"""Writes a model card: the held-out results, a snippet that runs the model, and its settings."""
+"""Writes a model card: the held-out results, a snippet and a command that run the model, and its settings."""
 
+import json
+import re
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from pydantic import ValidationError
 
+from trainer.errors import BadInput, Problem
+from trainer.model import vllm
 from trainer.model.card_results import results_section
+from trainer.model.saved import ADAPTER_CONFIG, Adapter, Prompting, SavedModel
+from trainer.model.snippet import snippet
 from trainer.recipe import Recipe, Settings
-from trainer.run_folder import MODEL, RESULT_JSON, RUN_JSON, TRAINED_BY_US, read_json
+from trainer.run_folder import MODEL, RESULT_JSON, ROWS, RUN_JSON, TRAINED_BY_US, read_json
 
-FOLDER = 'folder = "."  # this folder, or its id on the Hub'
-SNIPPET = """\
-```python
-{imports}
-
-{folder}
-tokenizer = AutoTokenizer.from_pretrained(folder{options})
-{load}
-prompt = "Hello"
-{inputs}
-{use}
-```"""
-GENERATE = """\
-tokens = model.generate(**inputs, max_new_tokens=64, do_sample=False)
-print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
-RATE = """\
-model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-print(model(**inputs).logits.item())  # the higher, the better the answer"""
-# The imports and the code that load a result, by whether it is an adapter and has a vision tower.
-LOADERS = {
-    (False, False): (
-        "from transformers import AutoModelForCausalLM, AutoTokenizer",
-        "model = AutoModelForCausalLM.from_pretrained(folder{options})",
-    ),
-    (False, True): (
-        "from transformers import AutoModelForImageTextToText, AutoTokenizer",
-        "model = AutoModelForImageTextToText.from_pretrained(folder{options})",
-    ),
-    (True, False): (
-        "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer",
-        "model = AutoPeftModelForCausalLM.from_pretrained(folder{options})",
-    ),
-    (True, True): (
-        "from peft import PeftConfig, PeftModel\n"
-        "from transformers import AutoModelForImageTextToText, AutoTokenizer",
-        "config = PeftConfig.from_pretrained(folder)\n"
-        "base = AutoModelForImageTextToText.from_pretrained(\n"
-        "    config.base_model_name_or_path, revision=config.revision{options}\n)\n"
-        "{resize}model = PeftModel.from_pretrained(base, folder)",
-    ),
-}
-RESIZE = "base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))\n"
-AS_CHAT = """\
-messages = [{"role": "user", "content": prompt}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
-AS_TEXT = 'inputs = tokenizer(prompt, return_tensors="pt")'
-
-RATED_CHAT = """\
-messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "Hi"}]
-inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")"""
-RATED_TEXT = 'inputs = tokenizer(prompt + " there" + tokenizer.eos_token, return_tensors="pt")'
+SETTINGS = "## Settings, apart from the defaults"
+UNSCORED_ROOM = 512  # tokens for the snippet's answer, if no scored answer had a limit
+WITHHELD = "(not published)"
+A_PLACE = re.compile(r"(\.{0,2}|~)/|(?!hf:)\w+://")
 
 
-def model_card(
-    recipe: Settings,
-    hub_id: str | None,
-    steps: int | None,
-    result: Mapping[str, Any] | None = None,
-    *,
-    chat: bool = True,
-    merged: bool = False,
-    vision: bool = False,
-) -> ModelCard:
-    """`result` is that of result.json. The model has a template if `chat`, and a tower if `vision`."""
-    adapter = recipe.method != "full" and not merged
-    imports, load = LOADERS[adapter, vision]
-    kind = "image-text-to-text" if vision else "text-generation"
-    inputs, use = AS_CHAT if chat else AS_TEXT, GENERATE
-    if recipe.task_spec.rates:
-        imports, load = (text.replace("CausalLM", "SequenceClassification") for text in (imports, load))
-        load = load.replace("{options}", ", num_labels=1{options}")
-        kind, inputs, use = "text-classification", RATED_CHAT if chat else RATED_TEXT, RATE
+def card_for(saved: SavedModel, steps: int | None, result: Mapping[str, Any] | None = None) -> ModelCard:
+    """`result` is that of result.json."""
+    recipe, result = saved.recipe, result or {}
+    kind = "image-text-to-text" if saved.vision else "text-generation"
     data = ModelCardData(
-        base_model=hub_id,
-        library_name="peft" if adapter else "transformers",
-        pipeline_tag=kind,
+        base_model=saved.hub_id,
+        library_name="peft" if saved.adapter else "transformers",
+        pipeline_tag="text-classification" if recipe.task_spec.rates else kind,
         tags=["tunestack", recipe.task, recipe.method],
     )
-    options = ", trust_remote_code=True" if recipe.trust_remote_code else ""
-    snippet = SNIPPET.format(
-        imports=imports,
-        folder=FOLDER,
-        load=load.format(options=options, resize=RESIZE if recipe.special_tokens else ""),
-        options=options,
-        inputs=inputs,
-        use=use,
-    )
-    settings = recipe.model_dump_json(indent=2, exclude_defaults=True)
     parts = [
         f"---\n{data.to_yaml()}\n---",
-        f"# A fine-tuned {'adapter' if adapter else 'model'}",
+        f"# A fine-tuned {'adapter' if saved.adapter else 'model'}",
         f"{TRAINED_BY_US} for {steps} steps." if steps else f"{TRAINED_BY_US}.",
-        *results_section(result or {}),
+        *results_section(result),
         "## Use",
-        snippet,
-        "## Settings, apart from the defaults",
-        textwrap.indent(settings, "    ", lambda _: True),
+        snippet_block(saved, result),
     ]
+    if not recipe.task_spec.rates:
+        asked = f"With vLLM, in which requests name the model `{vllm.NAME}`:"
+        parts += ["## Serve", asked, f"```sh\n{vllm.commands(saved)}\n```"]
+    parts += [SETTINGS, settings_block(recipe, saved.hub_id)]
     return ModelCard("\n\n".join(parts) + "\n")
+
+
+def snippet_block(saved: SavedModel, result: Mapping[str, Any]) -> str:
+    scored = result.get("max_new_tokens") if result.get("scores") else None
+    return f"```python\n{snippet(saved, scored or saved.recipe.eval.max_new_tokens or UNSCORED_ROOM)}\n```"
+
+
+def settings_block(recipe: Settings, hub_id: str | None) -> str:
+    """Names no file, folder or bucket, since a card gets published."""
+    places = {place for _, place in recipe.locations()} if isinstance(recipe, Recipe) else set()
+    private = {
+        place for place in places if not place.startswith("hf://") and place.partition("@")[0] != hub_id
+    }
+
+    def public(value: Any, free_form: bool) -> Any:
+        if isinstance(value, dict):
+            return {key: public(each, free_form or key == "trl") for key, each in value.items()}
+        if isinstance(value, list):
+            return [public(each, free_form) for each in value]
+        if not isinstance(value, str):
+            return value
+        if value in private or (free_form and A_PLACE.match(value)):
+            return WITHHELD
+        file, _, function = value.rpartition(":")
+        return f"{WITHHELD}:{function}" if file in private else value
+
+    settings = public(recipe.model_dump(mode="json", exclude_defaults=True), False)
+    return textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    ", lambda _: True)
+
+
+def load_card(file: Path) -> ModelCard:
+    try:
+        return ModelCard(file.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadInput(Problem("isn't UTF-8; save it as that", file=str(file))) from None
+    except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
+        cause = getattr(error, "problem", None) or error
+        message = f"the YAML between its first two --- lines is broken ({cause}); mend or remove it"
+        raise BadInput(Problem(message, file=str(file))) from None
 
 
 def settings_of(description: Mapping[str, Any]) -> Settings:
@@ -123,24 +99,33 @@ def settings_of(description: Mapping[str, Any]) -> Settings:
         return Settings.model_validate({key: stated[key] for key in known if key in stated})
 
 
-def card_of_run(model: Path, hub_id: str | None, chat: bool, merged: bool, vision: bool = False) -> ModelCard:
-    """Returns a card for the folder `model`, from what its run records. It may belong to no run."""
-    described, result = (
-        (read_json(model.with_name(name)) if model.name == MODEL else None) or {}
-        for name in (RUN_JSON, RESULT_JSON)
-    )
-    whole = merged or not (model / "adapter_config.json").is_file()
+def saved_in(
+    model: Path, hub_id: str | None, chat: bool, merged: bool, vision: bool, tokenizer: Any = None
+) -> SavedModel:
+    """Describes the folder `model` by what its run records, or its merged form. It may belong to no run."""
+    described = _of_run(model, RUN_JSON)
+    recipe, config = settings_of(described), None if merged else read_json(model / ADAPTER_CONFIG)
+    prompting = Prompting.of(recipe, model.with_name(ROWS) if described else model / ROWS)
+    parsers = vllm.parser_options(tokenizer, prompting.template_arguments) if tokenizer else []
+    adapter, precision = Adapter(config) if config else None, described.get("precision", "fp32")
+    return SavedModel(recipe, precision, hub_id, adapter, prompting, chat, vision, parsers)
+
+
+def card_of_run(
+    model: Path, hub_id: str | None, chat: bool, merged: bool, vision: bool = False, tokenizer: Any = None
+) -> ModelCard:
+    result = _of_run(model, RESULT_JSON)
     steps = result.get("best", {}).get("step") or result.get("steps")
-    return model_card(settings_of(described), hub_id, steps, result, chat=chat, merged=whole, vision=vision)
+    return card_for(saved_in(model, hub_id, chat, merged, vision, tokenizer), steps, result)
 
 
-def for_repository(card: ModelCard, repository: str, hub_id: str | None, elsewhere: str | None) -> ModelCard:
-    """Points the snippet at the repository. An adapter's base is `hub_id`, or else it is at `elsewhere`."""
-    text = card.content.replace(FOLDER, f'folder = "{repository}"')
-    if elsewhere:
-        text = f"{text.rstrip()}\n\n## Base model\n\nIt isn't on the Hub. The adapter looks for it here:\n\n"
-        text += textwrap.indent(elsewhere, "    ") + "\n"
-    pushed = ModelCard(text)
-    if hub_id or elsewhere:  # The hub refuses a card that names a path.
-        pushed.data["base_model"] = hub_id
-    return pushed
+def model_card(
+    recipe: Settings, hub_id: str | None, steps: int | None, result: Any = None, *, chat: bool, vision: bool
+) -> ModelCard:
+    config = {"modules_to_save": recipe.special_tokens}
+    adapter = None if recipe.method == "full" else Adapter(config)
+    return card_for(SavedModel(recipe, "fp32", hub_id, adapter, Prompting({}), chat, vision), steps, result)
+
+
+def _of_run(model: Path, name: str) -> dict[str, Any]:
+    return (read_json(model.with_name(name)) if model.name == MODEL else None) or {}

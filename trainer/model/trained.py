@@ -1,15 +1,21 @@
-"""Loads a finished run's model and tokenizer on this machine, to generate with."""
+"""Loads a trained model and its tokenizer to generate with, and says how another program must."""
 
 from pathlib import Path
 from typing import Any
+
+from peft import PeftModel
 
 from trainer.chat.tokenizer import load_plain_tokenizer
 from trainer.distributed import ranks
 from trainer.model.loading import load_adapter, load_base, quantisation
 from trainer.model.origin import Origin
+from trainer.model.saved import Adapter, Prompting, SavedModel
 from trainer.model.setup import DTYPES, has_fast_bf16
+from trainer.model.shards import file_of
 from trainer.model.tokens import add_rows, are_new, merged, pieces_of
+from trainer.model.vllm import parser_options
 from trainer.recipe import Settings
+from trainer.run_folder import read_json
 
 
 def saved_tokenizer(origin: Origin, trust_remote_code: bool) -> Any:
@@ -30,3 +36,28 @@ def load_to_generate(origin: Origin, recipe: Settings, precision: str) -> Any:
         model = merged(model) if origin.adapter else model
         add_rows(model, pieces)
     return model
+
+
+def saved_model(
+    recipe: Settings, origin: Origin, model: Any, tokenizer: Any, precision: str, rows: Path
+) -> SavedModel:
+    """Describes a model in training as it will be saved. `rows` is the folder of its prepared rows."""
+    adapter, prompting = None, Prompting.of(recipe, rows)
+    if isinstance(model, PeftModel):
+        config = model.peft_config["default"].to_dict()
+        adapter = Adapter(config, origin.config.to_dict(), _stops_beyond_base(origin, model, tokenizer))
+    parsers = parser_options(tokenizer, prompting.template_arguments)
+    chat = bool(tokenizer.chat_template)
+    return SavedModel(recipe, precision, origin.hub_id, adapter, prompting, chat, origin.vision, parsers)
+
+
+def _stops_beyond_base(origin: Origin, model: Any, tokenizer: Any) -> list[int]:
+    """Returns all of the model's stop tokens if its base lacks one of them, and else none."""
+    if not model.can_generate():
+        return []
+    if file := file_of(origin.base, "generation_config.json"):
+        own = (read_json(file) or {}).get("eos_token_id")
+    else:
+        own = getattr(origin.config.get_text_config(), "eos_token_id", None)
+    stops: list[int] = model.generation_config.eos_token_id
+    return [] if set(stops) <= set(own if isinstance(own, list) else [own]) else stops

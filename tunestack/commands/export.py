@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from tunestack.commands.extra import require_train_extra
-from tunestack.commands.options import MovedBase, RunName
+from tunestack.commands.options import AcceptWorse, MovedBase, RunName
 
 
 def export(
@@ -21,13 +21,17 @@ def export(
         typer.Option(metavar="PATH", help="A new .gguf file, or a folder; omitted: export/ in the run's."),
     ] = None,
     base: MovedBase = None,
+    accept_worse: AcceptWorse = False,
 ) -> None:
     """Write a run's model as one GGUF file, with a Modelfile for Ollama, and print its path."""
     from tunestack.using.finished import one_run
     from tunestack.using.gguf import export_gguf
+    from tunestack.using.worse import require_no_worse
 
     require_train_extra()
     finished = one_run(run)
+    if not accept_worse:
+        require_no_worse(finished)
     if base:
         finished.require_adapter_for("--base")
     exporters = {"gguf": export_gguf}

@@ -21,3 +21,6 @@ RunNames = Annotated[list[str], typer.Argument(metavar="RUN...", help=RUN_HELP)]
 Where = Annotated[
     str | None, typer.Option("--env", metavar="E", help="A name in environments/; omitted: this machine.")
 ]
+AcceptWorse = Annotated[
+    bool, typer.Option("--accept-worse", help="Take a result even if it is worse than its start.")
+]

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tunestack.commands.extra import require_train_extra
-from tunestack.commands.options import RunName
+from tunestack.commands.options import AcceptWorse, RunName
 
 
 def push(
@@ -17,12 +17,16 @@ def push(
         str | None,
         typer.Option(metavar="MODEL", help="The adapter's base on the hub; with --merged, wherever it is."),
     ] = None,
+    accept_worse: AcceptWorse = False,
 ) -> None:
     """Upload a run's model and its card to the Hugging Face Hub, and print its address."""
     from tunestack.using.finished import one_run
-    from tunestack.using.pushing import push_run
+    from tunestack.using.push import push_run
+    from tunestack.using.worse import require_no_worse
 
     finished = one_run(run)
+    if not accept_worse:
+        require_no_worse(finished)
     if merged or base:
         finished.require_adapter_for("--merged" if merged else "--base")
     if merged:

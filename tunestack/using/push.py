@@ -1,7 +1,5 @@
 """Uploads a finished run's model to a repository on the hub, in one commit."""
 
-import json
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,21 +11,20 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
     HfApi,
-    ModelCard,
     errors,
     get_token,
 )
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
 from trainer.errors import BadInput, Problem
-from trainer.model.card import card_of_run, for_repository
-from trainer.run_folder import MODEL_CARD, PROMPTS, read_json
+from trainer.model.saved import ADAPTER_CONFIG
+from trainer.run_folder import PROMPTS, read_json
 from trainer.sources.hub import hub_errors
 from tunestack.using.finished import FinishedRun
 from tunestack.using.merging import merge_run
+from tunestack.using.published import Base, published
 from tunestack.using.staging import scratch_in
 
-ADAPTER_CONFIG = "adapter_config.json"
 # What an earlier model may have left in the repository, and a loader would take for part of this one.
 MODEL_FILES = (
     *("adapter_config.json", "adapter_model.*", "config.json", "generation_config.json"),
@@ -53,21 +50,41 @@ def push_run(run: FinishedRun, repository: str, public: bool, merged: bool, base
             folder = cleanup.enter_context(scratch_in(run.folder.path)) / "model"
             merge_run(run, folder, base)
         with _explained(repository):
-            files = _files(api, run, folder, repository, None if merged else base)
+            on_hub = _base_on_hub(api, run, base) if run.is_adapter and not merged else None
+            files = published(run, folder, repository, on_hub)
             url = api.create_repo(repository, private=not public, exist_ok=True)
             stale = [
                 name
                 for name in _existing_files(api, repository, public)
                 if name not in files and any(fnmatch(name, pattern) for pattern in MODEL_FILES)
             ]
-            kind = "public" if public else "private"
-            print(f"Uploading {len(files)} files to {repository}, which is {kind}", file=sys.stderr)
-            if stale:
-                print(f"Removing an earlier model's {', '.join(stale)}", file=sys.stderr)
+            print(
+                f"Uploading to {repository}, which is {'public' if public else 'private'}:", file=sys.stderr
+            )
+            print("\n".join(_listing(folder, files, stale)), file=sys.stderr)
             operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
             operations += map(CommitOperationDelete, stale)
-            api.create_commit(repository, operations, commit_message=f"Upload {run.name}")
+            message = f"Upload {run.description.get('run') or 'the model'}"
+            api.create_commit(repository, operations, commit_message=message)
+    if run.is_adapter and not (merged or on_hub):
+        print(
+            "The base model isn't on the hub, so the card's snippet takes the folder of a reader's own copy. "
+            "For readers without one, push again with --merged, or with --base ORG/NAME.",
+            file=sys.stderr,
+        )
     return str(url)
+
+
+def _listing(folder: Path, files: dict[str, Path | bytes], stale: list[str]) -> Iterator[str]:
+    width = max(map(len, files))
+    for name, file in files.items():
+        yield f"  {name:{width}}  {len(file) if isinstance(file, bytes) else file.stat().st_size:>15,} bytes"
+    # The hashes of the prompts stay too: they would let anyone test whether a prompt was trained on.
+    sent = {Path(name).parts[0] for name in files} | {PROMPTS}
+    if others := sorted(path.name for path in folder.iterdir() if path.name not in sent):
+        yield f"Left out, as no part of the model: {', '.join(others)}"
+    if stale:
+        yield f"Removing an earlier model's {', '.join(stale)}"
 
 
 def _existing_files(api: HfApi, repository: str, public: bool) -> list[str]:
@@ -83,48 +100,18 @@ def _existing_files(api: HfApi, repository: str, public: bool) -> list[str]:
     return [file.rfilename for file in found.siblings or ()]
 
 
-def _files(
-    api: HfApi, run: FinishedRun, folder: Path, repository: str, base: str | None
-) -> dict[str, Path | bytes]:
-    """Returns what to upload, by name. The files that differ from the run's are changed only in memory."""
-    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
-    files: dict[str, Path | bytes] = {
-        name: path for name, path in paths.items() if path.is_file() and not re.search(r"(^|/)\.", name)
-    }
-    files.pop(PROMPTS, None)  # which would let anyone test whether a prompt was trained on
-    hub_id = elsewhere = None
-    if ADAPTER_CONFIG in files:
-        if not (config := read_json(folder / ADAPTER_CONFIG)):
-            raise BadInput(Problem("can't be read; fetch the run again", file=str(folder / ADAPTER_CONFIG)))
-        if base:
-            config |= _base_on_hub(api, base)
-            files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
-        named = str(config.get("base_model_name_or_path"))
-        hub_id, elsewhere = (
-            (named, None) if base or (_is_hub_id(named) and not Path(named).is_dir()) else (None, named)
-        )
-    if elsewhere:
-        print(
-            f"warning: the adapter's base model is {elsewhere}, which isn't on the hub, so it loads only "
-            "where that is; name the base with --base ORG/NAME, or push a whole model with --merged",
-            file=sys.stderr,
-        )
-    if MODEL_CARD in files:
-        card = ModelCard((folder / MODEL_CARD).read_text(encoding="utf-8"))
-    else:
-        chat, vision = "chat_template.jinja" in files, any("processor_config" in name for name in files)
-        card = card_of_run(run.folder.model, hub_id, chat, merged=False, vision=vision)
-    files[MODEL_CARD] = str(for_repository(card, repository, hub_id, elsewhere)).encode()
-    return files
-
-
-def _base_on_hub(api: HfApi, base: str) -> dict[str, str | None]:
-    hub_id, _, revision = base.removeprefix("hf://").partition("@")
+def _base_on_hub(api: HfApi, run: FinishedRun, stated: str | None) -> Base | None:
+    """Returns the base that --base names, or else the adapter's own if that is on the hub."""
+    if not stated:
+        config = read_json(run.folder.model / ADAPTER_CONFIG) or {}
+        named, revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
+        on_hub = _is_hub_id(named) and (revision or (not Path(named).is_dir() and api.repo_exists(named)))
+        return Base(named, revision) if on_hub else None
+    hub_id, _, revision = stated.removeprefix("hf://").partition("@")
     if not _is_hub_id(hub_id):
-        raise BadInput(Problem(f"'{base}' isn't a model on the hub; name one, or add --merged", "--base"))
-    with hub_errors("--base", base):
-        commit = api.model_info(hub_id, revision=revision or None).sha
-    return {"base_model_name_or_path": hub_id, "revision": commit}
+        raise BadInput(Problem(f"'{stated}' isn't a model on the hub; name one, or add --merged", "--base"))
+    with hub_errors("--base", stated):
+        return Base(hub_id, api.model_info(hub_id, revision=revision or None).sha)
 
 
 def _is_hub_id(name: str) -> bool:

@@ -1,0 +1,124 @@
+"""Writes the command with which vLLM serves a result as it was scored."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.model.saved import Adapter, SavedModel
+
+NAME = "tuned"  # the model that a request asks for
+RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512  # the only values of --max-lora-rank
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# Dense families whose layers in vLLM all take an adapter. Any other is served merged, which always fits.
+LORA_FAMILIES = "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"
+GREEDY = {"temperature": 0, "repetition_penalty": 1}
+# Each parser with the marks that a template writes for a call. The first that fits is taken.
+TOOL_PARSERS = {
+    "openai": ("<|channel|>", "to=functions."),
+    "gemma4": ("<|tool_call>",),
+    "glm47": ("<tool_call>", "<arg_key>"),
+    "qwen3_coder": ("<tool_call>", "<function="),
+    "hermes": ("<tool_call>", '"arguments"'),
+    "deepseek_v3": ("\u2581call\u2581begin", "```json"),
+    "deepseek_v31": ("\u2581call\u2581begin",),
+    "lfm2": ("<|tool_call_start|>",),
+    "mistral": ("[TOOL_CALLS]",),
+    "olmo3": ("<function_calls>",),
+    "llama3_json": ("<|eot_id|>", '"parameters"'),
+}
+
+MERGE_HERE, SERVE_MERGED = "tunestack merge ..", "vllm serve ../merged"  # from within the run's model/
+
+
+def commands(saved: SavedModel, folder: str = ".") -> str:
+    """Returns the lines for a shell. They serve the result in `folder`, or else merge it and serve that."""
+    common = [
+        f"--dtype {DTYPES[saved.precision]}",
+        *(["--trust-remote-code"] if saved.recipe.trust_remote_code else []),
+        f"--override-generation-config {shlex.quote(json.dumps(GREEDY))}",
+        *saved.parsers,
+    ]
+    if arguments := saved.prompting.template_arguments:
+        common.append(f"--default-chat-template-kwargs {shlex.quote(json.dumps(arguments))}")
+    named, folder = f"--served-model-name {NAME}", shlex.quote(folder)
+    if not saved.adapter:
+        return _continued([f"vllm serve {folder}", named, *common])
+    if cause := why_merged(saved, saved.adapter):
+        merging = f"# The adapter is merged first, since {cause}.\n{MERGE_HERE}\n"
+        return merging + _continued([SERVE_MERGED, named, *common])
+    config = saved.adapter.config
+    rank = min(each for each in RANKS if each >= config["r"])
+    base = _serve_base(config["base_model_name_or_path"], config.get("revision"))
+    return _continued([base, f"--enable-lora --max-lora-rank {rank}", _adapter_at(folder), *common])
+
+
+def why_merged(saved: SavedModel, adapter: Adapter) -> str | None:
+    """Returns why vLLM would refuse the adapter, or give other answers with it."""
+    config, base = adapter.config, adapter.base_config
+    targets = str(config.get("target_modules"))
+    causes = {
+        "vLLM takes no DoRA": config.get("use_dora"),
+        "vLLM takes no modules_to_save": config.get("modules_to_save"),
+        "vLLM takes no new tokens": config.get("trainable_token_indices"),
+        "it was trained on 4-bit weights": saved.recipe.method == "qlora",
+        "it was trained on unpacked weights": base.get("quantization_config"),
+        "it adapts the embeddings": "embed" in targets,
+        f"vLLM takes no rank above {RANKS[-1]}": config.get("r", 0) > RANKS[-1],
+        "it stops at a token that its base doesn't": adapter.stops,
+        "its base model is in a bucket": "://" in str(config.get("base_model_name_or_path")),
+        "vLLM may not adapt all of this family's layers": base.get("model_type") not in LORA_FAMILIES,
+        "it was scored in fp32, and vLLM applies adapters in 16 bits": saved.precision == "fp32",
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def parser_options(tokenizer: Any, arguments: Mapping[str, Any]) -> list[str]:
+    """Chooses vLLM's parsers by what the chat template makes the model write."""
+    from trainer.chat import ChatTemplate
+    from trainer.chat.probes import ASK, CALLING, REPLY, TOOL
+
+    if not tokenizer.chat_template:
+        return []
+    template, given = ChatTemplate(tokenizer), dict(arguments)
+    opening, answer, call = (
+        template.attempt(messages, tools, prompt=len(messages) == 1, options=given).partition(ASK["content"])[
+            2
+        ]
+        for messages, tools in (([ASK], None), ([ASK, REPLY], None), ([ASK, CALLING], [TOOL]))
+    )
+    options = []
+    if fitting := [name for name, marks in TOOL_PARSERS.items() if all(mark in call for mark in marks)]:
+        options.append(f"--enable-auto-tool-choice --tool-call-parser {fitting[0]}")
+    # A parser of <think> tags takes an answer without them for reasoning.
+    if "</think>" not in opening and ("<think>" in opening or "</think>" in answer):
+        options.append(f"--reasoning-parser {'qwen3' if '<|im_start|>' in opening else 'deepseek_r1'}")
+    elif fitting[:1] == ["gemma4"]:
+        options.append("--reasoning-parser gemma4")
+    return options
+
+
+def for_repository(text: str, repository: str, base: str, revision: str | None) -> str:
+    """Points the commands in a card's text at the repository, and those for an adapter at `base`."""
+    merged = f"{repository}-merged"
+    text = text.replace(f"{MERGE_HERE}\n", f"tunestack push RUN {merged} --merged\n")
+    text = text.replace(f"{SERVE_MERGED} \\\n", f"vllm serve {merged} \\\n")
+    text = text.replace("vllm serve . \\\n", f"vllm serve {repository} \\\n")
+    text = text.replace(
+        f"{_adapter_at('.')} \\\n", f"{_adapter_at(repository)} --tokenizer-revision main \\\n"
+    )
+    return re.sub(r"(?m)^vllm serve .*(?= \\\n  --enable-lora)", lambda _: _serve_base(base, revision), text)
+
+
+def _serve_base(base: str, revision: str | None) -> str:
+    return shlex.join(["vllm", "serve", base, *(["--revision", revision] if revision else [])])
+
+
+def _adapter_at(place: str) -> str:
+    """The adapter's own tokenizer has the chat template that was trained, with the system prompt."""
+    return f"--lora-modules {NAME}={place} --tokenizer {place}"
+
+
+def _continued(lines: list[str]) -> str:
+    return " \\\n  ".join(lines)
