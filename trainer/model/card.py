@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from pydantic import ValidationError
 
-from trainer.errors import BadInput, Problem
 from trainer.model import vllm
 from trainer.model.card_results import results_section
 from trainer.model.saved import ADAPTER_CONFIG, Adapter, Prompting, SavedModel
@@ -76,17 +74,6 @@ def settings_block(recipe: Settings, hub_id: str | None) -> str:
 
     settings = public(recipe.model_dump(mode="json", exclude_defaults=True), False)
     return textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    ", lambda _: True)
-
-
-def load_card(file: Path) -> ModelCard:
-    try:
-        return ModelCard(file.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise BadInput(Problem("isn't UTF-8; save it as that", file=str(file))) from None
-    except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
-        cause = getattr(error, "problem", None) or error
-        message = f"the YAML between its first two --- lines is broken ({cause}); mend or remove it"
-        raise BadInput(Problem(message, file=str(file))) from None
 
 
 def settings_of(description: Mapping[str, Any]) -> Settings:

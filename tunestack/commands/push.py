@@ -29,6 +29,5 @@ def push(
         require_no_worse(finished)
     if merged or base:
         finished.require_adapter_for("--merged" if merged else "--base")
-    if merged:
         require_train_extra()
     print(push_run(finished, repository, public, merged, base))

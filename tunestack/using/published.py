@@ -10,12 +10,12 @@ from typing import Any
 from huggingface_hub import ModelCard
 
 from trainer.errors import BadInput, Problem
+from trainer.integrity import MODEL_FILES
 from trainer.model import snippet, vllm
 from trainer.model.card import (
     A_PLACE,
     SETTINGS,
     card_of_run,
-    load_card,
     saved_in,
     settings_block,
     snippet_block,
@@ -23,7 +23,7 @@ from trainer.model.card import (
 from trainer.model.processor import PROCESSOR_FILES
 from trainer.model.saved import ADAPTER_CONFIG
 from trainer.recipe import Recipe
-from trainer.run_folder import MODEL_CARD, read_json
+from trainer.run_folder import MODEL_CARD, PROMPTS, read_json
 from tunestack.using.finished import FinishedRun
 
 CONFIGS = ADAPTER_CONFIG, "config.json", "generation_config.json", "tokenizer_config.json", *PROCESSOR_FILES
@@ -77,7 +77,11 @@ def model_files(folder: Path) -> list[str]:
 
 def published(run: FinishedRun, folder: Path, repository: str, base: Base | None) -> dict[str, Path | bytes]:
     """Returns what to upload, by name. The files that differ from the folder's are changed only in memory."""
-    files: dict[str, Path | bytes] = {name: folder / name for name in model_files(folder)}
+    names = model_files(folder)
+    if folder == run.folder.model and "script" not in run.description and MODEL_FILES in run.description:
+        saved = [name for name in run.description[MODEL_FILES] if name != PROMPTS]
+        names = sorted({*saved, *(name for name in names if name in LICENCES)})
+    files: dict[str, Path | bytes] = {name: folder / name for name in names}
     texts = {MODEL_CARD: str(_card(run, folder, repository, base))}
     for name in files.keys() & CONFIGS:
         config = _config(folder / name)
@@ -128,9 +132,8 @@ def _card(run: FinishedRun, folder: Path, repository: str, base: Base | None) ->
     adapter = (folder / ADAPTER_CONFIG).is_file()
     chat = (folder / "chat_template.jinja").is_file()
     vision = any((folder / name).is_file() for name in PROCESSOR_FILES)
-    if (folder / MODEL_CARD).is_file():
-        card = load_card(folder / MODEL_CARD)
-    else:
+    card = run.card if folder == run.folder.model else ModelCard.load(folder / MODEL_CARD)
+    if not card:
         card = card_of_run(run.folder.model, base.hub_id if base else None, chat, not adapter, vision)
     hub_id = base.hub_id if base else None if adapter else card.data.get("base_model")
     if isinstance(hub_id, str) and A_PLACE.match(hub_id):  # which a script's card may have

@@ -41,7 +41,7 @@ def push_run(run: FinishedRun, repository: str, public: bool, merged: bool, base
         raise BadInput(f"'{repository}' isn't the name of a repository, which looks like org/name")
     if not get_token():
         raise BadInput(f"pushing needs an account on the hub; {TOKEN_FIX}")
-    api = HfApi()
+    api, _ = HfApi(), run.card  # A broken card is refused before any work.
     with ExitStack() as cleanup:
         with _explained(repository):
             _existing_files(api, repository, public)  # before the work of merging
@@ -111,7 +111,9 @@ def _base_on_hub(api: HfApi, run: FinishedRun, stated: str | None) -> Base | Non
     if not _is_hub_id(hub_id):
         raise BadInput(Problem(f"'{stated}' isn't a model on the hub; name one, or add --merged", "--base"))
     with hub_errors("--base", stated):
-        return Base(hub_id, api.model_info(hub_id, revision=revision or None).sha)
+        commit = api.model_info(hub_id, revision=revision or None).sha
+    run.require_base(f"hf://{hub_id}@{commit}")
+    return Base(hub_id, commit)
 
 
 def _is_hub_id(name: str) -> bool:

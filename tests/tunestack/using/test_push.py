@@ -111,8 +111,8 @@ def test_a_models_shards_and_its_own_code_are_among_its_files(tmp_path):
 @pytest.mark.parametrize(
     ("card", "message"),
     [
-        ("---\ntags: [a\n---\nText", "the YAML between"),
-        ("---\n- a list\n---\nText", "the YAML between"),
+        ("---\ntags: [a\n---\nText", "the YAML at its top"),
+        ("---\n- a list\n---\nText", "the YAML at its top"),
         ("See RUN/metrics.jsonl", "which would be published"),
     ],
 )
