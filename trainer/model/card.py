@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -99,11 +100,19 @@ def saved_in(
 
 
 def card_of_run(
-    model: Path, hub_id: str | None, chat: bool, merged: bool, vision: bool = False, tokenizer: Any = None
+    model: Path,
+    hub_id: str | None,
+    chat: bool,
+    merged: bool,
+    vision: bool = False,
+    tokenizer: Any = None,
+    precision: str | None = None,
 ) -> ModelCard:
+    """`precision` is that of the merged weights, if it isn't the run's."""
     result = _of_run(model, RESULT_JSON)
     steps = result.get("best", {}).get("step") or result.get("steps")
-    return card_for(saved_in(model, hub_id, chat, merged, vision, tokenizer), steps, result)
+    saved = saved_in(model, hub_id, chat, merged, vision, tokenizer)
+    return card_for(replace(saved, precision=precision or saved.precision), steps, result)
 
 
 def model_card(

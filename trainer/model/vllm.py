@@ -29,11 +29,12 @@ TOOL_PARSERS = {
     "llama3_json": ("<|eot_id|>", '"parameters"'),
 }
 
+SERVE_HERE = "vllm serve ."
 MERGE_HERE, SERVE_MERGED = "tunestack merge ..", "vllm serve ../merged"  # from within the run's model/
 
 
-def commands(saved: SavedModel, folder: str = ".") -> str:
-    """Returns the lines for a shell. They serve the result in `folder`, or else merge it and serve that."""
+def commands(saved: SavedModel) -> str:
+    """Returns the lines for a shell in the result's folder. They serve it, or merge it and serve that."""
     common = [
         f"--dtype {DTYPES[saved.precision]}",
         *(["--trust-remote-code"] if saved.recipe.trust_remote_code else []),
@@ -42,16 +43,16 @@ def commands(saved: SavedModel, folder: str = ".") -> str:
     ]
     if arguments := saved.prompting.template_arguments:
         common.append(f"--default-chat-template-kwargs {shlex.quote(json.dumps(arguments))}")
-    named, folder = f"--served-model-name {NAME}", shlex.quote(folder)
+    named = f"--served-model-name {NAME}"
     if not saved.adapter:
-        return _continued([f"vllm serve {folder}", named, *common])
+        return _continued([SERVE_HERE, named, *common])
     if cause := why_merged(saved, saved.adapter):
         merging = f"# The adapter is merged first, since {cause}.\n{MERGE_HERE}\n"
         return merging + _continued([SERVE_MERGED, named, *common])
     config = saved.adapter.config
     rank = min(each for each in RANKS if each >= config["r"])
     base = _serve_base(config["base_model_name_or_path"], config.get("revision"))
-    return _continued([base, f"--enable-lora --max-lora-rank {rank}", _adapter_at(folder), *common])
+    return _continued([base, f"--enable-lora --max-lora-rank {rank}", _adapter_at("."), *common])
 
 
 def why_merged(saved: SavedModel, adapter: Adapter) -> str | None:
@@ -104,7 +105,7 @@ def for_repository(text: str, repository: str, base: str, revision: str | None) 
     merged = f"{repository}-merged"
     text = text.replace(f"{MERGE_HERE}\n", f"tunestack push RUN {merged} --merged\n")
     text = text.replace(f"{SERVE_MERGED} \\\n", f"vllm serve {merged} \\\n")
-    text = text.replace("vllm serve . \\\n", f"vllm serve {repository} \\\n")
+    text = text.replace(f"{SERVE_HERE} \\\n", f"vllm serve {repository} \\\n")
     text = text.replace(
         f"{_adapter_at('.')} \\\n", f"{_adapter_at(repository)} --tokenizer-revision main \\\n"
     )
