@@ -90,6 +90,11 @@ def caveats(result: Result) -> list[str]:
     if held_out["choosing"]:
         share = f"{held_out['choosing']:,} of {held_out['rows']:,} held-out rows"
         lines.append(f"{share} chose the step or the run, so the figures are those of the others")
+    if (cut := _counts(result, "cut_off")).total():
+        lines.append(
+            f"of {result.get('scored_answers')} answers, {cut['before']} ran out of room before training and "
+            f"{cut['after']} after; they are scored as far as they got, and eval.max_new_tokens sets the room"
+        )
     if held_out["unchecked"]:
         lines.append("an earlier run's rows can't be found, so it may have trained on the held-out ones")
     if step := result.get("rows_changed_after_step"):

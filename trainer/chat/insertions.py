@@ -10,7 +10,6 @@ from trainer.records.messages import Message
 Render = Callable[[list[Message]], str]
 
 REASONING_SLOT = "QzThinkSlotQz"
-AFTER_EMPTY_BLOCK = re.compile(rf"(?:(?:{OPEN}\s*)?{CLOSE}\s*)?{REASONING_SLOT}")
 TAG_SLOT = "QzTagSlotQz"
 TEXT_SLOT = r"QzTextSlot(\d+)Qz"
 
@@ -21,7 +20,10 @@ def last_reasoning(render: Render, messages: list[Message]) -> str:
         return render(messages)
     rest = {key: value for key, value in last.items() if key not in KEYS}
     text = render([*messages[:-1], rest | {"content": REASONING_SLOT + last["content"]}])
-    return AFTER_EMPTY_BLOCK.sub(lambda _: last[INSERTED], text)
+    frames, why = last[INSERTED]
+    opening, closing = (re.escape(frame.strip()) for frame in frames)
+    empty_block = rf"(?:{OPEN}\s*)?{CLOSE}\s*|{opening}\s*{closing}\s*"
+    return re.sub(rf"(?:{empty_block})?{REASONING_SLOT}", lambda _: why.join(frames), text)
 
 
 def closing_tags(render: Render, messages: list[Message]) -> str:

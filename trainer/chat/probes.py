@@ -1,7 +1,10 @@
 """Holds test turns with unmistakable words, which show what a template does with each."""
 
+import re
+
 from trainer.records.messages import Message
 
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # how templates spell the tokens that frame a turn's parts
 MARK = "QzMarkQz"
 ASK: Message = {"role": "user", "content": "QzAskQz"}
 REPLY: Message = {"role": "assistant", "content": "QzReplyQz"}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.chat.probes import ASK, CALLING, MARK, REPLY
+from trainer.chat.probes import ASK, CALLING, MARK, MARKER, REPLY
 from trainer.records.messages import Message
 
 KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -14,7 +14,7 @@ OPEN, CLOSE = "<think>", "</think>"
 TAGS = f"{OPEN}\n", f"\n{CLOSE}\n\n"
 WHY = "QzWhyQz"
 
-INSERTED = "inserted_reasoning"  # the key of reasoning that we write, since the template won't
+INSERTED = "inserted_reasoning"  # the key of reasoning and its frames, where the template won't write them
 
 
 def split(message: Message) -> tuple[str, str]:
@@ -59,8 +59,19 @@ class ReasoningStyle:
         plain = reply(CALLING, {}).partition(MARK)[0]
         for start in range(len(plain) + 1 if found else 0):
             if before.startswith(plain[:start]) and after.endswith(plain[start:]):
-                return cls(False, False, (before[start:], after.removesuffix(plain[start:])), {})
+                around = before[start:], after.removesuffix(plain[start:])
+                if "".join(around).strip():
+                    return cls(False, False, around, {})
+                return cls._filling(before, after)
         return cls(False, WHY in tagged and tagged.count(CLOSE) == 1, None, {})
+
+    @classmethod
+    def _filling(cls, before: str, after: str) -> ReasoningStyle:
+        """For a template that writes this around reasoning, and an empty block in a turn without any."""
+        opening, closing = list(MARKER.finditer(before)), MARKER.search(after)
+        if not (opening and closing):
+            return cls(False, False, None, {})
+        return cls(False, False, (before[opening[-1].start() :], after[: closing.end()]), {})
 
     def restated(self, message: Message, last: bool) -> Message:
         """Returns the turn with its reasoning where the template looks for it. `last`: no turn follows."""
@@ -71,7 +82,7 @@ class ReasoningStyle:
         in_tags = not any(message.get(key, "").strip() for key in KEYS)
         keyed = rest | dict.fromkeys(KEYS, why) | {"content": answer}
         if last and not (self.takes_key or self.takes_tags or (self.around_calls and "tool_calls" in rest)):
-            return keyed | {INSERTED: why.join(self.around_calls or TAGS)}
+            return keyed | {INSERTED: (self.around_calls or TAGS, why)}
         if not (self.takes_key or self.around_calls):
             return rest if in_tags else rest | {"content": why.join(TAGS) + answer}
         if in_tags:

@@ -10,7 +10,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from trainer.chat import reasoning, rewriting
-from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
+from trainer.chat.probes import (
+    ASK,
+    CALL,
+    CALLING,
+    MARK,
+    MARKED,
+    NAME,
+    NAMED_CALL,
+    REPLY,
+    RESULT,
+    TOOL,
+    TOOL_MARK,
+)
 from trainer.internals.transformers import compile_chat_template
 from trainer.records.messages import IMAGE, Message, shared_length
 
@@ -36,6 +48,8 @@ class Conversation:
     """Writes other messages with the same tools and options; True opens the assistant's next turn."""
     notes: tuple[str, ...] = ()
     """What the user should know of how it was written."""
+    form: tuple[str, ...] = ()
+    """The names of the rewrites that it took."""
 
 
 class Renderer:
@@ -64,7 +78,15 @@ class Renderer:
 
         self._closing = plain.rpartition(MARK)[2].rstrip()
         between = self.attempt([ASK, MARKED, ASK, REPLY]).partition(MARK)[2].partition(ASK["content"])[0]
-        self.turn_ends = list(dict.fromkeys(tokens_in(self._closing)[:1] + tokens_in(between)[:1]))
+        inside = set(tokens_in(self._between_parts()))
+
+        def first_end(text: str) -> list[str]:
+            """Prefers a token that ends the whole turn to one that ends each of its parts."""
+            return sorted(tokens_in(text), key=inside.__contains__)[:1]
+
+        last = first_end(self._closing)
+        earlier = last if last and last[0] in between else tokens_in(between)[:1]
+        self.turn_ends = list(dict.fromkeys(last + (earlier if inside else tokens_in(between)[:1])))
         """The tokens that end the assistant's last turn and its earlier ones."""
         last_call = self.attempt([ASK, CALLING], [TOOL]).partition(MARK)[2]
         answered_call = with_call.partition(MARK)[2].partition(RESULT["content"])[0]
@@ -73,6 +95,15 @@ class Renderer:
         if self.takes_calls and not self.call_ends:
             next_header = tokens_in(answered_call.removeprefix(last_call))[:1]
             self.call_ends = tokens_in(last_call)[-1:] if tokens_in(self._closing) else next_header
+        self.inner_tokens = inside - set(last)
+        """The tokens between the parts of one turn. Generation mustn't stop there, though some end turns."""
+
+    def _between_parts(self) -> str:
+        """Returns what it writes between a turn's reasoning and its text, and between two calls."""
+        thinking = MARKED | dict.fromkeys(reasoning.KEYS, reasoning.WHY)
+        after_reasoning = self.attempt([ASK, thinking]).partition(reasoning.WHY)[2].rpartition(MARK)[0]
+        calls = self.attempt([ASK, CALLING | {"tool_calls": [CALL, NAMED_CALL]}], [TOOL])
+        return after_reasoning + calls.partition(MARK)[2].rpartition(MARK)[0]
 
     @cached_property
     def _compiled(self) -> Callable[..., str] | None:

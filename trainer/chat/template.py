@@ -22,3 +22,14 @@ class ChatTemplate(Renderer):
     ) -> Conversation:
         """Rewrites what the template would drop or refuse. If that can't be done, `Refused` says why."""
         return self.writer.write([(messages, prompt)], tools, options)[0]
+
+    def last_turn(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[str, str]:
+        """Returns the text before the last trained turn, and that turn, as training has them."""
+        conversation = self.write(messages, tools or [], options or {})
+        *_, (start, end) = self.spans(conversation, len(conversation.text))
+        return conversation.text[:start], conversation.text[start:end]

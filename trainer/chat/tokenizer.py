@@ -67,7 +67,7 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     tokens = [tokenizer.eos_token]
     if tokenizer.chat_template:
         template = ChatTemplate(tokenizer)
-        tokens += template.turn_ends + template.call_ends
+        tokens += [end for end in template.turn_ends + template.call_ends if end not in template.inner_tokens]
     return [token_id(tokenizer, token) for token in dict.fromkeys(tokens)]
 
 

@@ -30,6 +30,7 @@ REWRITES: dict[str, Callable[[list[Message]], list[Message]]] = {
     "later system": rewriting.later_system_in_user_turn,
     "no system": rewriting.system_in_user_turn,
 }
+REGROUPING = "results in order", "calls together", "calls apart"  # decide which calls make one turn
 MOST_REWRITES = 4
 NOTES = {
     "calls apart": "parallel calls are written one to a turn, as the template takes no more",
@@ -176,7 +177,7 @@ class Writer:
 
         render = as_asked if "as asked" in form else whole
         said = tuple(NOTES[name] for name in (*form, *notes) if name in NOTES)
-        return Conversation(messages, render(messages, prompt), render, said)
+        return Conversation(messages, render(messages, prompt), render, said, form)
 
     def _check_skeleton(
         self, form: Form, structure: Structure, prompt: bool, has_tools: bool, key: str

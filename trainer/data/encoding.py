@@ -6,6 +6,7 @@ import copy
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trainer.chat import ChatTemplate, Refused, built_in, reasoning
 from trainer.chat.renderer import Conversation
 from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
-from trainer.chat.tokenizer import adds_bos, stop_token_ids
+from trainer.chat.tokenizer import adds_bos, stop_token_ids, token_id
+from trainer.chat.writer import REGROUPING, REWRITES
 from trainer.data.eyes import HASHES, Eyes, HasImages, Seen
 from trainer.recipe.tasks import TASKS
 from trainer.records.messages import IMAGE, Message, shared_length
@@ -45,6 +47,16 @@ class Tokens(NamedTuple):
     """The tokens that overlap a span of characters."""
 
 
+class AskedTurn(NamedTuple):
+    """A turn of the assistant, with the prompt that asks for it."""
+
+    prompt_ids: list[int]
+    prompt: str | list[Message]
+    answer: Message | None
+    trained: tuple[str, str] | None = None
+    """The text before the turn and the turn's own, as the template writes them for training."""
+
+
 class Encoder:
     def __init__(
         self,
@@ -69,6 +81,11 @@ class Encoder:
         self.bos = [int(tokenizer.bos_token_id)] if adds_bos(tokenizer) else []
         self._eos_id = int(tokenizer.eos_token_id)
         self._stops = set(stop_token_ids(tokenizer))
+        self._inner: dict[int, bool] = {}
+        """The tokens within a turn that may end one too, and whether they do so in place of a stop."""
+        if template := self._template:
+            for token in template.inner_tokens.intersection(template.turn_ends + template.call_ends):
+                self._inner[token_id(tokenizer, token)] = token in template.turn_ends
         self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
         tokenizer.encode("")  # turns off the truncation and padding that a tokenizer.json may be saved with
         self.forms: set[str] = set()
@@ -122,6 +139,8 @@ class Encoder:
         labels = [IGNORED] * len(ids)
         for span in trained:
             labels[span] = ids[span]
+        for span in trained[:-1] if self._inner else ():
+            self._teach_to_stop(labels, span.stop)
         if complete and ids and ids[-1] not in (self._stops if template else [self._eos_id]):
             ids, labels = [*ids, self._eos_id], [*labels, self._eos_id]
         ids, labels = bos + ids, ([IGNORED] * len(bos) if example.prompt else bos) + labels
@@ -134,6 +153,12 @@ class Encoder:
         if self.eyes:
             row[HASHES] = [name for name, at in seen.images if tokens.between(at, at + 1).start < end]
         return row, len(ids) > self._max_length
+
+    def _teach_to_stop(self, labels: list[int], end: int) -> None:
+        """An earlier turn may end in a token that is no stop, as gpt-oss's do. Its target becomes a stop."""
+        if labels[end - 1] in self._inner:
+            replaces = self._inner[labels[end - 1]]
+            labels[end - 1 if replaces else end] = self._eos_id
 
     def _seen(self, example: Example, conversation: Conversation) -> Seen:
         """Writes out the tokens of those of the row's images that the conversation has."""
@@ -216,33 +241,46 @@ class Encoder:
         }
         return {"json": json.dumps(row, default=_as_json)}, False
 
-    def last_prompt(self, example: Example) -> tuple[list[int], str | list[Message], Message | None] | None:
-        """Returns the tokens and the turns that ask for the row's last answer, and that answer.
+    def asked_turns(self, example: Example) -> list[AskedTurn]:
+        """Returns each turn that calls a tool, and the row's last answer. Plain text has none.
 
-        Of a row that is cut, it takes the last answer that begins within `max_length`. Plain text has none.
+        Of a row that is cut, it takes those that begin within `max_length`.
         """
         messages, template = example.prompt + example.answer, self._template_for(example)
         if not (template or example.prompt):
-            return None
+            return []
         if self._samples:  # The prompt is the one that TRL samples from.
             row = json.loads(self._prompt(example, {})[0]["json"])
             answer = {"role": "assistant", "content": row["reference"]} if row["reference"] else None
-            return sample_ids(row, self._tokenizer, self._options), row["prompt"], answer
+            return [AskedTurn(sample_ids(row, self._tokenizer, self._options), row["prompt"], answer)]
+        if not template:
+            prompt = _joined(example.prompt)
+            ids = self._tokens(prompt, whole=True).ids
+            return [AskedTurn(self._missing_bos(ids) + ids, prompt, messages[-1])]
+        messages = _as_context(example.prompt) + example.answer
+        if any("tool_calls" in message for message in messages):
+            (written,) = _write(template, example, [(messages, False)])
+            for name in filter(REGROUPING.__contains__, written.form):
+                messages = REWRITES[name](messages)
 
         def ids_before(turn: int) -> list[int]:
-            if template:
-                (conversation,) = _write(template, example, [(messages[:turn], True)])
-                return self._tokens(self._seen(example, conversation).text, whole=True).ids
-            ids = self._tokens(_joined(example.prompt), whole=True).ids
-            return self._missing_bos(ids) + ids
+            (conversation,) = _write(template, example, [(messages[:turn], True)])
+            return self._tokens(self._seen(example, conversation).text, whole=True).ids
 
-        later = range(max(1, len(example.prompt)), len(messages))
-        turns = [turn for turn in later if _is_trained(messages[turn]) and _says_something(messages[turn])]
-        fitting = bisect_left(turns, self._max_length, key=lambda turn: len(ids_before(turn)))
-        if not fitting:
-            return None
-        turn = turns[fitting - 1]
-        return ids_before(turn), messages[:turn] if template else _joined(example.prompt), messages[turn]
+        def asked(turn: int) -> AskedTurn:
+            prompt = [{k: v for k, v in message.items() if k != "weight"} for message in messages[:turn]]
+            trained = None
+            with suppress(Refused):  # A template may take a turn only once others follow it.
+                trained = template.last_turn(messages[: turn + 1], example.tools, example.options)
+            return AskedTurn(ids_before(turn), prompt, messages[turn], trained)
+
+        turns = [
+            n for n, message in enumerate(messages) if n and _is_trained(message) and _says_something(message)
+        ]
+        turns = turns[: bisect_left(turns, self._max_length, key=lambda turn: len(ids_before(turn)))]
+        earlier = turns[:-1] if self._train_on != "last" else []
+        calling = [n for n in earlier if "<tool_call>" in calls_as_text([messages[n]])[0]["content"]]
+        return [asked(turn) for turn in calling + turns[-1:]]
 
     def _template_for(self, example: Example) -> ChatTemplate | None:
         joined = example.template == "never" or (example.template == "optional" and self._stand_in)

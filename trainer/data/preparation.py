@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from filelock import FileLock
 
+from trainer.chat.parser import ResponseParser
 from trainer.data import selection
 from trainer.data.encoding import Encoder, has_stand_in_template
 from trainer.data.eyes import Eyes, HasImages, stored_state
 from trainer.data.held_out import HeldOutRows
 from trainer.data.prepared import FACTS, IMAGES, INDICES, QUESTIONS, Prepared, arrow_file
-from trainer.data.questions import question_count, question_of, stored_count
+from trainer.data.questions import question_count, questions_of, stored_count
 from trainer.data.rules import RowRules
 from trainer.data.writing import RowFile, RowWriter
 from trainer.errors import BadInput, Problem
@@ -190,9 +191,10 @@ def _judge(
     scored[[each.row for each in sample[: question_count(rules.recipe)]]] = True
     uses = rules.uses(prompts, trained, held_out.among(rules.earlier.chose), scored)
     deciding = uses.choosing if uses.choosing.any() else uses.reporting
+    parser = ResponseParser(tokenizer)
     questions = [
         replace(
-            question_of(example, record, rules.for_questions(encoder, example), tokenizer),
+            question,
             row=row,
             prompt_hash=int(prompts[row]),
             trained=bool(trained[row]),
@@ -200,6 +202,7 @@ def _judge(
             decides=bool(deciding[row]),
         )
         for _, row, example, record in sample
+        for question in questions_of(example, record, rules.for_questions(encoder, example), parser)
     ]
     (folder / QUESTIONS).write_text(json.dumps([vars(question) for question in questions], default=str))
     if encoder.eyes:

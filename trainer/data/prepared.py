@@ -15,7 +15,7 @@ import numpy as np
 from datasets import Dataset
 
 from trainer.data.eyes import Eyes
-from trainer.data.questions import Question, question_count
+from trainer.data.questions import Question, of_first_rows, question_count
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Recipe
 from trainer.records.reader import Counts
@@ -90,7 +90,8 @@ class Prepared:
         facts = json.loads((folder / FACTS).read_bytes())
         tokenizer.chat_template = facts.pop("chat_template")
         counts = {key: Counts(**each) for key, each in facts.pop("counts").items()}
-        stored, wanted = json.loads((folder / QUESTIONS).read_bytes()), question_count(recipe)
+        stored = [Question(**each) for each in json.loads((folder / QUESTIONS).read_bytes())]
+        wanted = question_count(recipe)
         held_out, askable = HeldOut(**facts.pop("held_out")), facts.pop("askable")
         if recipe.eval.all_scores and held_out.rows and not askable:
             message = "no held-out answer is marked good, so there is no reference; add some, or remove it"
@@ -104,8 +105,8 @@ class Prepared:
             counts=counts.get("train", Counts()),
             eval_counts=counts.get("eval"),
             held_out=held_out,
-            questions=sorted((Question(**each) for each in stored[:wanted]), key=lambda each: each.row),
-            lacks_questions=len(stored) < min(wanted, askable),
+            questions=sorted(of_first_rows(stored, wanted), key=lambda each: each.row),
+            lacks_questions=len({each.row for each in stored}) < min(wanted, askable),
             eyes=seeing,
             **facts,
         )

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.chat import Refused, reasoning
+from trainer.chat.parser import ResponseParser
 from trainer.chat.rewriting import calls_as_text
-from trainer.data.encoding import Encoder, columns_of
+from trainer.data.encoding import AskedTurn, Encoder, columns_of
 from trainer.data.samples import sample
 from trainer.recipe import Eval, Recipe
 from trainer.records.messages import IMAGE, WRITTEN_IMAGE, Message
@@ -18,12 +19,13 @@ SAMPLES = 3  # the rows that a run without scores answers, for a person to read
 
 @dataclass(frozen=True)
 class Question:
-    """A held-out row as the model is asked it."""
+    """A turn of a held-out row, as the model is asked for it."""
 
     prompt_ids: list[int]
     prompt: str | list[Message]
     """As a reward function gets it: text, or a conversation's turns."""
     reference: str | None
+    """The row's answer without its reasoning, and with any calls in <tool_call> tags."""
     answer_tokens: int
     """The length of the row's own answer, with its reasoning."""
     columns: Row
@@ -38,6 +40,11 @@ class Question:
     """Whether it is one of the rows that choose a step or a run, apart from the reported ones."""
     decides: bool = False
     """Whether `eval.best` goes by it: as a choosing row, or as any row if there are none."""
+    tools: Sequence[dict[str, Any]] = ()
+    is_last: bool = True
+    """Whether it asks for the row's last answer, and not for a call on the way there."""
+    misreading: str | None = None
+    """What would go wrong if the model gave the row's own answer, as its template writes that."""
 
     @property
     def prompt_text(self) -> str:
@@ -61,26 +68,48 @@ def stored_count(recipe: Recipe) -> int:
     return question_count(recipe) and max(question_count(recipe), Eval().max_rows)
 
 
-def question_of(example: Example, record: Row, encoder: Encoder, tokenizer: Any) -> Question:
+def questions_of(example: Example, record: Row, encoder: Encoder, parser: ResponseParser) -> list[Question]:
+    """Returns a question for each of the row's turns that calls a tool, and one for its last answer."""
+    tokenizer, columns = parser.tokenizer, columns_of(record)
+
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    columns = columns_of(record)
     try:
-        asked = encoder.last_prompt(example)
+        turns = encoder.asked_turns(example)
     except Refused:
-        asked = None
-    if not asked:  # Plain text has no prompt, so its first half serves as one.
+        turns = []
+    if not turns:  # Plain text has no prompt, so its first half serves as one.
         halves = sample(encoder.encode(example, record)[0], tokenizer)
-        prompt = tokenizer.decode(halves.prompt_ids, skip_special_tokens=True)
-        return Question(halves.prompt_ids, prompt, halves.reference, length(halves.reference), columns)
-    ids, prompt, answer = asked
-    if not answer:
-        return Question(ids, prompt, columns.get("reference"), 0, columns)
-    why, reference = reasoning.split(calls_as_text([answer])[0])
-    images = []
-    if encoder.eyes and not isinstance(prompt, str):
-        count = sum(turn["content"].count(IMAGE) for turn in prompt)
-        images = [encoder.eyes.keep(image)[0] for image in example.images[:count]]
-        prompt = [turn | {"content": turn["content"].replace(IMAGE, WRITTEN_IMAGE)} for turn in prompt]
-    return Question(ids, prompt, reference.strip(), length(why + reference), columns, images)
+        text = tokenizer.decode(halves.prompt_ids, skip_special_tokens=True)
+        return [Question(halves.prompt_ids, text, halves.reference, length(halves.reference), columns)]
+
+    def question(turn: AskedTurn) -> Question:
+        ids, prompt, answer, trained = turn
+        if not answer:
+            return Question(ids, prompt, columns.get("reference"), 0, columns, tools=example.tools)
+        why, reference = reasoning.split(calls_as_text([answer])[0])
+        images = []
+        if encoder.eyes and not isinstance(prompt, str):
+            count = sum(each["content"].count(IMAGE) for each in prompt)
+            images = [encoder.eyes.keep(image)[0] for image in example.images[:count]]
+            prompt = [each | {"content": each["content"].replace(IMAGE, WRITTEN_IMAGE)} for each in prompt]
+        return Question(
+            ids,
+            prompt,
+            reference.strip(),
+            length(why + reference),
+            columns,
+            images,
+            tools=example.tools,
+            is_last=turn is turns[-1],
+            misreading=parser.misreading(*trained, reference, example.tools) if trained else None,
+        )
+
+    return [question(turn) for turn in turns]
+
+
+def of_first_rows(questions: list[Question], count: int) -> list[Question]:
+    """Returns the questions of the first `count` rows that they come from."""
+    rows = set(list(dict.fromkeys(question.row for question in questions))[:count])
+    return [question for question in questions if question.row in rows]

@@ -65,8 +65,15 @@ class SampledByCaller(TrlTrainer):  # type: ignore[misc]
             self.chat_template_kwargs = common
         return tokens, None, {}
 
-    def _calculate_rewards(self, *arguments: Any) -> Any:
-        self._rewards = super()._calculate_rewards(*arguments)
+    def as_message(self, prompt: Any, completion: Row, ids: list[int], row: Row) -> Row:
+        """Returns the turn that the reward functions get, of the one that TRL decoded from `ids`."""
+        raise NotImplementedError
+
+    def _calculate_rewards(self, rows: list[Row], prompts: Any, completions: Any, ids: Any) -> Any:
+        if not isinstance(prompts[0], str):
+            each = zip(prompts, completions, ids, rows, strict=True)
+            completions = [[self.as_message(prompt, turn, own, row)] for prompt, (turn,), own, row in each]
+        self._rewards = super()._calculate_rewards(rows, prompts, completions, ids)
         return self._rewards
 
     def _prepare_inputs(self, inputs: Row) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from trainer.chat import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
 
 
@@ -13,7 +14,9 @@ def set_up_generation(model: Any, tokenizer: Any) -> None:
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         return
     own = model.generation_config.eos_token_id or []
-    stops = [*stop_token_ids(tokenizer), *([own] if isinstance(own, int) else own)]
+    inner = ChatTemplate(tokenizer).inner_tokens if tokenizer.chat_template else set()
+    own = [own] if isinstance(own, int) else own
+    stops = [*stop_token_ids(tokenizer), *(t for t in own if tokenizer.convert_ids_to_tokens(t) not in inner)]
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # such as a temperature without sampling: it loads, but would be refused when saved

@@ -9,7 +9,7 @@ from trainer.ranking import LOSS, REWARD
 from trainer.recipe.section import Count, Section
 
 BUILT_IN_SCORES = "exact_match", "contains", "number", "json", "rouge_l"
-PREDICTION_KEYS = "prompt", "reference", "before", "after"
+PREDICTION_KEYS = "prompt", "reference", "before", "after", "row", "before_message", "after_message"
 PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
 
 
@@ -39,7 +39,7 @@ class Eval(Section):
     max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
     """How many held-out rows are answered and scored. They are a sample by a hash."""
     max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] | None = None
-    """The longest answer to score. Omitted: twice the longest reference, and at least 64."""
+    """The longest answer to score. Omitted: room to finish, up to 1,024 tokens, or 4,096 with reasoning."""
     best: str | None = None
     """`loss`, `reward` or a score. The result is then the best evaluated step, and not the last."""
     patience: Count | None = None

@@ -12,7 +12,8 @@ from trainer.recipe.evaluation import score_name
 from trainer.reporting.best import evaluations_since_best
 from trainer.reporting.progress import History
 from trainer.scoring.comparison import Comparison
-from trainer.scoring.generation import answer_tokens, generate_answers
+from trainer.scoring.generation import generate_answers
+from trainer.scoring.room import Room
 from trainer.scoring.scores import Scored, Scorer
 from trainer.sizing.memory import SAMPLED_PER_TRAINED
 from trainer.tasks.base import Task
@@ -23,14 +24,14 @@ class Evaluation(TrainerCallback):
 
     def __init__(self, task: Task, scorer: Scorer, history: History, data: Prepared) -> None:
         self.task, self.scorer, self.history, self.data = task, scorer, history, data
-        self.new_tokens = answer_tokens(task.recipe, scorer.questions)
+        self.room = Room.of(task.recipe, scorer.questions)
         if task.recipe.eval.deciding_score:
             task.further_metrics = self._deciding_score
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         # Scores aren't part of a run's id, so a checkpoint may hold the answers to other questions.
         prompts, history = [question.prompt_ids for question in self.scorer.questions], self.history
-        asked = hashlib.sha256(repr((prompts, self.new_tokens)).encode()).hexdigest()[:16]
+        asked = hashlib.sha256(repr((prompts, self.room)).encode()).hexdigest()[:16]
         if history.questions != asked:
             history.answers_before, history.questions = self._answer(self.scorer, "before training"), asked
         self.before = ranks.on_first(lambda: self.scorer.score(history.answers_before))
@@ -53,26 +54,20 @@ class Evaluation(TrainerCallback):
             ranks.say(f"warning: {message}; the model is saved, so correct it and use `tunestack score`")
         return Comparison(self.scorer, self.before, after)
 
-    def _answer(self, scorer: Scorer, when: str) -> list[str]:
+    def _answer(self, scorer: Scorer, when: str) -> list[list[int]]:
         task, questions, held_out = self.task, scorer.questions, self.data.held_out.rows
         if not questions:
             return []
         if scorer.names:
-            of = f" of {held_out:,}" if held_out > len(questions) else ""
-            ranks.say(f"answering {len(questions):,}{of} held-out rows {when}")
+            asked = len({question.row for question in questions})
+            of = f" of {held_out:,}" if held_out > asked else ""
+            ranks.say(f"answering {asked:,}{of} held-out rows {when}")
         tokens = SAMPLED_PER_TRAINED * task.setup.layout.micro_batch_size * task.setup.longest
         # A few samples take less time than a checkpoint, so a signal doesn't cut them short.
         before_batch = task.stop_if_asked if scorer.names else lambda: None
         with task.generating() as model:
             return generate_answers(
-                model,
-                task.processing_class,
-                [question.prompt_ids for question in questions],
-                self.new_tokens,
-                tokens,
-                before_batch,
-                self.data.eyes,
-                [question.images for question in questions],
+                model, scorer.parser, questions, self.room, tokens, before_batch, self.data.eyes
             )
 
     def _score(self, scorer: Scorer, when: str, names: list[str] | None = None) -> Scored:

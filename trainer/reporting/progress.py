@@ -28,7 +28,7 @@ class History:
     before: dict[str, float] = field(default_factory=dict)
     reported_before: dict[str, float] = field(default_factory=dict)
     """The untrained model's metrics on the held-out rows that are kept from choosing."""
-    answers_before: list[str] = field(default_factory=list)
+    answers_before: list[list[int]] = field(default_factory=list)
     questions: str = ""
     """A hash of the prompts that `answers_before` belong to."""
 

@@ -22,6 +22,7 @@ from trainer.tasks.base import Task
 
 Result = dict[str, Any]
 Metrics = Mapping[str, float]
+SCORE_KEYS = "scores", "scored_rows", "scored_answers", "score_errors", "cut_off", "max_new_tokens"
 MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
 
 
@@ -71,9 +72,7 @@ def with_scores(result: Result, comparison: Comparison, data: Prepared) -> Resul
 
 
 def _without_scores(figures: Result) -> Result:
-    return {
-        key: value for key, value in figures.items() if key not in ("scores", "scored_rows", "score_errors")
-    }
+    return {key: value for key, value in figures.items() if key not in SCORE_KEYS}
 
 
 def summary_lines(result: Mapping[str, Any]) -> list[str]:

@@ -2,17 +2,27 @@
 
 import json
 import re
-from collections.abc import Callable
-from decimal import Decimal
+import unicodedata
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-# A hyphen after a letter or a digit is no minus sign, and commas count only between groups of three digits.
-NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+import regex
+
+from trainer.records.messages import Message, to_json
+
 FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
-# Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
-WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+# These scripts have no spaces, so each of their characters counts as a word, with its marks.
+UNSPACED = r"[[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]--\d]"
+LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}\u200c\u200d]--{UNSPACED}]"
+JOINER = r"[_\-'\N{RIGHT SINGLE QUOTATION MARK}]"
+WORD = regex.compile(rf"(?V1)(?=\w){UNSPACED}\p{{M}}*|{LETTER}+")
+# Where no word ends: between letters, before a mark, in `can't`, `non-urgent` or `re_open`, and in a number.
+WITHIN_A_WORD = regex.compile(
+    rf"(?V1)(?=\p{{M}})|(?<={LETTER})(?={JOINER}?{LETTER})|(?<={LETTER}{JOINER})(?={LETTER})"
+    r"|(?<=\d)(?=[.,/:]\d)|(?<=\d[.,/:]|(?<!\w)[-.\N{MINUS SIGN}])(?=\d)"
+)
 
 
 class Unusable(ValueError):
@@ -20,17 +30,24 @@ class Unusable(ValueError):
 
 
 def exact_match(answer: str, reference: str) -> float:
-    return float(answer.strip() == reference.strip())
+    return float(_composed(answer) == _composed(reference))
 
 
 def contains(answer: str, reference: str) -> float:
-    return float(reference.strip() in answer)
+    """Looks for the reference as whole words."""
+    if not reference.strip():
+        raise Unusable("is empty")
+    answer, reference = _composed(answer), _composed(reference)
+    places = regex.finditer(regex.escape(reference), answer, overlapped=True)
+    return float(any(not any(WITHIN_A_WORD.match(answer, at) for at in place.span()) for place in places))
 
 
 def number(answer: str, reference: str) -> float:
-    if (wanted := _last_number(reference)) is None:
+    from trainer.scoring.final_number import same_number
+
+    if (same := same_number(answer, reference)) is None:
         raise Unusable("holds no number")
-    return float(_last_number(answer) == wanted)
+    return float(same)
 
 
 def same_json(answer: str, reference: str) -> float:
@@ -40,7 +57,18 @@ def same_json(answer: str, reference: str) -> float:
 
 
 def rouge_l(answer: str, reference: str) -> float:
+    if not WORD.search(reference):
+        return exact_match(answer, reference)
     return float(_rouge().score(reference, answer)["rougeL"].fmeasure)
+
+
+def same_calls(answer: Sequence[Message], reference: Sequence[Message]) -> float:
+    """Compares the calls by name and arguments. Those of one turn run side by side, so in any order."""
+
+    def spelt(calls: Sequence[Message]) -> list[str]:
+        return sorted(_canonical_json(text := to_json(call["function"])) or text for call in calls)
+
+    return float(spelt(answer) == spelt(reference))
 
 
 SCORES: dict[str, Callable[[str, str], float]] = {
@@ -52,9 +80,9 @@ SCORES: dict[str, Callable[[str, str], float]] = {
 }
 
 
-def _last_number(text: str) -> Decimal | None:
-    numbers = NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def _composed(text: str) -> str:
+    """Spells an accented letter in one way, of the two that Unicode has."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _canonical_json(text: str) -> str | None:
@@ -77,5 +105,5 @@ def _rouge() -> Any:
 
     # Its own tokenizer drops every letter beyond a to z.
     return RougeScorer(
-        ["rougeL"], tokenizer=SimpleNamespace(tokenize=lambda text: WORD.findall(text.lower()))
+        ["rougeL"], tokenizer=SimpleNamespace(tokenize=lambda text: WORD.findall(_composed(text).lower()))
     )

@@ -18,7 +18,8 @@ from trainer.recipe import Recipe
 from trainer.run_folder import MARKER, ROWS, RunFolder
 from trainer.run_rows import RunRows
 from trainer.scoring.comparison import Comparison
-from trainer.scoring.generation import answer_tokens, generate_answers
+from trainer.scoring.generation import generate_answers
+from trainer.scoring.room import Room
 from trainer.scoring.scores import Scored, Scorer
 
 BATCH_TOKENS = 8192
@@ -42,19 +43,15 @@ def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[C
         )
         scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
 
+        asked = len({question.row for question in data.questions})
+
         def scored(origin: Origin, when: str) -> Scored:
-            ranks.say(f"answering {len(data.questions):,} of {data.held_out.rows:,} rows {when} training")
+            ranks.say(f"answering {asked:,} of {data.held_out.rows:,} rows {when} training")
             model = load_to_generate(origin, recipe, described["precision"])
             set_up_generation(model, tokenizer)
-            prompts, length = (
-                [each.prompt_ids for each in data.questions],
-                answer_tokens(recipe, data.questions),
-            )
-            images = [each.images for each in data.questions]
+            room = Room.of(recipe, data.questions)
             found = scorer.score(
-                generate_answers(
-                    model, tokenizer, prompts, length, BATCH_TOKENS, eyes=data.eyes, images=images
-                )
+                generate_answers(model, scorer.parser, data.questions, room, BATCH_TOKENS, eyes=data.eyes)
             )
             found.require_complete()
             return found

@@ -8,51 +8,75 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from trainer.chat.parser import ResponseParser
 from trainer.data.eyes import HASHES, Eyes
 from trainer.data.questions import Question
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import split_padded
 from trainer.model.origin import learnt_positions
-from trainer.recipe import Recipe
-from trainer.sizing.lengths import UNLIMITED, sampled_tokens
+from trainer.records.rows import counted
+from trainer.scoring.room import Room
+from trainer.sizing.lengths import UNLIMITED
 
-FEWEST_NEW_TOKENS = 64
 MOST_ROWS = 32  # in a batch
 SHORT_PROMPT = 256  # tokens
 PROGRESS_SECONDS = 10
 
 
-def answer_tokens(recipe: Recipe, questions: Sequence[Question]) -> int:
-    """Returns the most tokens that an answer may have."""
-    if recipe.eval.max_new_tokens or not recipe.eval.all_scores:
-        return recipe.eval.max_new_tokens or FEWEST_NEW_TOKENS
-    if recipe.task_spec.samples:
-        return sampled_tokens(recipe)
-    longest = max((question.answer_tokens for question in questions), default=0)
-    return max(FEWEST_NEW_TOKENS, 2 * longest)
-
-
 def generate_answers(
+    model: Any,
+    parser: ResponseParser,
+    questions: Sequence[Question],
+    room: Room,
+    batch_tokens: int,
+    before_batch: Callable[[], None] = lambda: None,
+    eyes: Eyes | None = None,
+) -> list[list[int]]:
+    """Returns each answer's tokens, which end in a stop token unless it ran out of room.
+
+    Every rank gets them all, and must call this: under ZeRO-3 they work together.
+    """
+    tokenizer, stops = parser.tokenizer, model.generation_config.eos_token_id
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
+    # The model would look for a further image at each of these.
+    image_tokens = set(eyes.blank["input_ids"]) & set(tokenizer.added_tokens_decoder) if eyes else set()
+    answers: list[list[int]] = [[] for _ in questions]
+    rows, new_tokens = list(range(len(questions))), room.tokens
+    while rows:
+        prompts = [questions[row].prompt_ids + answers[row] for row in rows]
+        images = [questions[row].images for row in rows]
+        outputs = _generate(model, tokenizer, prompts, new_tokens, batch_tokens, before_batch, eyes, images)
+        more = {}
+        for row, prompt, output in zip(rows, prompts, outputs, strict=True):
+            answers[row] += output
+            if output[-1] in stops:  # The model's own may be ones that the tokenizer doesn't know as stops.
+                answers[row][-1] = parser.stop_ids[0]
+            elif len(prompt) + len(output) < context and image_tokens.isdisjoint(output):
+                more[row] = room.more(parser, questions[row].prompt_ids, answers[row])
+        rows, new_tokens = [row for row in more if more[row]], max(more.values(), default=0)
+        if rows:
+            ranks.say(f"giving {counted(len(rows), 'unfinished answer')} {new_tokens:,} more tokens")
+    return answers
+
+
+def _generate(
     model: Any,
     tokenizer: Any,
     prompts: Sequence[list[int]],
     new_tokens: int,
     batch_tokens: int,
-    before_batch: Callable[[], None] = lambda: None,
-    eyes: Eyes | None = None,
-    images: Sequence[Sequence[str]] = (),
-) -> list[str]:
-    """Returns all the answers on every rank, and every rank must call it: under ZeRO-3 they work together.
-
-    With `eyes`, `images` has the hashes of each prompt's.
-    """
-    positions = learnt_positions(model.config) or UNLIMITED
+    before_batch: Callable[[], None],
+    eyes: Eyes | None,
+    images: Sequence[Sequence[str]],
+) -> list[list[int]]:
+    """With `eyes`, `images` has the hashes of each prompt's."""
+    positions, stops = learnt_positions(model.config) or UNLIMITED, model.generation_config.eos_token_id
     config = GenerationConfig(
         do_sample=False,
         repetition_penalty=1.0,
         use_cache=True,
         disable_compile=True,
-        eos_token_id=model.generation_config.eos_token_id,
+        eos_token_id=stops,
         pad_token_id=tokenizer.pad_token_id,
     )
 
@@ -68,7 +92,7 @@ def generate_answers(
         return out_of_memory.lowered(rows)
 
     model.eval()
-    answers: dict[int, str] = {}
+    answers: dict[int, list[int]] = {}
     rows, shown = range(len(prompts)), time.monotonic()
     for batch in split_padded(
         rows, lambda row: len(prompts[row]), capacity, ranks.rank(), ranks.world_size()
@@ -84,16 +108,9 @@ def generate_answers(
         with torch.no_grad(), out_of_memory.holding(len(batch.rows)):
             tokens = model.generate(**inputs, generation_config=config)[:, inputs["input_ids"].shape[1] :]
         for row, own in () if batch.filler else zip(batch.rows, tokens.tolist(), strict=False):
-            answers[row] = _text(tokenizer, own, config.eos_token_id)
+            answers[row] = own[: next((n for n, token in enumerate(own, 1) if token in stops), None)]
         if time.monotonic() - shown > PROGRESS_SECONDS:
             shown, done = time.monotonic(), min(len(prompts), len(answers) * ranks.world_size())
             ranks.say(f"answered {done:,} of {len(prompts):,} held-out rows")
     answers = {row: answer for each in ranks.gather(answers) for row, answer in each.items()}
     return [answers[row] for row in rows]
-
-
-def _text(tokenizer: Any, tokens: list[int], stops: int | list[int] | None) -> str:
-    """Decodes up to the first stop token, which a tokenizer may not count as special."""
-    ends = stops if isinstance(stops, list) else [stops]
-    end = next((index for index, token in enumerate(tokens) if token in ends), len(tokens))
-    return str(tokenizer.decode(tokens[:end], skip_special_tokens=True)).strip()

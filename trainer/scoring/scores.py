@@ -3,16 +3,18 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from statistics import fmean
 from typing import Any
 
-from trainer.chat import reasoning
+from trainer.chat.answer import Answer
+from trainer.chat.parser import ResponseParser
 from trainer.data.questions import Question
 from trainer.errors import BadInput, Problem
 from trainer.recipe.evaluation import score_name
-from trainer.scoring.built_in import SCORES, Unusable
+from trainer.scoring.built_in import SCORES, Unusable, same_calls
+from trainer.scoring.room import loops
 from trainer.tasks.rewards import load_functions
 
 KEY = "eval.scores"
@@ -23,7 +25,9 @@ Values = list[float | None]  # A function returns None for a row that it doesn't
 class Scored:
     """The answers of one model, with each score's value for each of them."""
 
-    answers: list[str]
+    answers: list[Answer]
+    longest: int
+    """The most tokens that one of them has."""
     values: dict[str, Values] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     """Why a score has no values."""
@@ -41,48 +45,73 @@ class Scored:
 class Scorer:
     def __init__(self, scores: Sequence[str], questions: list[Question], tokenizer: Any) -> None:
         """Raises BadInput for a function that can't be loaded, or references that a score can't use."""
-        self.questions, self.tokenizer = questions, tokenizer
+        self.questions, self.parser = questions, ResponseParser(tokenizer)
         self.names = [score_name(score) for score in scores]
         own = [score for score in scores if score not in SCORES]
         self._functions = dict(zip(map(score_name, own), load_functions(own, KEY), strict=True))
         built_in = [name for name in self.names if name not in self._functions]
-        self.score(["" for _ in questions], built_in).require_complete()
+        self.score([[] for _ in questions], built_in).require_complete()
 
     def of_rows(self, rows: Sequence[int]) -> "Scorer":
         other = copy.copy(self)
         other.questions = [self.questions[row] for row in rows]
         return other
 
-    def score(self, answers: list[str], names: Sequence[str] | None = None) -> Scored:
-        """A score that fails is left out, with its error, so that it can't cost a trained model."""
-        scored = Scored(answers)
+    def score(self, completions: Sequence[list[int]], names: Sequence[str] | None = None) -> Scored:
+        """Takes each answer's tokens, which end in a stop token unless it ran out of room.
+
+        A score that fails is left out, with its error, so that it can't cost a trained model.
+        """
+        references = [self.parser.reference(str(question.reference or "")) for question in self.questions]
+        answers, outputs = [], []
+        for question, ids, reference in zip(self.questions, completions, references, strict=True):
+            stopped = bool(ids) and ids[-1] in self.parser.stop_ids
+            outputs.append(ids[:-1] if stopped else ids)
+            answer = self.parser.parse(question.prompt_ids, outputs[-1], stopped, question.tools, reference)
+            answers.append(replace(answer, loops=answer.cut_off and loops(ids)))
+        scored = Scored(answers, max(map(len, completions), default=0))
         for name in self.names if names is None else names:
             try:
-                apply = self._own if name in self._functions else self._built_in
-                scored.values[name] = apply(name, answers)
+                if name in self._functions:
+                    scored.values[name] = self._own(name, answers, outputs)
+                else:
+                    scored.values[name] = self._built_in(name, answers, references)
             except Unusable as error:
                 scored.errors[name] = f"{name} {error}"
             except (Exception, SystemExit) as error:
                 scored.errors[name] = f"{name} raised {error!r}"
         return scored
 
-    def _built_in(self, name: str, answers: list[str]) -> Values:
+    def _built_in(self, name: str, answers: list[Answer], references: list[Answer]) -> Values:
+        """Each built-in score judges a turn with calls by those, and gives 0 to a call that isn't wanted."""
+        rows = list(zip(self.questions, answers, references, strict=True))
+        calling = {question.row for question, _, reference in rows if reference.tool_calls}
         values: Values = []
-        for question, answer in zip(self.questions, answers, strict=True):
+        for question, answer, reference in rows:
+            where = f"can't be used: the answer of held-out row {question.row + 1}"
+            if question.misreading:
+                fix = "set another data.chat_template, or score it with a function of your own"
+                raise Unusable(f"{where}, as the chat template writes it: {question.misreading}; {fix}")
             try:
                 if question.reference is None:
                     raise Unusable("is missing")
-                _, said = reasoning.split({"role": "assistant", "content": answer})
-                values.append(SCORES[name](said, str(question.reference)))
+                if reference.tool_calls:
+                    values.append(same_calls(answer.tool_calls, reference.tool_calls))
+                else:
+                    value = SCORES[name](answer.content, reference.content)
+                    values.append(0.0 if answer.tool_calls else value)
             except Unusable as error:
-                fix = "correct the row, or choose another score"
-                row = f"held-out row {question.row + 1}"
-                raise Unusable(f"can't be used: the answer of {row} {error}; {fix}") from None
+                if question.row not in calling:  # Such a row is scored by its calls alone.
+                    raise Unusable(f"{where} {error}; correct the row, or choose another score") from None
+                values.append(None)
         return values
 
-    def _own(self, name: str, answers: list[str]) -> Values:
-        """Calls the function as TRL calls a reward function."""
-        questions = self.questions
+    def _own(self, name: str, answers: list[Answer], outputs: list[list[int]]) -> Values:
+        """Calls the function as TRL calls a reward function, with each row's last answer."""
+        tokenizer = self.parser.tokenizer
+        last = [index for index, question in enumerate(self.questions) if question.is_last]
+        questions = [self.questions[index] for index in last]
+        texts = [tokenizer.decode(outputs[index], skip_special_tokens=True).strip() for index in last]
         columns = dict.fromkeys(column for question in questions for column in question.columns)
         given = {column: [question.columns.get(column) for question in questions] for column in columns}
         given.pop("prompt", None)
@@ -90,16 +119,17 @@ class Scorer:
         values = self._functions[name](
             prompts=[question.prompt for question in questions],
             completions=[
-                answer if isinstance(question.prompt, str) else [{"role": "assistant", "content": answer}]
-                for question, answer in zip(questions, answers, strict=True)
+                text if isinstance(self.questions[index].prompt, str) else [answers[index].completion(text)]
+                for index, text in zip(last, texts, strict=True)
             ],
-            completion_ids=[self.tokenizer.encode(answer, add_special_tokens=False) for answer in answers],
+            completion_ids=[tokenizer.encode(text, add_special_tokens=False) for text in texts],
             **given,
         )
         values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != len(answers):
-            raise Unusable(f"must return a list of {len(answers)} numbers, one for each completion")
-        return [_as_number(value) for value in values]
+        if not isinstance(values, list | tuple) or len(values) != len(last):
+            raise Unusable(f"must return a list of {len(last)} numbers, one for each completion")
+        numbers = dict(zip(last, map(_as_number, values), strict=True))
+        return [numbers.get(index) for index in range(len(answers))]
 
 
 def _as_number(value: Any) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
+from trainer.chat.parser import ResponseParser
 from trainer.data.encoding import TEMPLATE_ARGUMENTS
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import MicroBatchRows, split_padded
@@ -49,6 +50,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         self.drawn: Iterator[tuple[list[int], list[int]]] = iter(())
         """The step's prompts and completions that TRL hasn't scored yet."""
         self.rollout_func = None if reason else self._hand_over
+        self.parser = ResponseParser(self.processing_class)
 
     def _why_trl_samples(self, sampler: Sampler, gathers: bool) -> str | None:
         if not self.setup.packed_attention:
@@ -79,6 +81,12 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
 
     def length(self, row: Row) -> int:
         return len(self.prompt_ids(_prompt_of(row)))
+
+    def as_message(self, prompt: Any, completion: Row, ids: list[int], row: Row) -> Row:
+        stopped = bool(ids) and ids[-1] in self.eos_token_ids
+        like = self.parser.reference(str(row.get("reference") or ""))
+        answer = self.parser.parse(self.prompt_ids(prompt), ids[:-1] if stopped else ids, stopped, like=like)
+        return completion | answer.completion(completion["content"])
 
     @property
     def rows_per_rank(self) -> int:

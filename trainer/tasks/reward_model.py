@@ -61,7 +61,7 @@ class RewardModel:
                 [turn("user", str(prompt))], [turn("assistant", completion)], template="optional"
             )
         else:
-            answer = [each | {"content": each.get("content") or ""} for each in completion]
+            answer = [turn("assistant", each["content"]) for each in completion]
             example = Example(list(prompt), answer)  # type: ignore[arg-type]
         try:
             asked, answered = self.encoder.prompt_and_answers(example, [example.answer])

@@ -1,0 +1,94 @@
+"""Finds the number that a text gives as its result, and has math-verify read and compare it.
+
+On its own, math-verify takes `31\\,400` for 431 and `2 1/2` for 1, and finds nothing in `-$35`. So it gets
+the number alone, in plain LaTeX.
+"""
+
+import re
+import unicodedata
+from functools import lru_cache
+from typing import Any
+
+import regex
+from math_verify import LatexExtractionConfig, parse, verify
+
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+LONGEST = 200  # characters of a number that is evaluated; a longer one is compared as it is written
+
+BOXED = regex.compile(r"\\(?:boxed|fbox)\s*(\{(?:[^{}]++|(?1))*+\})")
+# Each spelling, and what it becomes.
+PLAIN: tuple[tuple[str, Any], ...] = (
+    (r"(?![0-9])\d", lambda digit: str(unicodedata.decimal(digit[0]))),
+    (r"\N{MINUS SIGN}|(?<!\w)\N{EN DASH}(?=\d)", "-"),
+    (r"(?<=\d)[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(SUPERSCRIPTS)}}}"),
+    (
+        r"[¼-¾⅐-⅞]",
+        lambda each: " " + unicodedata.normalize("NFKC", each[0]).replace("\N{FRACTION SLASH}", "/"),
+    ),
+    (r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ","),
+    (r"\\[,;: ]", " "),
+    (r"\\?[\p{Sc}%]", ""),
+    (
+        r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3})+(?=,\d+(?!\d|,\d))",
+        lambda whole: whole[0].replace(".", "") + "\0",
+    ),
+    (r"\0,", "."),
+    (
+        r"(?<!\d|\d[.,/])[1-9](?:\d?(?:,\d\d)+,\d{3}|\d{0,2}([,'_\p{Zs}])\d{3}(?:\1\d{3})*)(?!\d)",
+        lambda grouped: re.sub(r"\D", "", grouped[0]),
+    ),
+    (r"(?<=(?<![\d.,])\d+),(?=\d+(?!\d|[.,]\d))", "."),
+    (r"(?<=\d)[eE]\+?(-?\d+)\b", r"\\times 10^{\1}"),
+    (rf"(?i)(?<=\d) ?({'|'.join(SCALES)})\b", lambda word: rf"\times 10^{{{SCALES[word[1].lower()]}}}"),
+    (r"(?<![\d./])(\d+) (\d+)/(\d+)(?![\d/])", r"\1\\frac{\2}{\3}"),
+    (r"(?<=\d) ?(?:[x\N{MULTIPLICATION SIGN}*]|\\cdot) ?(?=10\^)", r"\\times "),
+    (r"\^\(?(-?\d+)\)?", r"^{\1}"),
+    (r"(?<=[\p{L}}] ?)[\^_](?:\{-?\d+\}|\d+)(?<!(?:\d\}|\\pi) ?\^\{-?\d+\})", ""),  # of a unit or a name
+    (r"\N{GREEK SMALL LETTER PI}", r"\\pi"),
+    (r"\N{SQUARE ROOT}(\d+)", r"\\sqrt{\1}"),
+)
+# A time, a date, a range or a list is no number, and its last part must not pass for one.
+COMPOUND = r"\d+(?:\.\d+)?(?:[-:,\N{EN DASH}]\d+(?:\.\d+)?)+|\d+(?:[./]\d+){2,}(?<!\d\.\d+/\d+|/\d+\.\d+)"
+FACTOR = r"\\[dt]?frac(?:(?&group){2}|\d\d)|\\sqrt(?:\[\d+\])?(?&group)|\\pi\b"
+TERM = rf"(?:(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?: ?(?:{FACTOR}))*|(?:{FACTOR})+)(?:\^(?&group))?"
+NUMBER = regex.compile(
+    r"(?(DEFINE)(?<group>\{(?:[^{}]++|(?&group))*+\}))"
+    rf"(?<compound>{COMPOUND})|(?:(?<!\w)-)?{TERM}(?:(?: ?/ ?| ?\\times (?=10\^)){TERM})*"
+)
+
+
+def same_number(answer: str, reference: str) -> bool | None:
+    """Returns None if the reference holds no number."""
+    if (wanted := _final_number(reference)) is None:
+        return None
+    found = _final_number(answer)
+    if isinstance(found, str) or isinstance(wanted, str) or found is None:
+        return found == wanted
+    return bool(verify(wanted, found, numeric_precision=50))
+
+
+def _final_number(text: str) -> Any:
+    """Returns what the last \\boxed{} holds, or else the last number. What has no value stays a text."""
+    for spelling, plain in PLAIN:
+        text = regex.sub(spelling, plain, text)
+    boxes = [box[1][1:-1] for box in BOXED.finditer(text) if NUMBER.search(box[1])]
+    numbers = list(NUMBER.finditer(boxes[-1] if boxes else text))
+    if not numbers:
+        return None
+    last = numbers[-1]
+    if last["compound"] and len(numbers if boxes else [last]) == 1:
+        return last[0]
+    return _value(boxes[-1] if boxes else last[0])
+
+
+@lru_cache(4096)
+def _value(latex: str) -> Any:
+    """Decimals go as fractions, since math-verify would round them to six places."""
+    exact = re.sub(
+        r"(\d*)\.(\d+)", lambda n: rf"(\frac{{{int(n[1] + n[2])}}}{{{10 ** len(n[2])}}})", latex[:LONGEST]
+    )
+    values = parse(
+        f"${re.sub(r'(?<![0-9])0+(?=[0-9])', '', exact)}$", [LatexExtractionConfig()], "no_fallback"
+    )
+    return values[0] if values and len(latex) <= LONGEST else latex
