@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from trainer.chat.probes import ASK
+from trainer.chat.renderer import with_fixed_day
 from trainer.chat.template import ChatTemplate
 from trainer.errors import BadInput, Problem
 
@@ -21,14 +22,18 @@ IN_THE_FIRST_TURN = (
 
 
 def with_default_system(tokenizer: Any, system: str | None) -> Any:
-    """Returns the tokenizer to save. It writes a conversation without a system turn as training did."""
-    if not (system and tokenizer.chat_template):
+    """Returns the tokenizer to save. It writes the system prompt, and any date, as training did."""
+    if not (own := tokenizer.chat_template):
         return tokenizer
     template, saved = ChatTemplate(tokenizer), copy.copy(tokenizer)
     form = AS_A_TURN if template.takes_system else IN_THE_FIRST_TURN
-    opening = form.replace("TEXT", json.dumps(system, ensure_ascii=False))
-    own = tokenizer.chat_template
-    saved.chat_template = {n: opening + t for n, t in own.items()} if isinstance(own, dict) else opening + own
+    opening = form.replace("TEXT", json.dumps(system, ensure_ascii=False)) if system else ""
+    if isinstance(own, dict):
+        saved.chat_template = {name: opening + with_fixed_day(source) for name, source in own.items()}
+    else:
+        saved.chat_template = opening + with_fixed_day(own)
+    if not system:
+        return saved
     trained = template.write([{"role": "system", "content": system}, ASK], [], {}, prompt=True).text
     if ChatTemplate(saved).attempt([ASK], prompt=True) != trained:
         message = (

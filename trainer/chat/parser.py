@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +18,8 @@ from trainer.chat.template import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.records.messages import Message
 
+Reader = Callable[[str], tuple[str, list[Call]]]
+Types = dict[tuple[str, str], bool]
 Tools = Sequence[dict[str, Any]]
 # The probes for a template's call syntax. The second tells apart those that differ only in their escapes.
 ARGUMENTS = {"x": MARK, "y": [1]}, {"x": "it's a \\ \n"}
@@ -87,7 +89,7 @@ class ResponseParser:
     def reference(self, text: str) -> Answer:
         """Reads a row's answer, which has no reasoning, and its calls in <tool_call> tags."""
         text, calls = self._split_calls(text, {})
-        return Answer(self._special.sub("", text).strip(), tool_calls=calls)
+        return Answer(self._plain(text), tool_calls=calls)
 
     def misreading(self, prompt: str, turn: str, reference: str, tools: Tools) -> str | None:
         """Says what goes wrong if the model answers with this trained turn, or returns None."""
@@ -117,7 +119,10 @@ class ResponseParser:
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    def _parse(self, prompt: str, text: str, stopped: bool, types: dict[tuple[str, str], bool]) -> Answer:
+    def _plain(self, text: str) -> str:
+        return self._special.sub("", text).strip()
+
+    def _parse(self, prompt: str, text: str, stopped: bool, types: Types) -> Answer:
         frames = self._frames
         why, text = self._split_reasoning(text, prompt.rstrip().endswith(frames.reasoning_open), stopped)
         text, calls = self._split_calls(
@@ -130,7 +135,7 @@ class ResponseParser:
         text = text.replace(frames.text_open, "")
         if frames.separator:
             text = text.replace(frames.reasoning_close, "")
-        return Answer(*(self._special.sub("", part).strip() for part in (text, why)), calls, not stopped)
+        return Answer(self._plain(text), self._plain(why), calls, cut_off=not stopped)
 
     def _split_reasoning(self, text: str, opened: bool, stopped: bool) -> tuple[str, str]:
         """`opened` says that the prompt ends within the reasoning."""
@@ -154,24 +159,25 @@ class ResponseParser:
             return text, ""
         return reasoning.split({"role": "assistant", "content": text})
 
-    def _split_calls(self, text: str, types: dict[tuple[str, str], bool]) -> tuple[str, list[Message]]:
+    def _split_calls(self, text: str, types: Types) -> tuple[str, list[Message]]:
         text, native = self._read_calls(text)
         text, tagged = TAGGED.split(text)
         return text, [_typed(name, arguments, types) for name, arguments in native + tagged]
 
     @cached_property
-    def _read_calls(self) -> Any:
+    def _read_calls(self) -> Reader:
         """Of the known syntaxes and the tokenizer's own parser, the one that reads most probes back."""
-        readers = [syntax.split for syntax in SYNTAXES]
+        readers: list[Reader] = [syntax.split for syntax in SYNTAXES]
         if getattr(self.tokenizer, "response_template", None):
             readers.append(self._by_response_template)
         turns = [self._calling(arguments) for arguments in ARGUMENTS]
 
-        def probes_read(read: Any) -> int:
-            found = ([_typed(*call, {})["function"] for call in read(turn)[1]] for turn in turns)
-            return sum(
-                calls == [{"name": NAME, "arguments": a}] for calls, a in zip(found, ARGUMENTS, strict=True)
-            )
+        def probes_read(read: Reader) -> int:
+            right = 0
+            for turn, arguments in zip(turns, ARGUMENTS, strict=True):
+                found = [_typed(name, given, {})["function"] for name, given in read(turn)[1]]
+                right += found == [{"name": NAME, "arguments": arguments}]
+            return right
 
         return max(readers, key=probes_read)
 
@@ -202,7 +208,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _types(tools: Tools, like: Answer | None) -> dict[tuple[str, str], bool]:
+def _types(tools: Tools, like: Answer | None) -> Types:
     """Tells for a function and a parameter whether it is a string: by `like`'s calls, or else by its tool."""
     types = {}
     for function in (tool.get("function", tool) for tool in tools):
@@ -216,7 +222,7 @@ def _types(tools: Tools, like: Answer | None) -> dict[tuple[str, str], bool]:
     return types
 
 
-def _typed(name: str, arguments: Any, types: dict[tuple[str, str], bool]) -> Message:
+def _typed(name: str, arguments: Any, types: Types) -> Message:
     for key, value in arguments.items() if isinstance(arguments, dict) else ():
         if isinstance(value, Untyped):
             arguments[key] = str(value)

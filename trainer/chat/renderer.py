@@ -56,10 +56,7 @@ class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._sources = {
-            has_tools: TODAY.sub(
-                lambda call: repr(FIXED_DAY.strftime(call[2])),
-                tokenizer.get_chat_template(tools=[TOOL] if has_tools else None),
-            )
+            has_tools: with_fixed_day(tokenizer.get_chat_template(tools=[TOOL] if has_tools else None))
             for has_tools in (False, True)
         }
         self._dialect = False, False
@@ -235,6 +232,10 @@ class Renderer:
         except Exception as error:  # a template is a program, and may raise anything
             raise Refused(str(error)) from None
         return cast(str, text)
+
+
+def with_fixed_day(source: str) -> str:
+    return TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[2])), source)
 
 
 def _in_parts(message: Message) -> Message:

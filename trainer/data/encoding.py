@@ -53,6 +53,7 @@ class AskedTurn(NamedTuple):
     prompt_ids: list[int]
     prompt: str | list[Message]
     answer: Message | None
+    options: Row
     trained: tuple[str, str] | None = None
     """The text before the turn and the turn's own, as the template writes them for training."""
 
@@ -252,27 +253,34 @@ class Encoder:
         if self._samples:  # The prompt is the one that TRL samples from.
             row = json.loads(self._prompt(example, {})[0]["json"])
             answer = {"role": "assistant", "content": row["reference"]} if row["reference"] else None
-            return [AskedTurn(sample_ids(row, self._tokenizer, self._options), row["prompt"], answer)]
+            ids = sample_ids(row, self._tokenizer, self._options)
+            return [AskedTurn(ids, row["prompt"], answer, self._options | example.options)]
         if not template:
             prompt = _joined(example.prompt)
             ids = self._tokens(prompt, whole=True).ids
-            return [AskedTurn(self._missing_bos(ids) + ids, prompt, messages[-1])]
+            return [AskedTurn(self._missing_bos(ids) + ids, prompt, messages[-1], {})]
         messages = _as_context(example.prompt) + example.answer
         if any("tool_calls" in message for message in messages):
             (written,) = _write(template, example, [(messages, False)])
             for name in filter(REGROUPING.__contains__, written.form):
                 messages = REWRITES[name](messages)
 
+        def trained(turn: int) -> tuple[str, str]:
+            return template.last_turn(messages[: turn + 1], example.tools, example.options)
+
         def ids_before(turn: int) -> list[int]:
-            (conversation,) = _write(template, example, [(messages[:turn], True)])
+            try:
+                (conversation,) = _write(template, example, [(messages[:turn], True)])
+            except Refused:  # Some turns can be written only for training.
+                conversation = Conversation(messages[:turn], trained(turn)[0], lambda *_: "")
             return self._tokens(self._seen(example, conversation).text, whole=True).ids
 
         def asked(turn: int) -> AskedTurn:
             prompt = [{k: v for k, v in message.items() if k != "weight"} for message in messages[:turn]]
-            trained = None
+            found = AskedTurn(ids_before(turn), prompt, messages[turn], example.options)
             with suppress(Refused):  # A template may take a turn only once others follow it.
-                trained = template.last_turn(messages[: turn + 1], example.tools, example.options)
-            return AskedTurn(ids_before(turn), prompt, messages[turn], trained)
+                return found._replace(trained=trained(turn))
+            return found
 
         turns = [
             n for n, message in enumerate(messages) if n and _is_trained(message) and _says_something(message)

@@ -221,5 +221,9 @@ def _judge(
             "unchecked": not rules.earlier.complete,
             "fingerprint": held_out.fingerprint(uses.choosing | uses.reporting),
         },
-        "indices": {"choosing": np.flatnonzero(uses.choosing), "reporting": np.flatnonzero(uses.reporting)},
+        "indices": {
+            "choosing": np.flatnonzero(uses.choosing),
+            "reporting": np.flatnonzero(uses.reporting),
+            "reported_prompts": prompts[uses.reporting],
+        },
     }

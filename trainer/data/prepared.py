@@ -127,6 +127,11 @@ class Prepared:
         return self._rows("eval", self._indices["reporting"]) if self.held_out.choosing else None
 
     @property
+    def reported_prompts(self) -> Any:
+        """The hash of each reported row's prompt. Rows that were stored without them count as distinct."""
+        return self._indices.get("reported_prompts", self._indices["reporting"])
+
+    @property
     def epoch(self) -> Any:
         """The row numbers of an epoch, if the sources have weights."""
         return self._indices.get("epoch")

@@ -1,7 +1,7 @@
 """Collects the held-out rows that the model answers, each with its reference answer and its columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.chat import Refused, reasoning
@@ -41,6 +41,8 @@ class Question:
     decides: bool = False
     """Whether `eval.best` goes by it: as a choosing row, or as any row if there are none."""
     tools: Sequence[dict[str, Any]] = ()
+    options: Row = field(default_factory=dict)
+    """The template's arguments with which the prompt was written."""
     is_last: bool = True
     """Whether it asks for the row's last answer, and not for a call on the way there."""
     misreading: str | None = None
@@ -75,19 +77,21 @@ def questions_of(example: Example, record: Row, encoder: Encoder, parser: Respon
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
+    misreading = None
     try:
         turns = encoder.asked_turns(example)
-    except Refused:
-        turns = []
+    except Refused as refusal:
+        turns, misreading = [], f"its prompt can't be written alone ({refusal})"
     if not turns:  # Plain text has no prompt, so its first half serves as one.
         halves = sample(encoder.encode(example, record)[0], tokenizer)
         text = tokenizer.decode(halves.prompt_ids, skip_special_tokens=True)
-        return [Question(halves.prompt_ids, text, halves.reference, length(halves.reference), columns)]
+        size = length(halves.reference)
+        return [Question(halves.prompt_ids, text, halves.reference, size, columns, misreading=misreading)]
 
     def question(turn: AskedTurn) -> Question:
-        ids, prompt, answer, trained = turn
+        ids, prompt, answer, options, trained = turn
         if not answer:
-            return Question(ids, prompt, columns.get("reference"), 0, columns, tools=example.tools)
+            return Question(ids, prompt, columns.get("reference"), 0, columns, options=options)
         why, reference = reasoning.split(calls_as_text([answer])[0])
         images = []
         if encoder.eyes and not isinstance(prompt, str):
@@ -102,6 +106,7 @@ def questions_of(example: Example, record: Row, encoder: Encoder, parser: Respon
             columns,
             images,
             tools=example.tools,
+            options=options,
             is_last=turn is turns[-1],
             misreading=parser.misreading(*trained, reference, example.tools) if trained else None,
         )

@@ -37,7 +37,7 @@ class Comparison:
             missing = [None] * len(rows)
             before, after = self.before.values.get(name, missing), self.after.values.get(name, missing)
             for row, first, last in zip(rows, before, after, strict=True):
-                row[name] = {"before": first.text, "after": last}
+                row[name] = {"before": first, "after": last}
         return rows
 
     def result_keys(self) -> dict[str, Any]:

@@ -36,6 +36,8 @@ def _prompt_of(row: Row) -> Any:
 
 
 class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
+    judged_by = "reward"
+
     def __init__(self, recipe: Recipe, setup: Setup, *arguments: Any, **trl: Any) -> None:
         gathers = recipe.trl_arguments.get("ds3_gather_for_generation", setup.gather_to_generate)
         trl["args"].ds3_gather_for_generation = gathers
@@ -141,6 +143,11 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         rewards = rewards[:real].cpu()
         totals = (rewards * self.reward_weights).nansum(dim=1)[~rewards.isnan().all(dim=1)]
         self.replace_logged_reward(totals.tolist())
+        if self.tally and not own.filler:
+            groups = rewards.view(-1, len(own.rows), self.num_generations, rewards.shape[1])[ranks.rank()]
+            for row, group in zip(own.rows, groups, strict=True):
+                rewarded = group[~group.isnan().all(dim=1)]
+                self.tally.add(row, (rewarded * self.reward_weights).nansum().item(), len(rewarded))
 
     def _weigh(self, inputs: dict[str, torch.Tensor], filler: bool) -> MicroBatch:
         rows, sampled = len(inputs["completion_mask"]), inputs["completion_mask"].sum()

@@ -1,4 +1,4 @@
-"""Under any template, a trained turn that the model gives back stops at its end, and parses to its message."""
+"""Under any template, a trained turn, as a model's output, stops at its end and parses to its message."""
 
 import random
 from itertools import groupby
