@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import BatchFeature, GenerationConfig, TextStreamer
+from transformers import BatchFeature, GenerationConfig
+from transformers.generation.streamers import BaseStreamer
 
 from trainer.chat import ChatTemplate, Message, Refused
+from trainer.chat.answer import Answer
+from trainer.chat.parser import ResponseParser
 from trainer.chat.tokenizer import adds_bos
 from trainer.data.eyes import Eyes
 from trainer.distributed import ranks
@@ -34,6 +37,7 @@ class Conversation:
         set_up_generation(model, tokenizer)
         self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
         self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.parser = ResponseParser(tokenizer)
         self.history: list[Message] = []
         self.eyes, self.attached = eyes, list[Picture]()
         self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
@@ -54,8 +58,8 @@ class Conversation:
             raise BadInput(str(error)) from None
         self.attached.append(picture)
 
-    def answer(self, text: str, show: Callable[[str], None]) -> bool:
-        """Passes the answer to `show` in pieces, and returns whether the model ended it by itself."""
+    def answer(self, text: str, show: Callable[[Answer], None]) -> Answer:
+        """Passes to `show` as much of the answer as is certain, after each token."""
         asked: Message = {"role": "user", "content": IMAGE * len(self.attached) + text}
         if self.attached:
             asked["images"], self.attached = self.attached, []
@@ -70,7 +74,7 @@ class Conversation:
             pad_token_id=self.stops[0],
             **self.sampling,
         )
-        streamer = _Streamer(self.tokenizer, self.stops, show)
+        streamer = _Streamer(lambda ids: show(self.parser.so_far(prompt, ids)), self.stops)
         tokens = torch.tensor([prompt], device=ranks.device())
         pictures = _pictures([*self.history, asked])
         seen = (
@@ -79,16 +83,17 @@ class Conversation:
             else {}
         )
         with torch.no_grad():
-            output = self.model.generate(
+            self.model.generate(
                 input_ids=tokens,
                 attention_mask=torch.ones_like(tokens),
                 generation_config=config,
                 streamer=streamer,
                 **BatchFeature(seen).to(ranks.device(), dtype=self.model.dtype),
             )
+        answer = self.parser.parse(prompt, streamer.ids, streamer.stopped)
         if self.template:
-            self.history += [asked, {"role": "assistant", "content": streamer.text}]
-        return int(output[0, -1]) in self.stops
+            self.history += [asked, {"role": "assistant", "content": answer.text}]
+        return answer
 
     def _fitting_prompt(self, asked: Message) -> list[int]:
         """Forgets the oldest turns until there is room for an answer."""
@@ -123,22 +128,20 @@ def _pictures(turns: list[Message]) -> list[Picture]:
     return [picture for turn in turns for picture in turn.get("images", ())]
 
 
-class _Streamer(TextStreamer):
-    """Leaves out the stop token, which a tokenizer may not count as special, and space around the answer."""
+class _Streamer(BaseStreamer):
+    """Gathers an answer's tokens, without the prompt's and the stop token."""
 
-    def __init__(self, tokenizer: Any, stops: list[int], show: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.stops, self.show = stops, show
-        self.text = self.space = ""
+    def __init__(self, changed: Callable[[list[int]], None], stops: list[int]) -> None:
+        self.changed, self.stops = changed, stops
+        self.ids: list[int] = []
+        self.stopped = False
 
     def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or int(value[-1]) not in self.stops:
-            super().put(value)  # type: ignore[no-untyped-call]
+        if value.dim() == 1:  # The prompt comes first, as a batch of one row.
+            self.stopped = int(value) in self.stops
+            if not self.stopped:
+                self.ids.append(int(value))
+                self.changed(self.ids)
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        text = self.space + text if self.text else text.lstrip()
-        piece = text.rstrip()
-        self.space = text[len(piece) :]
-        if piece:
-            self.text += piece
-            self.show(piece)
+    def end(self) -> None:
+        pass

@@ -23,12 +23,16 @@ def score(
     max_rows: Annotated[
         int | None, typer.Option(min=1, max=100_000, help="How many rows; omitted: eval.max_rows.")
     ] = None,
+    system: Annotated[
+        bool | None,
+        typer.Option(help="Whether data.system applies to --data; omitted: both, for rows like the run's."),
+    ] = None,
 ) -> None:
     """Score a finished run's answers before and after training, and write its predictions."""
     require_train_extra()
     from tunestack.using.scoring import plan_scoring
 
-    for each in [plan_scoring(folder, data, scores or [], max_rows) for folder in local_folders(run)]:
+    for each in [plan_scoring(folder, data, scores or [], max_rows, system) for folder in local_folders(run)]:
         with redirect_stdout(sys.stderr):  # what a library or a score prints would be taken for the result
             lines = each.run()
         print(*lines, sep="\n")

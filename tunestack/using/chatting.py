@@ -5,13 +5,15 @@ import shutil
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from trainer.errors import BadInput, Problem
 from tunestack.using.finished import FinishedRun, quiet_libraries
 
 if TYPE_CHECKING:
+    from trainer.chat.answer import Answer
     from trainer.model.conversation import Conversation
     from trainer.model.origin import Origin
 
@@ -73,13 +75,45 @@ def _origin(run: FinishedRun, model: str, revision: str | None, base: str | None
 
 
 def answer(conversation: "Conversation", text: str) -> None:
-    """Streams the answer to standard output, which gets nothing else."""
-    output = sys.stdout
+    """Streams the answer to standard output, which gets nothing else, and its reasoning to standard error."""
+    thought, said = _Stream(sys.stderr), _Stream(sys.stdout)
+
+    def show(so_far: "Answer") -> None:
+        if not said.shown:
+            thought.extend(so_far.reasoning)
+        if so_far.text:
+            thought.end()
+            said.extend(so_far.text)
+
     with redirect_stdout(sys.stderr):
-        ended = conversation.answer(text, lambda piece: print(piece, end="", file=output, flush=True))
+        whole = conversation.answer(text, show)
+    if not whole.text.startswith(said.shown):  # What looked like its text turned out to be reasoning.
+        said.end()
+        said = _Stream(sys.stdout)
+    show(whole)
+    thought.end()
     print(flush=True)
-    if not ended:
+    if whole.cut_off:
         print("warning: the answer was cut off; raise --max-new-tokens", file=sys.stderr)
+
+
+@dataclass
+class _Stream:
+    """Prints a text as it grows."""
+
+    file: TextIO
+    shown: str = ""
+    is_open: bool = False
+
+    def extend(self, text: str) -> None:
+        if text.startswith(self.shown) and text != self.shown:
+            print(text.removeprefix(self.shown), end="", file=self.file, flush=True)
+            self.shown, self.is_open = text, True
+
+    def end(self) -> None:
+        if self.is_open:
+            print(file=self.file, flush=True)
+            self.is_open = False
 
 
 def converse(conversation: "Conversation") -> None:

@@ -17,6 +17,7 @@ from trainer.recipe import Eval, Recipe
 from trainer.run_folder import MODEL_CARD, PREDICTIONS_JSONL, RESULT_JSON, RunFolder, read_json
 from tunestack.local.paths import local_paths
 from tunestack.using.finished import FinishedRun, quiet_libraries
+from tunestack.using.other_rows import readings
 
 DEFAULT_SCORE = "exact_match"
 
@@ -28,22 +29,34 @@ class Scoring:
     """With the scores and the rows to use."""
     data: str | None
     """The rows, unless they are the run's own held-out ones."""
+    system: bool | None = None
+    """Whether the run's system prompt applies to those, if the user has said."""
 
     def run(self) -> list[str]:
         """Returns the lines to show. Scores on other rows leave result.json alone, which ranks the run."""
         quiet_libraries()
         quiet.no_progress_bars()
-        as_run = Run("score", Experiment.model_validate(self.recipe.model_dump()), Path.cwd())
+        keys = self.recipe.model_dump()
+        if self.data:
+            keys["data"] |= {"train": [self.data], "eval": [self.data], "eval_fraction": None}
+        as_run = Run("score", Experiment.model_validate(keys), Path.cwd())
         os.environ[variables.PATHS] = json.dumps(local_paths(as_run, self.folder.path, to_train=False))
+        if not self.data:
+            return self._score(self.recipe, PREDICTIONS_JSONL)
+        lines = []
+        for reading in readings(self.recipe, self.data, self.system):
+            name = f"predictions-{PurePosixPath(self.data).stem}{reading.suffix}.jsonl"
+            lines += [f"{reading.description}:", *self._score(reading.recipe, name)]
+        return lines
 
+    def _score(self, recipe: Recipe, name: str) -> list[str]:
         from huggingface_hub import ModelCard
 
         from trainer.model.card_results import with_results
         from trainer.reporting.result import summary_lines, with_scores
         from trainer.scoring.finished import score_finished
 
-        comparison, rows = score_finished(self.folder, self.recipe, own_rows=not self.data)
-        name = f"predictions-{PurePosixPath(self.data).stem}.jsonl" if self.data else PREDICTIONS_JSONL
+        comparison, rows = score_finished(self.folder, recipe, own_rows=not self.data)
         self.folder.write_lines(name, comparison.predictions())
         if not self.data:
             result = with_scores(read_json(self.folder.path / RESULT_JSON) or {}, comparison, rows)
@@ -54,7 +67,9 @@ class Scoring:
         return [*lines, f"the predictions are in {self.folder.path / name}"]
 
 
-def plan_scoring(path: Path, data: str | None, scores: list[str], max_rows: int | None) -> Scoring:
+def plan_scoring(
+    path: Path, data: str | None, scores: list[str], max_rows: int | None, system: bool | None = None
+) -> Scoring:
     run = FinishedRun.at(path)
     folder, described, _ = run.folder, run.description, run.card  # A broken card is refused before any work.
     if "data_fingerprint" not in described:
@@ -65,10 +80,9 @@ def plan_scoring(path: Path, data: str | None, scores: list[str], max_rows: int 
     if recipe.task_spec.rates:
         message = "holds a reward model, which writes no answers to score; result.json has its accuracy"
         raise BadInput(Problem(message, file=str(path)))
-    if data:
-        rows = {"train": (data,), "eval": (data,), "eval_fraction": None, "max_rows": None}
-        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update=rows)})
-    elif not (recipe.data.eval or recipe.data.eval_fraction):
+    if system is not None and not data:
+        raise BadInput("--system and --no-system are for the rows of --data; name a file, or omit them")
+    if not (data or recipe.data.eval or recipe.data.eval_fraction):
         raise BadInput(Problem("has no held-out rows; name some with --data FILE", file=str(path)))
     stated = _current_eval(described.get("run")) or recipe.eval
     if not (chosen := scores or stated.all_scores):
@@ -85,7 +99,7 @@ def plan_scoring(path: Path, data: str | None, scores: list[str], max_rows: int 
     except ValidationError as error:
         messages = (each["msg"].removeprefix("Value error, ") for each in error.errors())
         raise BadInput(*(Problem(message, "--score") for message in messages)) from None
-    return Scoring(folder, recipe.model_copy(update={"eval": settings}), data)
+    return Scoring(folder, recipe.model_copy(update={"eval": settings}), data, system)
 
 
 def _current_eval(run_id: str | None) -> Eval | None:
