@@ -6,6 +6,8 @@ from trainer.tasks.rewards import load_rewards
 
 REWARDS = """
 def letters(completions, letter, **kwargs):
+    for (turn,) in completions:
+        assert turn["text"] in turn["content"] and (turn["reasoning_content"], turn["tool_calls"]) == ("", [])
     return [min(1, turns[0]["content"].count(wanted) / 4) for turns, wanted in zip(completions, letter)]
 
 def closed(completions):

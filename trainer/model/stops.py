@@ -13,9 +13,9 @@ def set_up_generation(model: Any, tokenizer: Any) -> None:
     if not model.can_generate():
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         return
-    own = model.generation_config.eos_token_id or []
+    own = model.generation_config.eos_token_id
     inner = ChatTemplate(tokenizer).inner_tokens if tokenizer.chat_template else set()
-    own = [own] if isinstance(own, int) else own
+    own = [own] if isinstance(own, int) else own or []
     stops = [*stop_token_ids(tokenizer), *(t for t in own if tokenizer.convert_ids_to_tokens(t) not in inner)]
     try:
         model.generation_config.validate(strict=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from trainer.errors import BadInput, Problem
+from trainer.run_folder import ROWS
 from tunestack.using.finished import FinishedRun, quiet_libraries
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def begin(
     with redirect_stdout(sys.stderr):  # what a library prints would be taken for the answer
         from trainer.data.eyes import Eyes
         from trainer.model.conversation import Conversation
+        from trainer.model.saved import Prompting
         from trainer.model.trained import load_to_generate, saved_tokenizer
 
         trained = _origin(run, str(run.folder.model.absolute()), None, moved)
@@ -38,7 +40,7 @@ def begin(
         print(f"Loading {origin.source.name if before else run.name}")
         tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)
         model = load_to_generate(origin, run.settings, run.precision)
-        options = dict(run.settings.trl_arguments.get("chat_template_kwargs", {}))
+        options = dict(Prompting.of(run.settings, run.folder.path / ROWS).template_arguments)
         eyes = None
         if origin.vision:
             atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="tunestack-chat-")))
