@@ -10,7 +10,18 @@ from trainer.records.messages import Message
 from trainer.records.rows import Row, column_name, in_yaml
 
 Kind = Literal[
-    "media", "label", "mask", "system", "history", "tools", "reasoning", "options", "good", "bad", "rating"
+    "media",
+    "label",
+    "mask",
+    "system",
+    "history",
+    "tools",
+    "reasoning",
+    "options",
+    "good",
+    "bad",
+    "rating",
+    "margin",
 ]
 
 MEDIA = re.compile(r"(image|img|video|audio)s?(_?(url|path|file|name|bytes|base64|data)s?)?|pixel_values")
@@ -27,6 +38,7 @@ _NAMES: dict[Kind, str] = {
     "good": r"(is_)?(good|correct|accepted|approved|desirable|helpful|thumbs_up|keep|include)",
     "bad": r"(is_)?(bad|incorrect|wrong|rejected|thumbs_down|skip|exclude|excluded|ignore)",
     "rating": r"rating|feedback|quality|verdict|thumbs",
+    "margin": r"margins?",
 }
 _POOR = {"bad", "wrong", "incorrect", "rejected", "negative", "down", "thumbs_down", "false"}
 _FOR_THE_TEMPLATE = re.compile(r"enable_thinking|reasoning_effort|chat_template|template_kwargs")
@@ -108,6 +120,7 @@ class UnusedColumns:
     rows: str
     """The task's kind of row."""
     columns: Columns
+    trains_reward_model: bool
 
     def check(self, key: str, value: Any, turns: list[Message], plain: bool, remarks: Remarks) -> None:
         """`plain` says that the row is plain text, whose labels `TextLabels` finds."""
@@ -115,6 +128,8 @@ class UnusedColumns:
         if kind is None or not _says_something(kind, value) or (plain and kind == "label"):
             return
         if kind == "reasoning" and self.rows != "completion":  # where it is usually that of a judge
+            return
+        if kind == "margin" and not self.trains_reward_model:  # Only there would TRL use it.
             return
         if kind in ("system", "reasoning") and isinstance(value, str):
             text = value.strip()
@@ -137,6 +152,8 @@ class UnusedColumns:
             if kind == "label" and self.rows == "completion":
                 fixes.append(f"if it is the answer, set {self._line('completion', key)}")
             return "each row would be trained whatever it says", "; ".join(fixes)
+        if kind == "margin":
+            return "every pair would be trained alike", ""
         if kind == "mask":
             fix = f"remove the rows to leave out, {_MASK_A_TURN}, or give a file its `weight` in data.train"
             return "every row would be trained alike", fix

@@ -60,7 +60,7 @@ class Shapes:
         self._rows = TASKS[task].rows
         self._prompt = PromptTemplate.parse(prompt) if prompt else None
         self._layouts = Layouts(task, columns, self._prompt)
-        self._others = instructions.UnusedColumns(self._rows, columns)
+        self._others = instructions.UnusedColumns(self._rows, columns, TASKS[task].rates)
         # Another entry may have no use for a column that this one names.
         self._ignored = {column_name(name) for name in ignored} - self._layouts.mapped
         self._layout = lru_cache(1024)(self._find_layout)

@@ -32,6 +32,7 @@ REFUSED = [
     ("Gold Label", [PAIR | {"Gold Label": "x"}], "sft"),
     ("weight", [PAIR | {"weight": 0}], "sft"),
     ("sampleWeight", [PAIR | {"sampleWeight": 2}], "sft"),
+    ("margin", [SIDES | {"margin": 1.5}], "reward"),
     ("loss-mask", [turns() | {"loss-mask": [0, 1]}], "sft"),
     ("is_correct", [PAIR | {"is_correct": True}, PAIR | {"is_correct": "FALSE"}], "sft"),
     ("rating", [PAIR | {"rating": "Thumbs down"}], "sft"),
