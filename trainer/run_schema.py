@@ -1,4 +1,4 @@
-"""Holds the types of the keys of run.json and result.json, and finds a value of another type.
+"""Holds the types of the keys of a run folder's records, and finds a value of another type.
 
 A schema is a type, a tuple of alternatives, a set of values, a list of one schema, or a dict of them by key,
 in which `str` stands for every other key. A key may be absent, and one that isn't listed may hold anything.
@@ -56,6 +56,7 @@ DESCRIPTION = {
     "inputs": {str: {str: str}},
     "model_files": FILES,
 }
+START = {"step": int, "began": _NUMBER, "pid": int, "seconds": _NUMBER, "exit_code": (int, None)}
 _WORDS = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", None: "null"}
 
 
@@ -65,7 +66,7 @@ def misfit(value: Any, schema: Any, key: str = "") -> str | None:
         found = [misfit(value, each, key) for each in schema]
         if None in found:
             return None
-        return found[1] if schema[0] is int else found[0]
+        return found[schema.index(float)] if float in schema else found[0]
     if isinstance(schema, dict) and isinstance(value, dict):
         inner = [(name, each, schema.get(name, schema.get(str))) for name, each in value.items()]
     elif isinstance(schema, list) and isinstance(value, list):

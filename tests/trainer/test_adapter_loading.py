@@ -94,8 +94,17 @@ def test_weights_of_a_base_model_that_go_unused_are_named(quick_model, tmp_path,
     folder = shutil.copytree(quick_model, tmp_path / "model")
     weights = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
     save_file(weights | {"value_head.weight": torch.ones(2)}, folder / "model.safetensors", {"format": "pt"})
-    load_base(find_origin(str(folder), False), False)
+    load_base(find_origin(str(folder), False), False, whole=True)
     assert "went unused: value_head.weight" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", ["model.layers.2.mlp.up_proj.weight", "model.layers.0.mlp.up_proj.bias"])
+def test_no_run_starts_from_a_model_whose_config_leaves_out_part_of_its_layers(quick_model, tmp_path, name):
+    folder = shutil.copytree(quick_model, tmp_path / "model")
+    weights = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {name: torch.ones(2)}, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(BadInput, match=f"has no place for 1 weight of its layers .{name}"):
+        load_base(find_origin(str(folder), False), False, whole=True)
 
 
 def test_the_libraries_warnings_are_not_hidden():

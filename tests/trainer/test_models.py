@@ -93,6 +93,16 @@ def test_qlora_trains_on_four_bit_weights(recipe, make_model, tmp_path):
     assert all(weight.dtype == torch.float32 for weight in run.weights.values())
 
 
+def test_four_bit_weights_of_any_width_unpack_to_within_their_rounding(make_model):
+    folder = make_model("llama", hidden_size=96, head_dim=40)
+    plain, origin = AutoModelForCausalLM.from_pretrained(folder), find_origin(str(folder), False)
+    model = load_base(origin, False, quantization_config=quantisation(torch.float32), device_map={"": "cpu"})
+    for name in "model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.o_proj":  # 96 and 160 wide
+        weight = plain.get_submodule(name).weight
+        unpacked = model.get_submodule(name)(torch.eye(weight.shape[1])).T
+        assert (unpacked - weight).norm() / weight.norm() < 0.1
+
+
 def test_evaluating_leaves_four_bit_weights_as_they_are_on_a_cpu_with_bf16(quick_model, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     origin = find_origin(str(quick_model), trust_remote_code=False)

@@ -7,8 +7,10 @@ from typing import Any
 from trainer import run_schema
 from trainer.checkpoints.marked import Damaged, MarkedFolder
 from trainer.distributed import ranks
-from trainer.run_folder import MARKER, ROWS, require_types
+from trainer.run_folder import MARKER, ROWS
 from trainer.storage.base import RunStorage
+
+_ALWAYS_CHOSEN = {"recipe", "chosen", "chooses", "steps", "warmup_offset", "loading", "data_fingerprint"}
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,12 @@ class RowStore:
             return None
         try:
             folder, marker = self._folder.checked()
+            choices = marker.get("choices")
+            if run_schema.misfit(choices, run_schema.DESCRIPTION) or not set(choices or ()) >= _ALWAYS_CHOSEN:
+                raise Damaged(f"the choices in {MARKER} are damaged")
         except Damaged as damage:
             ranks.say(f"passing over the stored rows, and reading the data again: {damage}")
             return None
-        file = str(self._folder.place.folder.path / ROWS / MARKER)
-        require_types({"choices": marker.get("choices")}, {"choices": run_schema.DESCRIPTION}, file)
         return StoredRows(folder, marker["choices"])
 
     def put(self, source: Path, choices: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from trainer import run_schema
 from trainer.errors import EXIT_FAILED
 from trainer.launch.folder import AttemptFolder
 from trainer.run_folder import StartRecord, read_json, start_name
@@ -33,8 +34,9 @@ def _running(pid: int) -> bool:
 
 
 def _read(path: Path) -> StartRecord | None:
+    record = read_json(path) or {}
     with suppress(TypeError):
-        return StartRecord(**(read_json(path) or {}))
+        return None if run_schema.misfit(record, run_schema.START) else StartRecord(**record)
     return None
 
 

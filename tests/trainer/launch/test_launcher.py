@@ -85,6 +85,21 @@ def test_a_finished_run_is_not_started_again_and_keeps_its_log(pod):
     assert [log.read_text() for log in pod.output.glob("logs/*.log")] == ["hello\n"]
 
 
+def test_a_scripts_finished_run_knows_its_data_and_its_model(pod):
+    (rows := pod.root / "rows.txt").write_text("one")
+    source = "import os; os.makedirs('output/model'); open('output/model/weights', 'w').write('1')"
+    variables = {
+        "TUNESTACK_RECIPE": json.dumps({"data": {"train": ["nfs://rows.txt"]}}),
+        "TUNESTACK_PATHS": json.dumps({"nfs://rows.txt": str(rows)}),
+    }
+    assert pod.run(source, **variables) == 0
+    rows.write_text("two")
+    assert pod.run(source, **variables) == 2 and "'nfs://rows.txt' has changed" in pod.stderr
+    (pod.output / "model/weights").write_text("2")
+    assert pod.run(source, **variables) == 2 and "model/weights: has changed" in pod.stderr
+    assert pod.starts == 1 and not (pod.output / "ended.json").exists()
+
+
 def test_bad_input_ends_the_attempt_and_a_higher_attempt_starts_again(pod):
     assert [pod.run("print('error: row 3 is broken'); exit(2)") for _ in range(2)] == [2, 2]
     assert pod.starts == 1
