@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def settle(stated: Recipe, folder: RunFolder, store: RowStore, checkpoint: Check
     stored = store.fetch()
     if stored and not (checkpoint or is_same_run(stated, folder.run, stored.choices)):
         stored = None  # Another run's first start got no further than storing them.
-    if stored and not checkpoint and ranks.on_first(lambda: _is_outdated(stated, stored.choices)):
+    if stored and not checkpoint and ranks.on_first(partial(_is_outdated, stated, stored.choices)):
         stored = (
             None  # Nothing that was trained is kept, so the run may as well begin with what is there now.
         )
