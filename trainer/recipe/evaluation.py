@@ -9,7 +9,8 @@ from trainer.ranking import LOSS, REWARD
 from trainer.recipe.section import Count, Section
 
 BUILT_IN_SCORES = "exact_match", "contains", "number", "json", "rouge_l"
-PREDICTION_KEYS = "prompt", "reference", "before", "after", "row", "before_message", "after_message"
+PREDICTION_KEYS = "prompt", "reference", "before", "after"
+PREDICTION_DETAILS = "row", "before_message", "after_message"
 PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
 
 
@@ -23,7 +24,7 @@ def _names_a_score(score: str) -> str:
     if not (score in BUILT_IN_SCORES or (file.endswith(".py") and function.isidentifier())):
         fix = suggest(score, [*BUILT_IN_SCORES, "FILE.py:FUNCTION"])
         raise ValueError(f"there is no score '{score}'; {fix}")
-    if function in (LOSS, REWARD, *PREDICTION_KEYS, *PREDICTION_MARKS):
+    if function in (LOSS, REWARD, *PREDICTION_KEYS, *PREDICTION_DETAILS, *PREDICTION_MARKS):
         raise ValueError(f"a score can't be named '{function}', which the results use; rename the function")
     return score
 
