@@ -21,6 +21,7 @@ from trainer.errors import BadInput, Problem, suggest
 
 _SUFFIXES = (".yaml", ".yml")
 _EXPERIMENT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+LONGEST_PIPELINE = 100  # experiments, each the parent of the next; they are read by recursion
 
 
 @dataclass
@@ -220,6 +221,11 @@ class Workspace:
             fix = "start one of them from another model, or from run://NAME/HASH"
             read.note([Problem(f"makes a cycle, {cycle}; {fix}", key)])
             return None
+        fix = "start one of them from run://NAME/HASH"
+        too_long = Problem(f"makes a pipeline of over {LONGEST_PIPELINE} experiments in a row; {fix}", key)
+        if len(chain) >= LONGEST_PIPELINE:
+            read.note([too_long])
+            return None
         if name not in self._parents:
             self._children.append(chain[-1])
             try:
@@ -228,7 +234,10 @@ class Workspace:
                 self._children.pop()
             self._parents[name] = found.problems or Parent(name, tuple(found.runs))
         if isinstance(parent := self._parents[name], Parent):
-            return parent
+            if parent.depth < LONGEST_PIPELINE:
+                return parent
+            read.note([too_long])
+            return None
         read.problems += [problem for problem in parent if problem not in read.problems]
         return None
 

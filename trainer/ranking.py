@@ -63,7 +63,7 @@ def _by_hash(result: Result, criterion: str) -> bool:
 
 def has_choosing_rows(results: Mapping[str, Result], criterion: str) -> bool:
     """Tells whether rows can choose among these runs that none of their reported figures come from."""
-    rows = {block(result, "held_out").get("choosing") for result in results.values()}
+    rows = {str(block(result, "held_out").get("choosing")) for result in results.values()}
     values = [value_of(block(result, "choosing"), criterion) for result in results.values()]
     return len(rows) == 1 and None not in values
 

@@ -16,6 +16,7 @@ HALVINGS = "TUNESTACK_HALVINGS"  # from the launcher: how often this pod's ranks
 RECOMPUTE = "TUNESTACK_RECOMPUTE"  # from the launcher: set once they have done so with a single row
 PATHS = "TUNESTACK_PATHS"  # JSON: each location, as the user wrote it -> its path in the pod
 PARENT = "TUNESTACK_PARENT"  # JSON: the runs that `model: run://NAME` stands for, and their ranking
+ACCEPT_WORSE = "TUNESTACK_ACCEPT_WORSE"  # set if a child may build on a result that is worse than its start
 SWEPT = "TUNESTACK_SWEPT"  # set if the run is one of a sweep, which its held-out rows will rank
 DIGESTS = "TUNESTACK_DIGESTS"  # JSON: each local input -> the digest that the run's id was made from
 SCRATCH = "TUNESTACK_SCRATCH"  # local disk, shared by the ranks of one node and lost with the pod

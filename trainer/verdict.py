@@ -93,10 +93,10 @@ def judged_from(result: Result, read: Callable[[str], bytes]) -> dict[str, Any]:
 
     if Verdict.of(result):
         return dict(result)
+    if not block(result, "scores"):
+        return with_verdict(result, [])
     curve = causes.curve_of(lines(METRICS_JSONL), block(result, "best").get("step"))
-    return with_verdict(
-        {**result, "curve": curve}, lines(PREDICTIONS_JSONL) if block(result, "scores") else []
-    )
+    return with_verdict({**result, "curve": curve}, lines(PREDICTIONS_JSONL))
 
 
 def with_verdict(

@@ -60,6 +60,8 @@ class Experiment(Settings):
     """Where it is deployed. Omitted: nowhere, it only runs locally."""
     model: Text | None = None
     """A hub id[@revision], a folder, gs://, nfs://, run://NAME/HASH, or run://NAME (current or best run)."""
+    accept_worse: bool = False
+    """Whether a `run://` model or reward model may be one whose verdict is worse than its own start."""
     data: Data | None = None
     compute: Compute = Compute()
     env_vars: dict[str, str] = Field(default_factory=dict)
@@ -116,6 +118,10 @@ class Experiment(Settings):
         """Yields the keys that are valid alone, but not together."""
         if recipe := self.recipe:
             yield from recipe.problems()
+        if self.accept_worse and not any(
+            each.startswith("run://") for each in (self.model or "", *self.reward_models)
+        ):
+            yield Problem("has an effect only with a run:// model or reward model; remove it", "accept_worse")
         if not self.script:
             if not self.model:
                 yield Problem("is required; add a hub id or a folder", "model")

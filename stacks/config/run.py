@@ -40,6 +40,11 @@ class Parent:
         return {"runs": sorted(run.id for run in self.runs), **ranking}
 
     @cached_property
+    def depth(self) -> int:
+        """How many experiments the longest chain that ends in it has."""
+        return 1 + max((parent.depth for run in self.runs for _, parent in run.parents), default=0)
+
+    @cached_property
     def lineage(self) -> list[Run]:
         """Its runs, after all those that they start from."""
         earlier = {each.id: each for run in self.runs for each in run.ancestors}

@@ -15,6 +15,7 @@ _BESIDE_THE_LAUNCHER = (
     "run_folder.py",
     "variables.py",
     "launch/sshd_config",
+    *("causes.py", "changes.py", "noise.py", "ranking.py", "verdict.py"),
 )
 
 

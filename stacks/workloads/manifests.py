@@ -23,7 +23,11 @@ def manifests(target: Target, run: Run) -> list[Manifest]:
     needs = [launcher_source.config_map(workload)] if launcher_source.needed(workload) else []
     objects = needs + KINDS[workload.kind](workload)
     if run.parents:
-        hold(objects[-1], (each for _, parent in run.parents for each in parent.runs))
+        hold(
+            objects[-1],
+            (each for _, parent in run.parents for each in parent.runs),
+            run.experiment.accept_worse,
+        )
     return objects
 
 

@@ -120,6 +120,7 @@ def run_variables(workload: Workload) -> dict[str, str]:
         variables.SCRATCH: SCRATCH,
         **({variables.SECRETS: storage.secrets} if storage.secrets else {}),
         **({variables.PARENT: storage.parent.encode()} if storage.parent else {}),
+        **({variables.ACCEPT_WORSE: "1"} if workload.run.experiment.accept_worse else {}),
     }
 
 

@@ -1,4 +1,4 @@
-"""Chooses the run that a child starts from: its parent's only run, or the best of its sweep."""
+"""Chooses the run that a child starts from, its parent's only one or its best, and refuses a worse result."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.ranking import ranked, value_of
 from trainer.run_folder import ENDED_JSON, MODEL, PARENT_JSON, RESULT_JSON, RunFolder, read_json
+from trainer.verdict import judged, worse
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,22 @@ def began_with(child: Path) -> str | None:
     """Returns the id of the run that the child in this folder has started from, if it has started."""
     run = (read_json(child / PARENT_JSON) or {}).get("run")
     return run if isinstance(run, str) else None
+
+
+def require_no_worse(child: RunFolder) -> None:
+    """Refuses a `run://` model or reward model that is worse than its start, unless the child has saved."""
+    if variables.ACCEPT_WORSE in os.environ or child.markers():
+        return
+    recipe, candidates = json.loads(os.environ.get(variables.RECIPE, "{}")), Candidates.of_pod()
+    named = [("model", recipe.get("model", "")), *(("rewards", each) for each in recipe.get("rewards", ()))]
+    for key, location in named:
+        chosen = candidates.model(child.path) if candidates and key == "model" else None
+        if not (location.startswith("run://") and (model := chosen or variables.mounted(location))):
+            continue
+        folder = model.parent
+        if why := worse(judged(read_json(folder / RESULT_JSON) or {}, folder)):
+            run, fix = f"{folder.parent.name}/{folder.name}", "improve it, or set accept_worse: true"
+            raise BadInput(Problem(f"its parent {run} is {why}; {fix}", key))
 
 
 def mount_chosen() -> None:

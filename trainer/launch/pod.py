@@ -14,7 +14,7 @@ from trainer.launch import finished, node, peers, rank, ssh, starters, worker
 from trainer.launch.folder import AttemptFolder
 from trainer.launch.log import Log
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
-from trainer.launch.parent import Candidates
+from trainer.launch.parent import Candidates, require_no_worse
 from trainer.launch.ranks import Ranks
 from trainer.launch.start_records import HEARTBEAT_SECONDS, HEARTBEAT_TIMEOUT_SECONDS, StartRecorder
 from trainer.run_folder import ENDED_JSON, Superseded, storage_fault
@@ -158,9 +158,10 @@ class Launcher:
 
     def _lacks_parent(self) -> bool:
         """Settles which run a child starts from, or ends the attempt with the reason why none will do."""
-        if not (candidates := Candidates.of_pod()):
-            return False
         try:
+            require_no_worse(self.folder)
+            if not (candidates := Candidates.of_pod()):
+                return False
             run = candidates.record(self.folder) if self.leads else candidates.choose(self.folder.path)
         except BadInput as error:
             self._end("bad input", str(error.problems[0]))

@@ -7,6 +7,7 @@ from typing import Any
 from huggingface_hub import ModelCard
 
 from trainer.ranking import FLATTERED, LOSS, REWARD, caveats, is_flattered, value_of
+from trainer.verdict import Verdict
 
 
 def with_results(card: ModelCard, result: Mapping[str, Any]) -> ModelCard:
@@ -30,6 +31,17 @@ def results_section(result: Mapping[str, Any]) -> list[str]:
     note = [f"The scores are means over {result['scored_rows']:,} rows."] if "scored_rows" in result else []
     note += [f"**Flattered:** {FLATTERED}."] if is_flattered(result) else []
     note += [f"{line[0].upper()}{line[1:]}." for line in caveats(result)]
-    if not (rows or "held_out" in result):
+    if not (rows or "held_out" in result or "verdict" in result):
         return []
-    return ["## Held-out results", *([table] if rows else []), *note]
+    return ["## Held-out results", *_verdict(result), *([table] if rows else []), *note]
+
+
+def _verdict(result: Mapping[str, Any]) -> list[str]:
+    """What to try is for the run's owner, and not for the card's readers."""
+    if not (verdict := Verdict.of(result)):
+        return []
+    cause = f" Likely cause: {verdict.cause}." if verdict.cause else ""
+    text = f"{verdict.evidence}.{cause}"
+    if scores := "|".join(map(re.escape, result.get("scores", ()))):  # A name like `_mine_` isn't emphasis.
+        text = re.sub(rf"(?<!\w)({scores})(?= (rose|fell|stayed) |:)", r"`\1`", text)
+    return [f"**Verdict: {verdict.headline}:** {text}"]

@@ -61,8 +61,11 @@ def supervise(api: Api, name: str, operators: Sequence[str], now: float) -> None
     if children := [run for run in runs if run.name in usages and parents.awaited(run.workload)]:
         outcomes = _outcomes(deployed, usages, _notes(api, name))
         for child in children:
-            if not usages[child.name].reason:
-                parents.follow(usages[child.name], parents.awaited(child.workload), outcomes, now)
+            used, awaited = usages[child.name], parents.awaited(child.workload)
+            if not used.reason:
+                parents.follow(used, awaited, outcomes, now)
+            if not (used.reason or parents.accepts_worse(child.workload)):
+                parents.refuse_worse(used, awaited, outcomes)
     data = usage.encode(usages) | {"checked": str(now), "healthy": json.dumps(_healthy(runs, usages))}
     unchanged = {"resourceVersion": stored["metadata"]["resourceVersion"]}
     with _unless(409):
@@ -139,7 +142,8 @@ def _outcomes(runs: Sequence[Run], usages: dict[str, Usage], notes: dict[str, st
         elif states[run.name] == "active" and objects.deactivated(run.queued) and not given_back:
             failures.setdefault(run.name, "its Workload in Kueue is deactivated")
     finished = {name for name, state in states.items() if state == "finished"}
-    return parents.Outcomes(states.keys() - finished - failures.keys(), finished, failures, notes)
+    worse = {run.name for run in runs if run.name in finished and parents.ended_worse(run.pods)}
+    return parents.Outcomes(states.keys() - finished - failures.keys(), finished, failures, notes, worse)
 
 
 def _healthy(runs: Sequence[Run], usages: dict[str, Usage]) -> dict[str, int]:

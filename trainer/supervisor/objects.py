@@ -30,6 +30,7 @@ NODES = "tunestack.dev/nodes"
 MAX_HOURS = "tunestack.dev/max-hours"
 MAX_RESTARTS = "tunestack.dev/max-restarts"  # of an MPIJob
 WAITS_FOR = "tunestack.dev/waits-for"  # JSON: a child's parent runs, until it is released
+ACCEPTS_WORSE = "tunestack.dev/accepts-worse"  # a child's `accept_worse`
 QUEUE = "tunestack.dev/queue"  # the queue in Kueue that a child joins when it is released
 
 OUR_FINALIZERS = ("batch.kubernetes.io/job-tracking", "kueue.x-k8s.io/resource-in-use")

@@ -1,11 +1,12 @@
 """Decides whether a child goes on waiting for its parent's runs, is released, or ends.
 
 The supervisor can't read run folders. So a run of which the cluster has no trace is taken to have finished
-before a `down`, and the child's launcher, which can read them, has the last word.
+before a `down`, and the child's launcher, which can read them, has the last word. That a result is worse
+than its start, it learns from the termination message of the parent's pod.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from trainer.supervisor import objects
@@ -13,6 +14,7 @@ from trainer.supervisor.objects import Manifest
 from trainer.supervisor.usage import Usage
 
 REPLACEMENT_SECONDS = 150  # for which a workload may be missing, because a deploy is replacing it
+ENDED_WORSE = "verdict: worse"  # a finished pod's termination message
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Outcomes:
     """The cause of each failure."""
     notes: Mapping[str, str]
     """What `stop` and `down` have recorded."""
+    worse: Collection[str] = ()
+    """The finished ones whose pods say that their result is worse than its start."""
 
     def ending(self, parent: Awaited) -> str | None:
         """Says how a run ended, if it is known to have ended without a result."""
@@ -66,6 +70,30 @@ def follow(child: Usage, parents: Sequence[Awaited], outcomes: Outcomes, now: fl
         if ending:
             child.end("failed", f"its parent {parent.run} {ending}; that run must finish first")
             return
+
+
+def refuse_worse(child: Usage, parents: Sequence[Awaited], outcomes: Outcomes) -> None:
+    """Ends the child if every run of one parent is worse than its start, and so the best one too."""
+    seen = {parent.run for parent in parents if parent.release in outcomes.worse}
+    child.worse_parents = sorted(seen.union(child.worse_parents))
+    experiments: dict[str, list[str]] = {}
+    for parent in parents:
+        experiments.setdefault(parent.run.partition("/")[0], []).append(parent.run)
+    for name, runs in experiments.items():
+        if set(runs) <= set(child.worse_parents):
+            which = f"its parent {runs[0]}" if len(runs) == 1 else f"every run of its parent {name}"
+            fix = f"`tunestack status {name}` says why; improve it, or set accept_worse: true"
+            child.end("bad input", f"{which} is worse than its start; {fix}")
+            return
+
+
+def ended_worse(pods: Sequence[Manifest]) -> bool:
+    containers = (each for pod in pods for each in pod["status"].get("containerStatuses", []))
+    return any(each["state"].get("terminated", {}).get("message") == ENDED_WORSE for each in containers)
+
+
+def accepts_worse(workload: Manifest) -> bool:
+    return objects.ACCEPTS_WORSE in workload["metadata"]["annotations"]
 
 
 def cause_of_failure(workload: Manifest) -> str:

@@ -44,6 +44,8 @@ class Usage:
     """Set while its nodes are given back."""
     active_parents: dict[str, float] = field(default_factory=dict)
     """The runs that a child still waits for, each with when it was last seen active."""
+    worse_parents: list[str] = field(default_factory=list)
+    """Those that were seen to finish worse than their start. It outlasts their pods."""
     shortage: str = ""
     """Why it last got no node, until it has them all. It outlasts the pods and their events."""
     worker_crashes: int = 0

@@ -17,14 +17,17 @@ def report(
     """Write one self-contained HTML page that compares runs, and print its path."""
     from tunestack.report.page import page
     from tunestack.watch.find import RunFinder
+    from tunestack.watch.overview import overview
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--output: '{output}' isn't a page's name; end it in .html")
     with RunFinder(Path.cwd(), env, ask_cluster=False) as place:
-        html = page(place.find_with_claim(runs))
+        shown = overview(place.find_with_claim(runs), whole=True)
+        html = page(shown)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(html, encoding="utf-8", errors="replace")
     except OSError as error:
         raise BadInput(Problem(f"{error.strerror}; choose another --output", file=str(output))) from None
     print(output)
+    shown.require_undamaged()

@@ -28,7 +28,7 @@ def status(
         bool, typer.Option("--wait", help="Wait until the runs have ended; exit 0 only if all finished.")
     ] = False,
 ) -> None:
-    """Show each run's state, progress, held-out results and cost, and why it waits. Rank each sweep."""
+    """Show each run's state, progress, held-out results, verdict and cost, and why it waits. Rank sweeps."""
     from tunestack.watch.find import RunFinder
     from tunestack.watch.status import needs_folder
     from tunestack.watch.table import table
@@ -61,6 +61,7 @@ def status(
         print(markdown(shown.statuses, shown.sweeps))
     else:
         print(table(shown.statuses, shown.sweeps))
+    shown.require_undamaged()
     if wait:
         raise typer.Exit(exit_code(list(zip(shown.runs, (now.state for now in shown.statuses), strict=True))))
 

@@ -7,10 +7,11 @@ from stacks import buckets
 from stacks.config.run import Parent, Run
 from stacks.kubernetes_api import connect
 from stacks.workloads.workload import Workload
-from trainer.ranking import value_of
+from trainer.ranking import ranked, value_of
 from trainer.run_folder import RESULT_JSON, parse_json, run_path
 from trainer.storage.client import PROMPTLY
 from trainer.supervisor import objects
+from trainer.verdict import worse
 from tunestack.doctor.deploy import Deploy
 from tunestack.doctor.findings import Finding, failed_if
 
@@ -20,7 +21,10 @@ def earlier_run(deploy: Deploy, run: Run, location: str) -> Iterator[Finding]:
     target = deploy.target
     check, earlier = f"model {location}", location.removeprefix("run://")
     fix = f"correct it, or write run://{earlier.partition('/')[0]} to wait for that experiment's current run"
-    if _result(deploy, earlier) is not None if target.on_gke else _finished_in_cluster(deploy, earlier):
+    result = _result(deploy, earlier) if target.on_gke else None
+    if result and (finding := _worse(deploy, run, location, earlier, result)):
+        yield finding
+    elif result is not None if target.on_gke else _finished_in_cluster(deploy, earlier):
         yield Finding(check, "passed", "that run has finished")
     elif any(each.run.id == earlier for each in deploy.pending()):
         yield Finding(check, "warning", f"that run may not have finished, and {run.name} doesn't wait", fix)
@@ -40,6 +44,7 @@ def parent(deploy: Deploy, run: Run, awaited: Parent) -> Iterator[Finding]:
     pending = deploy.pending()
     status = failed_if(any(location in each.run.locations for each in pending))
     names = {each.name for each in pending}
+    results = {}
     for over in (each for each in awaited.runs if Workload(deploy.target, each).name not in names):
         if (result := _result(deploy, over.id)) is None:
             fix = f"raise compute.attempt in {over.name}, or take {run.name} out of this environment"
@@ -51,7 +56,20 @@ def parent(deploy: Deploy, run: Run, awaited: Parent) -> Iterator[Finding]:
                 check, status, f"{over.id} finished without {criterion}, which ranks the sweep", fix
             )
             return
-    yield Finding(check, "passed", "its runs have finished, or are part of this deploy")
+        results[over.id] = result
+    order = ranked(results, criterion) if criterion else list(results)
+    decided = order and len(results) == len(awaited.runs)
+    finding = _worse(deploy, run, location, order[0], results[order[0]]) if decided else None
+    yield finding or Finding(check, "passed", "its runs have finished, or are part of this deploy")
+
+
+def _worse(deploy: Deploy, run: Run, location: str, taken: str, result: dict[str, Any]) -> Finding | None:
+    """Finds a result that the child's launcher would refuse."""
+    if run.experiment.accept_worse or not (why := worse(result)):
+        return None
+    stops = any(each.run.id == run.id for each in deploy.pending())
+    fix = f"improve it, or set accept_worse: true in {run.name}"
+    return Finding(f"model {location}", failed_if(stops), f"{taken} is {why}", fix)
 
 
 def _result(deploy: Deploy, run: str) -> dict[str, Any] | None:

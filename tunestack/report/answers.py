@@ -1,15 +1,20 @@
-"""Compares a run's answers before and after training: the rows that changed, and a confusion table."""
+"""Compares a run's answers before and after training: those still wrong, those that changed, and a table."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainer.noise import Difference, difference
-from trainer.ranking import LOSS, REWARD
+from trainer.changes import is_cut_off, stored_test
+from trainer.noise import Difference
+from trainer.ranking import Result, block
+from trainer.run_schema import misfit
+from tunestack.watch.damage import MESSAGE
 from tunestack.watch.predictions import Prediction
 from tunestack.watch.status import Status
 
 MOST_ROWS = 10  # that got better, and that got worse
+MOST_WRONG = 20
 MOST_LABELS, LONGEST_LABEL = 20, 60
 
 
@@ -21,23 +26,48 @@ class Confusion:
 
 
 @dataclass(frozen=True)
+class Message:
+    """An answer in its parts."""
+
+    reasoning: str
+    content: str
+    tool_calls: list[str]
+    cut_off: bool
+
+
+@dataclass(frozen=True)
+class Wrong:
+    """The answers that are short of full marks after training."""
+
+    counts: dict[str, tuple[int, int]]
+    """For each score, how many are, and how many it applies to."""
+    score: str
+    rows: list[Prediction]
+    """The lowest by `score`. Of equal ones, those that training made worse come first."""
+
+
+@dataclass(frozen=True)
 class Answers:
+    """What the report shows of one run's scored rows."""
+
+    wrong: Wrong
     differences: dict[str, Difference]
     """Between before and after training, for each score."""
     score: str
-    """The one by which `better` and `worse` go: what ranks the run, or else its first."""
+    """The one by which `better` and `worse` go: what gave the verdict or the rank, or else the first."""
     better: list[Prediction]
     worse: list[Prediction]
     confusion: Confusion | None
 
 
-def compare_answers(status: Status, rows: Sequence[Prediction]) -> Answers | None:
-    """Returns None for a run that has no scored rows."""
-    names = [name for name in status.held_out if name not in (LOSS, REWARD)]
-    differences = {name: found for name in names if (found := difference(row.values(name) for row in rows))}
-    if not differences:
+def compare_answers(status: Status, result: Result, rows: Sequence[Prediction]) -> Answers | None:
+    """Returns None for a run that has no scored rows. `result` has the tests that its verdict comes from."""
+    tests = block(result, "score_tests")
+    differences = {name: test for name in tests if (test := stored_test(block(tests, name)))}
+    if not (differences and rows):
         return None
-    score = status.ranked_by if status.ranked_by in differences else next(iter(differences))
+    preferred = status.verdict and status.verdict.by, status.ranked_by, *differences
+    score = next(name for name in preferred if name in differences)
 
     def gain(row: Prediction) -> float:
         before, after = row.values(score)
@@ -45,7 +75,42 @@ def compare_answers(status: Status, rows: Sequence[Prediction]) -> Answers | Non
 
     better = sorted((row for row in rows if gain(row) > 0), key=gain, reverse=True)
     worse = sorted((row for row in rows if gain(row) < 0), key=gain)
-    return Answers(differences, score, better[:MOST_ROWS], worse[:MOST_ROWS], confusion(rows))
+    wrong = still_wrong(list(dict.fromkeys([score, *differences])), rows)
+    return Answers(wrong, differences, score, better[:MOST_ROWS], worse[:MOST_ROWS], confusion(rows))
+
+
+def still_wrong(scores: Sequence[str], rows: Sequence[Prediction]) -> Wrong:
+    """Lists the rows by the first of the scores that has any."""
+    counts, wrong = {}, {}
+    for score in scores:
+        valued = []
+        for row in rows:
+            before, after = row.values(score)
+            if after is not None:
+                valued.append((after, -(before or 0), row))
+        full = _full_marks([value for row in rows for value in row.values(score) if value is not None])
+        wrong[score] = [row for after, _, row in sorted(valued, key=lambda each: each[:2]) if after < full]
+        counts[score] = len(wrong[score]), len(valued)
+    score = next((score for score in scores if wrong[score]), scores[0])
+    return Wrong(counts, score, wrong[score][:MOST_WRONG])
+
+
+def _full_marks(values: Sequence[float]) -> float:
+    """A user's score may have any range: it is then the highest value seen, or 0 for a penalty."""
+    if values and min(values) < 0 and max(values) <= 0:
+        return 0
+    return max([1, *values])
+
+
+def message(row: Prediction, when: str) -> Message:
+    """Returns the answer `before` or `after` training. Earlier releases kept only its text."""
+    stated, cut_off = block(row.line, f"{when}_message"), is_cut_off(row.line, when)
+    if not stated or misfit(stated, MESSAGE):
+        return Message("", getattr(row, when), [], cut_off)
+    calls = [
+        json.dumps(call.get("function", call), ensure_ascii=False) for call in stated.get("tool_calls", ())
+    ]
+    return Message(stated.get("reasoning_content") or "", stated.get("content") or "", calls, cut_off)
 
 
 def confusion(rows: Sequence[Prediction]) -> Confusion | None:

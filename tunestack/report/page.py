@@ -11,15 +11,25 @@ import jinja2
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.ranking import block, metric_of
 from trainer.run_folder import ends_attempt
-from tunestack.report.answers import Answers, compare_answers
+from tunestack.report.answers import Answers, compare_answers, message
 from tunestack.report.plots import MOST_POINTS, Plot, Point, plot, stretches
 from tunestack.watch.find import Found
-from tunestack.watch.overview import overview
+from tunestack.watch.overview import Overview
 from tunestack.watch.predictions import predictions
 from tunestack.watch.record import Record, numbers
-from tunestack.watch.status import Status
+from tunestack.watch.same_rows import OTHER_ROWS, groups
+from tunestack.watch.status import DAMAGED, Status
 from tunestack.watch.sweeps import swept_text
-from tunestack.watch.table import UNKNOWN, cells, duration, figure_text, footnote, shown_figures, title_of
+from tunestack.watch.table import (
+    UNKNOWN,
+    cells,
+    duration,
+    figure_text,
+    footnote,
+    outcome_text,
+    shown_figures,
+    title_of,
+)
 
 MEASURES = {
     "loss": "Training loss",
@@ -38,14 +48,13 @@ ENDS = {
 }
 
 
-def page(runs: Sequence[Found]) -> str:
-    shown = overview(runs)
+def page(shown: Overview) -> str:
     runs, statuses = shown.runs, shown.statuses
     records = [found.record for found in runs]
     compared = {
         run: found
         for run, (record, now) in enumerate(zip(records, statuses, strict=True))
-        if (found := compare_answers(now, predictions(record)))
+        if (found := compare_answers(now, record.judged or {}, predictions(record)))
     }
     ids = [found.id for found in runs]
     # One run may have been made twice, as on a laptop and on a cluster.
@@ -59,13 +68,21 @@ def page(runs: Sequence[Found]) -> str:
     )
     return templates.get_template("page.html").render(
         names=names,
-        results=list(enumerate(_results(statuses, compared))),
-        verdicts=[footnote(statuses), *(sweep.verdict() for sweep in shown.sweeps)],
+        verdicts=[(run, now.verdict) for run, now in enumerate(statuses) if now.verdict],
+        damaged=[(run, now.note) for run, now in enumerate(statuses) if now.state == DAMAGED],
+        rankings=[sweep.verdict() for sweep in shown.sweeps],
+        results=[
+            list(_results({run: statuses[run] for run in group}, compared))
+            for group in groups([now.measured_on for now in statuses])
+        ],
+        other_rows=OTHER_ROWS,
+        footnote=footnote(statuses),
+        message=message,
         notes=[(run, now.note) for run, now in enumerate(statuses) if now.note and now.state == "finished"],
         swept=list(map(swept_text, statuses)),
         compared=compared,
         summaries=list(enumerate(map(_summary, runs, statuses, _device_use(records)))),
-        plots=list(filter(None, _plots(records))),
+        plots=list(filter(None, _plots(records, _curve_groups(runs, statuses)))),
         resumed=[[start.step for start in record.starts[1:]] for record in records],
         settings=_differences(records),
         interruptions=[(run, row) for run, record in enumerate(records) for row in _interruptions(record)],
@@ -73,11 +90,14 @@ def page(runs: Sequence[Found]) -> str:
     )
 
 
-def _results(statuses: Sequence[Status], compared: Mapping[int, Answers]) -> Iterator[dict[str, str]]:
-    """Yields each run's row of the leading table."""
+def _results(
+    runs: Mapping[int, Status], compared: Mapping[int, Answers]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yields each run's number, and its row in a table of figures that come from the same held-out rows."""
+    statuses = list(runs.values())
     keys = dict.fromkeys(key for now in statuses for key in now.swept)
     figures = dict.fromkeys([*shown_figures(statuses), *(name for now in statuses for name in now.held_out)])
-    for run, now in enumerate(statuses):
+    for run, now in runs.items():
         row = {"Rank": str(now.rank or UNKNOWN)} if any(each.rank for each in statuses) else {}
         row |= {key: str(now.swept.get(key, UNKNOWN)) for key in keys}
         row |= {"State": now.state, "Steps": cells(now)[2]}
@@ -85,7 +105,23 @@ def _results(statuses: Sequence[Status], compared: Mapping[int, Answers]) -> Ite
             change = compared[run].differences.get(name) if run in compared else None
             noise = " (within noise)" if change and change.within_noise else ""
             row[title_of(name)] = figure_text(now, name, "→") + noise
-        yield row
+        yield run, row | ({"Verdict": outcome_text(now)} if any(each.verdict for each in statuses) else {})
+
+
+def _curve_groups(runs: Sequence[Found], statuses: Sequence[Status]) -> list[list[int]]:
+    """Groups the held-out curves by their rows. An unfinished run has those of a finished sibling."""
+
+    def data_of(found: Found) -> tuple[str, str]:
+        return found.id.partition("/")[0], str(found.record.description.get("data_fingerprint", found.id))
+
+    pairs = list(zip(runs, statuses, strict=True))
+    finished = {data_of(found): now.measured_on for found, now in pairs if now.verdict}
+    return groups(
+        [
+            now.measured_on if now.verdict else finished.get(data_of(found), now.measured_on)
+            for found, now in pairs
+        ]
+    )
 
 
 def _device_use(records: Sequence[Record]) -> Iterator[dict[str, str]]:
@@ -131,14 +167,24 @@ def _memory(record: Record) -> list[Point]:
     return [(part[-1][0], max(size for _, size in part) / 2**30) for part in parts]
 
 
-def _plots(records: Sequence[Record]) -> Iterator[Plot | None]:
+def _plots(records: Sequence[Record], same_rows: list[list[int]]) -> Iterator[Plot | None]:
     def of(measure: str) -> dict[int, list[Point]]:
         return {run: _series(record, measure) for run, record in enumerate(records)}
 
-    yield from (plot(title, of(measure)) for measure, title in MEASURES.items())
+    def apart(title: str, measure: str) -> Iterator[Plot | None]:
+        """Yields a plot for each group of runs that have the same held-out rows."""
+        series = of(measure)
+        drawn = [group for group in same_rows if any(series[run] for run in group)]
+        for number, group in enumerate(drawn):
+            yield plot(f"{title}, on other rows" if number else title, {run: series[run] for run in group})
+
+    for measure, title in MEASURES.items():
+        yield from apart(title, measure) if measure.startswith("eval_") else [plot(title, of(measure))]
     prefix = metric_of("")  # Only a score that decides `eval.best` is measured during training.
     keys = dict.fromkeys(key for record in records for line in record.metrics for key in line)
-    yield from (plot(key.removeprefix(prefix), of(key)) for key in keys if key.startswith(prefix))
+    for key in keys:
+        if key.startswith(prefix):
+            yield from apart(key.removeprefix(prefix), key)
     yield plot("Tokens a second", dict(enumerate(map(_speed, records))), from_zero=True)
     percents = {run: [(step, 100 * share) for step, share in points] for run, points in of("mfu").items()}
     yield plot("Share of the matmul rate (MFU), %", percents, from_zero=True)
@@ -157,7 +203,7 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
 def _differences(records: Sequence[Record]) -> dict[str, list[str]]:
     """Returns the settings in which runs differ: the recipe's, then what the trainer found or chose."""
     settings = [
-        dict(_flat(record.description.get("recipe", {})))
+        dict(_flat(block(record.description, "recipe")))
         | dict(_flat({key: value for key, value in record.description.items() if key not in NOT_SETTINGS}))
         for record in records
     ]

@@ -1,7 +1,6 @@
 """Reads a run's held-out figures: from its result, or else from its latest evaluation."""
 
-import math
-
+from trainer.changes import number
 from trainer.ranking import LOSS, REWARD, block, caveats, metric_of, value_of
 from tunestack.watch.record import Record, numbers
 
@@ -13,7 +12,7 @@ def figures(record: Record) -> dict[str, Figure]:
     """Returns the held-out loss, the reward and then the scores, as far as the run has them."""
     result = record.result or {}
     names = LOSS, REWARD, *block(result, "scores")
-    found = {name: {when: _finite(value_of(result, name, when)) for when in WHEN} for name in names}
+    found = {name: {when: number(value_of(result, name, when)) for when in WHEN} for name in names}
     if (
         not block(result, "held_out")
         and found[LOSS]["after"] is None
@@ -46,10 +45,6 @@ def note_on_result(record: Record) -> str:
         f"{why}; correct it, and use `tunestack score`" for why in block(result, "score_errors").values()
     ]
     return "\n".join(filter(None, ["; ".join(parts), *caveats(result), *errors]))
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
 
 
 def _latest_evaluation(record: Record) -> dict[str, float] | None:

@@ -3,12 +3,35 @@
 from collections.abc import Sequence
 
 from tunestack.review.markdown import code
+from tunestack.watch.same_rows import OTHER_ROWS
 from tunestack.watch.status import Status
 from tunestack.watch.sweeps import Sweep
-from tunestack.watch.table import UNKNOWN, cells, figure_text, footnote, shown_figures, title_of
+from tunestack.watch.table import (
+    UNKNOWN,
+    by_rows,
+    cells,
+    figure_text,
+    footnote,
+    outcome_text,
+    shown_figures,
+    title_of,
+    verdict_lines,
+)
 
 
 def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:
+    tables = f"\n\n{OTHER_ROWS}:\n\n".join(map(_table, by_rows(statuses)))
+    rankings = [" ".join(sweep.verdict(code)) for sweep in sweeps]
+    notes = [
+        f"- {code(now.run)}: {code(note)}"
+        for now in statuses
+        for note in ("; ".join(verdict_lines(now)), *now.note.splitlines()[:1])
+        if note
+    ]
+    return "\n\n".join(filter(None, [tables, *footnote(statuses), *rankings, "\n".join(notes)]))
+
+
+def _table(statuses: Sequence[Status]) -> str:
     plain = [cells(now) for now in statuses]
     columns = [("Run", [code(now.run) for now in statuses])]
     if any(now.rank for now in statuses):
@@ -20,10 +43,9 @@ def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:
     columns += [("State", [row[1] for row in plain]), ("Steps", [row[2] for row in plain])]
     for name in shown_figures(statuses):
         columns.append((title_of(name, code), [figure_text(now, name, "→") for now in statuses]))
+    if any(now.verdict for now in statuses):
+        columns.append(("Verdict", list(map(outcome_text, statuses))))
     if any(now.usd is not None for now in statuses):
         columns.append(("Cost", [row[5] for row in plain]))
     rows = zip(*([heading, "---", *values] for heading, values in columns), strict=True)
-    table = "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
-    verdicts = [" ".join(sweep.verdict(code)) for sweep in sweeps]
-    notes = [f"- {code(now.run)}: {code(now.note.splitlines()[0])}" for now in statuses if now.note]
-    return "\n\n".join(filter(None, [table, *footnote(statuses), *verdicts, "\n".join(notes)]))
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from trainer.errors import BadInput
 from tunestack.watch.find import Found
-from tunestack.watch.status import Status, status
+from tunestack.watch.status import DAMAGED, Status, status
 from tunestack.watch.sweeps import Sweep, rank_sweeps
 
 
@@ -17,8 +18,17 @@ class Overview:
     """In the same order."""
     sweeps: list[Sweep]
 
+    def require_undamaged(self) -> None:
+        """Call it last, once the other runs have been shown."""
+        if damaged := [
+            line for now in self.statuses if now.state == DAMAGED for line in now.note.split("\n")
+        ]:
+            raise BadInput(*damaged)
 
-def overview(runs: Sequence[Found]) -> Overview:
+
+def overview(runs: Sequence[Found], whole: bool = False) -> Overview:
+    """`whole` checks all of each run's metrics for damage, and not only the latest."""
     with ThreadPoolExecutor(8) as pool:
-        rows, sweeps = rank_sweeps(list(zip(runs, pool.map(status, runs), strict=True)))
+        statuses = pool.map(lambda found: status(found, whole), runs)
+        rows, sweeps = rank_sweeps(list(zip(runs, statuses, strict=True)))
     return Overview([found for found, _ in rows], [now for _, now in rows], sweeps)

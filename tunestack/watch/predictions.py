@@ -1,11 +1,14 @@
 """Reads the rows of predictions.jsonl, leaving out those that are cut off or in another format."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.recipe.evaluation import PREDICTION_KEYS
+from trainer.changes import unit_of, values_of
 from trainer.run_folder import PREDICTIONS_JSONL, parse_json
-from tunestack.watch.record import Record, numbers
+from tunestack.watch.record import Record
+
+TEXTS = "prompt", "reference", "before", "after"
 
 
 @dataclass(frozen=True)
@@ -15,21 +18,21 @@ class Prediction:
     before: str
     after: str
     line: dict[str, Any]
+    unit: Hashable
+    """Equal for the questions of one held-out row."""
 
     def values(self, score: str) -> tuple[float | None, float | None]:
         """Returns the row's score before and after training."""
-        stated = self.line.get(score)
-        found = numbers(stated if isinstance(stated, dict) else None)
-        return found.get("before"), found.get("after")
+        return values_of(self.line, score)
 
 
 def predictions(record: Record, choosing: bool | None = False) -> list[Prediction]:
     """Returns the rows of the reported figures, or those that are `choosing`, or with None both."""
     rows = []
-    for text in record.files.read(PREDICTIONS_JSONL).splitlines() if record.files else ():
+    for position, text in enumerate(record.read(PREDICTIONS_JSONL).splitlines()):
         if (line := parse_json(text)) and {"prompt", "before", "after"} <= line.keys():
             if line.get("trained") is True or choosing not in (None, line.get("chooses") is True):
                 continue
-            prompt, reference, before, after = (str(line.get(key, "")) for key in PREDICTION_KEYS)
-            rows.append(Prediction(prompt, reference, before, after, line))
+            prompt, reference, before, after = (str(line.get(key, "")) for key in TEXTS)
+            rows.append(Prediction(prompt, reference, before, after, line, unit_of(line, position)))
     return rows

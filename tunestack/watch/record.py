@@ -1,20 +1,22 @@
 """Reads what a run folder says about its run. Any file may be missing, cut off, or written by a script."""
 
-import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from trainer import run_folder
+from trainer.changes import number
 from trainer.launch.start_records import HEARTBEAT_TIMEOUT_SECONDS
 from trainer.run_folder import StartRecord, parse_json, require_known_format
+from trainer.verdict import judged_from
 from tunestack.watch.files import Files
 
 RECENT_BYTES = 2**15
+LATEST_TIME = 2**37  # in Unix seconds; a date can't be much later
 _START = TypeAdapter(StartRecord)
 
 
@@ -23,6 +25,7 @@ class Record:
     """A run folder's contents, each file read once. With no `files`, it is out of reach and says nothing."""
 
     files: Files | None
+    _texts: dict[tuple[str, int | None], bytes] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -36,6 +39,16 @@ class Record:
         return self._object(run_folder.RESULT_JSON)
 
     @cached_property
+    def judged(self) -> dict[str, Any] | None:
+        """The result with its verdict, which an earlier release's lacks."""
+        return None if self.result is None else judged_from(self.result, self.read)
+
+    @property
+    def is_scripts(self) -> bool:
+        """Whether a script or torchtune wrote the folder, and not our trainer."""
+        return "script" in self.description
+
+    @cached_property
     def ended(self) -> dict[str, Any] | None:
         return self._object(run_folder.ENDED_JSON)
 
@@ -45,8 +58,8 @@ class Record:
         for name in sorted(self._logs):
             if name.startswith(run_folder.START_PREFIX):
                 with suppress(ValidationError):
-                    starts.append(_START.validate_json(self._read(name)))
-        return starts
+                    starts.append(_START.validate_json(self.read(name)))
+        return [start for start in starts if 0 <= start.began <= start.began + start.seconds < LATEST_TIME]
 
     @cached_property
     def logs(self) -> dict[str, int]:
@@ -56,7 +69,8 @@ class Record:
     @property
     def run(self) -> str | None:
         """The id of the run that the folder belongs to."""
-        return self.description.get("run") or next((start.run for start in self.starts), None)
+        stated = (self._object(run_folder.RUN_JSON) or {}).get("run")
+        return stated if stated and isinstance(stated, str) else next((s.run for s in self.starts), None)
 
     @property
     def alive(self) -> bool:
@@ -68,25 +82,28 @@ class Record:
 
     @cached_property
     def metrics(self) -> list[dict[str, float]]:
-        return _steps(self._read(run_folder.METRICS_JSONL))
+        return _steps(self.read(run_folder.METRICS_JSONL))
 
     @cached_property
     def recent_metrics(self) -> list[dict[str, float]]:
-        return _steps(self._read(run_folder.METRICS_JSONL, RECENT_BYTES))
+        return _steps(self.read(run_folder.METRICS_JSONL, RECENT_BYTES))
 
     @cached_property
     def _logs(self) -> dict[str, int]:
         return self.files.sizes(f"{run_folder.LOGS}/") if self.files else {}
 
-    def _read(self, name: str, last: int | None = None) -> bytes:
-        return self.files.read(name, last) if self.files else b""
+    def read(self, name: str, last: int | None = None) -> bytes:
+        """Returns all of a file, or its `last` bytes; nothing if there is no such file."""
+        if (name, last) not in self._texts:
+            self._texts[name, last] = self.files.read(name, last) if self.files else b""
+        return self._texts[name, last]
 
     def _object(self, name: str) -> dict[str, Any] | None:
-        return parse_json(self._read(name))
+        return parse_json(self.read(name))
 
 
 def numbers(values: dict[str, Any] | None) -> dict[str, float]:
-    return {k: v for k, v in (values or {}).items() if type(v) in (int, float) and math.isfinite(v)}
+    return {k: v for k, v in (values or {}).items() if number(v) is not None}
 
 
 def _steps(text: bytes) -> list[dict[str, float]]:

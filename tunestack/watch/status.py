@@ -12,9 +12,12 @@ from trainer.errors import EXIT_FAILED
 from trainer.ranking import is_flattered
 from trainer.reporting.progress_line import parse_last
 from trainer.run_folder import METRICS_JSONL, ended_record, ends_attempt
+from trainer.verdict import Verdict
+from tunestack.watch.damage import damage
 from tunestack.watch.find import Found
 from tunestack.watch.held_out import Figure, best_step, figures, note_on_result
-from tunestack.watch.record import numbers
+from tunestack.watch.record import Record, numbers
+from tunestack.watch.same_rows import Rows, rows_of
 
 if TYPE_CHECKING:
     from tunestack.watch.live import Live
@@ -23,6 +26,7 @@ RECENT_STEPS = 20
 STALE_SECONDS, STALE_STEPS = 60, 3  # After both have passed without a step, the time left is unknown.
 # By the reason in ended.json. `down` writes "finished" for a run whose folder isn't in the bucket.
 ENDINGS = {"stopped": "stopped", "time": "out of time", "finished": "finished", "gone": "ended"}
+DAMAGED = "damaged"
 AGAIN = "raise compute.attempt to start it again"
 
 
@@ -44,6 +48,10 @@ class Status:
     """Its values of the experiment's swept keys."""
     held_out: dict[str, Figure] = field(default_factory=dict)
     """Its `loss`, its `reward` and its scores on the held-out rows."""
+    measured_on: Rows = field(default_factory=dict)
+    """Hashes of the rows that gave those figures. Two runs' figures compare only if these are equal."""
+    verdict: Verdict | None = None
+    """Whether a finished run is better than its start."""
     flattered: bool = False
     """Whether the rows that give those figures also chose its step or its rank, or were trained on."""
     best_step: int | None = None
@@ -55,10 +63,16 @@ class Status:
     """For the best run of a sweep: whether chance could explain its lead over the second."""
 
 
-def status(found: Found) -> Status:
+def status(found: Found, whole: bool = False) -> Status:
+    """Empties a damaged run's record, so that nothing rests on it. `whole` checks all of its metrics."""
+    swept = found.run.swept if found.run else {}
+    if problems := damage(found.record, whole):
+        found.record = Record(None)
+        return Status(found.id, DAMAGED, "\n".join(map(str, problems)), swept=swept)
     record, live = found.record, found.live
-    now = Status(found.id, *state(found), usd=_usd(found), swept=found.run.swept if found.run else {})
+    now = Status(found.id, *state(found), usd=_usd(found), swept=swept)
     now.held_out, now.best_step = figures(record), best_step(record)
+    now.measured_on, now.verdict = rows_of(record, now.held_out), Verdict.of(record.judged)
     now.stopped_early = bool((record.result or {}).get("stopped_early"))
     now.flattered = is_flattered(record.result or {})
     now.note = now.note or note_on_result(record)

@@ -11,6 +11,7 @@ from trainer.noise import Difference, difference
 from trainer.ranking import LOSS, REWARD, block, has_choosing_rows, ranked
 from trainer.recipe import Recipe
 from trainer.records.rows import counted
+from trainer.verdict import BETTER
 from tunestack.watch.find import Found
 from tunestack.watch.predictions import predictions
 from tunestack.watch.status import Status
@@ -49,6 +50,8 @@ class Sweep:
             swept = f" ({quote(swept_text(placed[0]))})" if placed[0].swept else ""
             so_far = f" so far, of {len(placed)} in {len(self.rows)} runs" if others else ""
             lines.append(f"Best by {by}{so_far}: {quote(placed[0].run)}{swept}.")
+            if (verdict := placed[0].verdict) and verdict.outcome != BETTER:
+                lines.append(f"Its verdict: {verdict.headline}.")
         if self.divided:
             lines.append(
                 "Half of the held-out rows rank the runs, and the other half gives the figures shown."
@@ -103,7 +106,8 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
     divided = len(placed) > 1 and has_choosing_rows(results, criterion)
     for rank, (_, now) in enumerate(placed, 1):
         now.rank = rank
-        now.flattered |= len(placed) > 1 and not divided
+        if len(placed) > 1 and not divided:
+            now.flattered, now.verdict = True, now.verdict and now.verdict.flattered()
     lead, same_rows = (
         _lead(placed[0][0], placed[1][0], criterion, divided) if len(placed) > 1 else (None, True)
     )
@@ -116,8 +120,8 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
 def _lead(best: Found, second: Found, criterion: str, divided: bool) -> tuple[Difference | None, bool]:
     recorded = all(block(each.record.result, "held_out").get("fingerprint") for each in (best, second))
     if criterion in (LOSS, REWARD):  # These have no values by row. Another model has other tokens.
-        models = {_recipe(each).get("model") for each in (best, second)}
-        data = {each.record.description.get("data_fingerprint") for each in (best, second)}
+        models = {str(_recipe(each).get("model")) for each in (best, second)}
+        data = {str(each.record.description.get("data_fingerprint")) for each in (best, second)}
         return None, len(data) == 1 or (recorded and len(models) == 1)
     ours, theirs = (predictions(each.record, divided or None) for each in (best, second))
     if not (ours and theirs):
@@ -125,7 +129,7 @@ def _lead(best: Found, second: Found, criterion: str, divided: bool) -> tuple[Di
     if [(row.prompt, row.reference) for row in ours] != [(row.prompt, row.reference) for row in theirs]:
         return None, recorded
     pairs = ((a.values(criterion)[1], b.values(criterion)[1]) for a, b in zip(theirs, ours, strict=True))
-    return difference(pairs), True
+    return difference(pairs, [row.unit for row in ours]), True
 
 
 def _recipe(found: Found) -> dict[str, Any]:

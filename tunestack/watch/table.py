@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from trainer.ranking import FEWEST_IN_A_HALF, FLATTERED, LOSS, REWARD
+from trainer.verdict import BETTER
 from tunestack.watch.held_out import WHEN
+from tunestack.watch.same_rows import OTHER_ROWS, groups
 from tunestack.watch.status import Status
 from tunestack.watch.sweeps import Sweep, swept_text
 
@@ -57,24 +59,49 @@ def footnote(statuses: Sequence[Status]) -> list[str]:
     return [f"{MARK} Flattered: {FLATTERED}. {fix}."] if any(now.flattered for now in statuses) else []
 
 
-def table(statuses: Sequence[Status], sweeps: Sequence[Sweep] = ()) -> str:
-    """Returns a row for each run, with its note under it, less any characters that steer a terminal."""
-    figures, any_rank = shown_figures(statuses), any(now.rank for now in statuses)
+def outcome_text(status: Status) -> str:
+    return status.verdict.outcome if status.verdict else UNKNOWN
 
-    def widened(row: Sequence[str], held_out: Iterable[str], rank: str) -> tuple[str, ...]:
-        return (*row[:4], *held_out, *row[4:-1], *([rank] if any_rank else []), row[-1])
+
+def verdict_lines(status: Status) -> list[str]:
+    """Returns what is said under the row of a finished run that isn't shown to be better than its start."""
+    return status.verdict.lines if status.verdict and status.verdict.outcome != BETTER else []
+
+
+def by_rows(statuses: Sequence[Status]) -> list[list[Status]]:
+    """Returns the runs of each table: those whose figures come from the same rows."""
+    return [[statuses[run] for run in group] for group in groups([now.measured_on for now in statuses])]
+
+
+def table(statuses: Sequence[Status], sweeps: Sequence[Sweep] = ()) -> str:
+    """Returns a row for each run, with its notes under it, less any characters that steer a terminal."""
+    lines: list[str] = []
+    for group in by_rows(statuses):
+        if lines:
+            lines += ["", f"{OTHER_ROWS}:"]
+        lines += _rows(group)
+    for remark in filter(None, [footnote(statuses), *(sweep.verdict() for sweep in sweeps)]):
+        lines += ["", *remark]
+    return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+
+
+def _rows(statuses: Sequence[Status]) -> list[str]:
+    figures, any_rank = shown_figures(statuses), any(now.rank for now in statuses)
+    any_verdict = any(now.verdict for now in statuses)
+
+    def widened(row: Sequence[str], held_out: Iterable[str], verdict: str, rank: str) -> tuple[str, ...]:
+        results = (*held_out, verdict) if any_verdict else held_out
+        return (*row[:4], *results, *row[4:-1], *([rank] if any_rank else []), row[-1])
 
     headings = (*HEADINGS, "SWEEP" if any(now.swept for now in statuses) else "")
-    rows = [widened(headings, (title_of(name).upper() for name in figures), "RANK")]
+    rows = [widened(headings, (title_of(name).upper() for name in figures), "VERDICT", "RANK")]
     for now in statuses:
-        rows.append(
-            widened(cells(now), (figure_text(now, name) for name in figures), str(now.rank or UNKNOWN))
-        )
+        held_out = (figure_text(now, name) for name in figures)
+        rows.append(widened(cells(now), held_out, outcome_text(now), str(now.rank or UNKNOWN)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
-    for row, note in zip(rows, ["", *(now.note for now in statuses)], strict=True):
+    notes = ([*verdict_lines(now), *now.note.splitlines()] for now in statuses)
+    for row, note in zip(rows, [[], *notes], strict=True):
         lines.append("  ".join(map(str.ljust, row, widths)).rstrip())
-        lines += [f"    {line}" for line in note.splitlines() if line]
-    for verdict in filter(None, [footnote(statuses), *(sweep.verdict() for sweep in sweeps)]):
-        lines += ["", *verdict]
-    return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+        lines += [f"    {line}" for line in note if line]
+    return lines

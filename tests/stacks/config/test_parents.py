@@ -72,6 +72,7 @@ def test_the_review_can_say_that_the_parent_has_changed(workspace, child):
         ({}, {"model": "run://stf"}, "there is no experiment 'stf'; did you mean 'sft'?"),
         ({}, {"model": "run://x"}, "makes a cycle, x -> x;"),
         ({"model": "run://x"}, {}, "makes a cycle, x -> sft -> x;"),
+        ({}, {"model": "org/model", "accept_worse": True}, "accept_worse: has an effect only with a run://"),
         ({"train": {"epoch": 1}}, {}, "experiments/sft.yaml"),
         ({"sweep": SWEEP["sweep"]}, {}, "the sweep sft has no held-out rows"),
         (SWEEP | {"script": "program.py"}, {}, "the sweep sft runs a script"),
@@ -90,6 +91,20 @@ def test_a_parent_that_cannot_be_followed_is_refused(workspace, parent, own, mes
     with pytest.raises(BadInput) as raised:
         Workspace.load(workspace.root)
     assert message.partition(",")[0] in str(raised.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["s{:03}".format, lambda n: f"s{999 - n}"], ids=["first to last", "last to first"]
+)
+def test_a_pipeline_that_is_too_long_is_refused_with_the_cause(workspace, name):
+    for stage in range(300):
+        workspace.experiment(name(stage), **({"model": f"run://{name(stage - 1)}"} if stage else {}))
+    (longest,) = Workspace(workspace.root).experiment(name(99))
+    assert len(longest.ancestors) == 99 and longest.id
+    with pytest.raises(BadInput, match="model: makes a pipeline of over 100 experiments") as raised:
+        Workspace.load(workspace.root)
+    assert len(raised.value.problems) < 4
 
 
 def test_a_child_needs_the_supervisor(workspace):

@@ -1,9 +1,13 @@
 """Which of its parent's runs a child starts from."""
 
+import json
+
 import pytest
 
+from tests.fixtures.run_folders import save, scored_files
+from trainer import variables
 from trainer.errors import BadInput
-from trainer.launch.parent import Candidates
+from trainer.launch.parent import Candidates, require_no_worse
 from trainer.run_folder import RunFolder, write_json
 
 
@@ -43,3 +47,26 @@ def test_no_run_is_chosen_unless_all_can_be_ranked(sweep, tmp_path, other, messa
     with pytest.raises(BadInput, match=message):
         sweep(a=scored(0.9), b=other).record(RunFolder(tmp_path / "child"))
     assert not (tmp_path / "child").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key"),
+    [
+        ({"model": "run://sft"}, "model"),
+        ({"model": "run://sft/b"}, "model"),
+        ({"model": "org/model", "rewards": ["mine.py:length", "run://sft/b"]}, "rewards"),
+    ],
+)
+def test_a_worse_result_is_refused_until_the_child_has_saved(tmp_path, monkeypatch, recipe, key):
+    folders = {run: str(tmp_path / run) for run in ("sft/a", "sft/b")}
+    save(tmp_path / "sft/a", scored_files("sft/a", [0] * 9))
+    save(tmp_path / "sft/b", scored_files("sft/b", [1] + [0] * 8, before=[1] * 9))
+    monkeypatch.setenv(variables.RECIPE, json.dumps(recipe))
+    monkeypatch.setenv(variables.PATHS, json.dumps({"run://sft/b": str(tmp_path / "sft/b/model")}))
+    if recipe["model"] == "run://sft":
+        monkeypatch.setenv(variables.PARENT, Candidates("run://sft", folders, "exact_match").encode())
+    child = RunFolder(tmp_path / "child")
+    with pytest.raises(BadInput, match=f"{key}: its parent sft/b is worse than its start: .*accept_worse"):
+        require_no_worse(child)
+    save(child.path, {"checkpoints/step-3/complete.json": "{}"})
+    require_no_worse(child)

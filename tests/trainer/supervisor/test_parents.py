@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.supervisor.parents import REPLACEMENT_SECONDS, Awaited, Outcomes, follow
+from trainer.supervisor.parents import REPLACEMENT_SECONDS, Awaited, Outcomes, follow, refuse_worse
 from trainer.supervisor.usage import Usage
 
 SWEEP = [Awaited("sft/a", "a", 2), Awaited("sft/b", "b", 2)]
@@ -33,3 +33,15 @@ def test_a_child_waits_starts_or_ends(passes, expected):
     for number, outcomes in enumerate(passes):
         follow(child, SWEEP, outcomes, number * REPLACEMENT_SECONDS * 0.6)
     assert expected in (child.message or ("waits" if child.active_parents else "released"))
+
+
+@pytest.mark.parametrize(
+    ("passes", "expected"),
+    [(["a"], ""), (["a", "b"], "every run of its parent sft is worse"), (["r"], "its parent rm/r is worse")],
+    ids=["another run may be the best", "the first one's pod is gone by then", "a reward model"],
+)
+def test_a_child_ends_once_all_runs_of_one_parent_are_worse(passes, expected):
+    child = Usage("uid", "dpo/c", 1)
+    for worse in passes:
+        refuse_worse(child, [*SWEEP, Awaited("rm/r", "r", 1)], Outcomes(set(), set(), {}, {}, {worse}))
+    assert child.message.partition(" than")[0] == expected

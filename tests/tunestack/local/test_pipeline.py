@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.fixtures.run_folders import save, scored_files
 from trainer.run_folder import write_json
 from tunestack.local.paths import local_paths, run_folder
 
@@ -34,6 +35,18 @@ def test_a_chain_runs_from_its_first_unfinished_parent_and_stops_at_a_failure(wo
     done, folder = workspace.tunestack("run", "c"), run_folder(workspace.load(name="c"))
     assert done.stdout == f"{folder}\n" and "First its parent, a/" not in done.stderr
     assert (folder / "model/stages").read_text() == "abc"
+
+
+def test_a_child_takes_a_worse_result_only_when_told_to(workspace):
+    workspace.experiment("sft")
+    stage(workspace, "b", model="run://sft")
+    child = workspace.load(name="b")
+    (parent,) = child.parent.runs
+    save(run_folder(parent), scored_files(parent.id, [0] * 8, before=[1] * 8) | {"model/stages": "a"})
+    refused = workspace.tunestack("run", "b", code=2).stderr
+    assert f"{parent.id} is worse than its start: exact_match fell from 1.0000 to 0.0000" in refused
+    workspace.tunestack("run", "b", "--set", "accept_worse=true")
+    assert (run_folder(child) / "model/stages").read_text() == "ab"
 
 
 def test_every_rank_starts_from_the_best_run_of_a_sweep_once_all_can_be_ranked(workspace):

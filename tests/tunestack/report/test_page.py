@@ -1,6 +1,7 @@
 import json
 import random
 from html.parser import HTMLParser
+from itertools import takewhile
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.fixtures import training
 from tests.fixtures.run_folders import run_files, save, scored_files
 from trainer.reporting.progress_line import parse_last
 from tunestack.report import plots
+from tunestack.watch.same_rows import OTHER_ROWS
 
 MARKUP = '</td></title><b id="mine">{{ 7 * 7 }} &amp; <!-- ü'
 
@@ -61,8 +63,8 @@ def test_runs_are_compared(report, tmp_path):
     save(tmp_path / "b", second | described("x/b", method="lora", train={"seed": 2, "epochs": 2}))
     page = report("a", "b")
     assert [row for row in page.rows if row[0] != "Run"] == [
-        ["x/a", "finished", "40/100"],
-        ["x/b", "out of time", "40/100"],
+        ["x/a", "finished", "40/100", "not measured"],
+        ["x/b", "out of time", "40/100", "-"],
         ["x/a", "0.2500", "200", "12m 00s", "2"],
         ["x/b", "0.2500", "200", "1m 00s", "0"],
         ["Key", "x/a", "x/b"],
@@ -95,33 +97,80 @@ def labelled(*pairs):
     ]
 
 
-def test_a_sweep_leads_with_its_ranking_then_changed_rows_and_confusion(report, tmp_path):
+def test_a_sweep_leads_with_its_best_runs_wrong_rows_then_the_figures_and_what_changed(report, tmp_path):
     rows = labelled(("bug", "bug\n"), ("bug", "bill"), ("bill", "<think>bug</think> bill"), ("bill", "No"))
     for name, after, seed in ("a", [1, 0, 0, 0], 1), ("b", [1, 0, 1, 0], 2):
         recipe = {"eval": {"scores": ["exact_match"]}, "train": {"seed": seed}}
         save(tmp_path / name, scored_files(f"x/{name}", after, before=[0, 1, 0, 0], rows=rows, recipe=recipe))
     page = report("a", "b")
     changes = ["Prompt", "Reference", "Before training", "After training", "exact_match"]
-    assert page.rows[:11] == [
-        ["Run", "Rank", "train.seed", "State", "Steps", "Held-out loss", "exact_match"],
-        ["x/b", "1", "2", "finished", "40/40", "2.0000 → 0.5000†", "0.2500 → 0.5000† (within noise)"],
-        ["x/a", "2", "1", "finished", "40/40", "2.0000 → 0.5000†", "0.2500 → 0.2500† (within noise)"],
-        changes,
-        [*rows[0].values(), "0 → 1"],
-        [*rows[2].values(), "0 → 1"],
+    assert page.rows[:6] == [
         changes,
         [*rows[1].values(), "1 → 0"],
+        [*rows[3].values(), "0 → 0"],
         ["Reference ↓ Answer →", "bill", "bug", "anything else"],
         ["bill", "1", "0", "1"],
         ["bug", "1", "1", "0"],
     ]
+    alike = "finished", "40/40", "2.0000 → 0.5000†"
+    assert page.rows[13:21] == [
+        ["Run", "Rank", "train.seed", "State", "Steps", "Held-out loss", "exact_match", "Verdict"],
+        ["x/b", "1", "2", *alike, "0.2500 → 0.5000† (within noise)", "no clear change"],
+        ["x/a", "2", "1", *alike, "0.2500 → 0.2500† (within noise)", "no clear change"],
+        changes,
+        [*rows[1].values(), "1 → 0"],
+        changes,
+        [*rows[0].values(), "0 → 1"],
+        [*rows[2].values(), "0 → 1"],
+    ]
     assert any("Its lead over x/a is within the noise of 4 held-out rows" in text for text in page.texts)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "headline", "listed"),
+    [
+        ([0] * 30, [0] * 30, "no clear change, so no better than its start", range(20)),
+        ([0] * 12, [1] * 11 + [0], "better than its start", [11]),
+        ([0, *[1] * 7], [0] * 8, "worse than its start", [*range(1, 8), 0]),
+        ([-3, -2, 0], [-1, 0, -2], "no clear change, so no better than its start", [2, 0]),
+    ],
+    ids=["nothing is right", "all but one are", "those that it lost come first", "a penalty"],
+)
+def test_the_verdict_comes_first_and_then_the_wrong_rows(report, tmp_path, before, after, headline, listed):
+    save(tmp_path / "a", scored_files("x/a", after, before=before))
+    page = report("a")
+    assert page.texts.index(headline) < page.texts.index("What is still wrong") < page.texts.index("Results")
+    shown = takewhile(lambda row: row[0] != "Run", page.rows[1:])
+    assert [row[0] for row in shown] == [f"row {n}" for n in listed]
+
+
+def test_an_answer_is_shown_in_its_parts(report, tmp_path):
+    call = {"type": "function", "function": {"name": "refund", "arguments": {"note": MARKUP}}}
+    (row,) = labelled(("Done", "unused"))
+    row["before_message"] = {"content": "", "reasoning_content": MARKUP, "cut_off": True}
+    row["after_message"] = {"content": "One moment.", "tool_calls": [call]}
+    save(tmp_path / "a", scored_files("x/a", [0], rows=[row]))
+    page = report("a")
+    assert page.rows[1][2:4] == [
+        f"Reasoning: {MARKUP}Ran out of room",
+        f"One moment.Calls {json.dumps(call['function'], ensure_ascii=False)}",
+    ]
+    assert not page.count("b")
+
+
+def test_figures_from_other_rows_get_a_table_and_a_plot_of_their_own(report, tmp_path):
+    for name, rows in ("a", "first"), ("b", "second"), ("c", "first"):
+        held_out = {"fingerprint": rows, "scored_fingerprint": rows}
+        save(tmp_path / name, scored_files(f"{name}/1", [1] * 8, held_out=held_out))
+    page = report("a", "b", "c")
+    assert [row[0] for row in page.rows[:5]] == ["Run", "a/1", "c/1", "Run", "b/1"]
+    assert {OTHER_ROWS, "Held-out loss, on other rows"} <= set(page.texts)
+    assert OTHER_ROWS not in report("a", "c").texts
 
 
 def test_free_text_gets_no_confusion_table_and_many_rows_a_small_page(report, tmp_path):
     rows = labelled(*((f"answer {n}", "long " * 1000) for n in range(200)))
-    files = scored_files("x/a", [1] * 200, rows=rows)
-    save(tmp_path / "a", files | {"predictions.jsonl": files["predictions.jsonl"] + '\n{}\n{"prompt": "cu'})
+    save(tmp_path / "a", scored_files("x/a", [1] * 200, rows=rows))
     text = "".join(report("a").texts)
     assert "200 better and 0 worse" in text and "beyond the noise" in text and "10 of 200 rows" in text
     assert "by reference" not in text and "within noise" not in text and len(text) < 20_000
@@ -142,7 +191,8 @@ def test_answers_before_training_are_shown_for_each_run_if_they_differ(report, t
 
 
 def test_a_run_with_no_steps_has_a_page_too(report, tmp_path):
-    save(tmp_path / "a", {"run.json": '{"format": 1, "run": "x/a"}', "result.json": '{"samples": 3}'})
+    described = '{"format": 1, "run": "x/a", "script": "mine.py"}'
+    save(tmp_path / "a", {"run.json": described, "result.json": '{"samples": 3}'})
     assert "No step has been recorded." in report("a").texts
 
 
@@ -191,7 +241,10 @@ def test_a_real_run_is_read_as_the_trainer_writes_it(report, quick_model, tmp_pa
     run = training.start(tmp_path / "run", recipe).succeeded()
     page, result = report("run"), run.json("result.json")
     held_out = f"{result['eval_loss_before']:.4f} → {result['eval_loss_after']:.4f}"
-    assert page.rows[1][1:] == ["finished", "3/3", held_out] and page.rows[3][1] == f"{result['loss']:.4f}"
+    assert (
+        page.rows[1][1:] == ["finished", "3/3", held_out, "no clear change"]
+        and page.rows[3][1] == f"{result['loss']:.4f}"
+    )
     assert (page.count("figure"), page.count("article")) == (6, 2)
     assert run.json("run.json")["steps"] == 3  # `status` needs it before there is a result
     assert parse_last(run.output.encode())[:2] == (3, 3)

@@ -8,6 +8,7 @@ from stacks.workloads import supervisor
 from tests.fixtures.cluster import Site, eventually
 from tests.fixtures.controllers import terminated
 from trainer.supervisor import objects
+from trainer.supervisor.parents import ENDED_WORSE
 
 pytestmark = pytest.mark.slow
 
@@ -65,6 +66,21 @@ def test_a_parents_failure_ends_its_descendants_with_the_cause(gke):
         assert state == "failed" and f"its parent {gke.run} failed (" in note and "exit code 2" in note
     assert "it has no rows" in status(gke, "x")[1]
     assert "it has no rows" not in str(play.call("GET", play.collection("v1", "ConfigMap")))
+
+
+def test_a_worse_result_ends_a_child_before_it_gets_a_node_unless_it_accepts_one(gke):
+    play, (parent, (pod,)) = gke.controllers, gke.running(kind="job")
+    child = deploy_child(gke, "child", "x")
+    gke.workspace.experiment(
+        "willing", model="run://x", accept_worse=True, environments=[gke.name], compute={"pool": "cpu"}
+    )
+    willing = play.apply(gke.workspace.render(name="willing", env=gke.name))
+    supervise = supervisor_of(gke, "child")
+    play.set_container(pod, terminated(0, message=ENDED_WORSE))
+    eventually(lambda: objects.outcome(play.call("GET", play.path(parent))) == "finished")
+    supervise(0)
+    assert not play.exists(child) and f"{gke.run} is worse than its start" in status(gke, "child")[1]
+    assert objects.WAITS_FOR not in play.call("GET", play.path(willing))["metadata"]["annotations"]
 
 
 def test_a_parent_that_is_stopped_before_the_first_pass_ends_its_child(gke):

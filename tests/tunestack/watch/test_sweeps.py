@@ -5,9 +5,12 @@ import sys
 import pytest
 
 from tests.fixtures.run_folders import SWEEP, run_files, save, scored_files
+from trainer.causes import FLATTERED
 from trainer.errors import BadInput
 from trainer.launch.parent import Candidates
+from trainer.verdict import UNCLEAR
 from tunestack.using.finished import one_run
+from tunestack.watch.same_rows import OTHER_ROWS
 
 FEW, MOST = [1] + [0] * 9, [1] * 9 + [0]
 FOOTNOTE = (
@@ -35,15 +38,22 @@ def ranks(tunestack, *names):
 def test_a_sweep_is_ranked_by_its_first_score_and_not_by_a_loss(sweep, write, tunestack):
     write(sweep[0], FEW, loss=0.1)
     write(sweep[1], MOST, loss=0.9, steps=8, stopped_early=True, best={"by": "loss", "step": 4})
-    assert [" ".join(line.split()) for line in tunestack("status", "x").out.splitlines()] == [
-        "RUN STATE STEP LOSS HELD-OUT LOSS EXACT_MATCH LEFT COST RESTARTS RANK SWEEP",
-        f"{sweep[1]} finished 8/8 1.2500 2.0000 -> 0.9000† 0.0000 -> 0.9000† - - 0 1 train.seed=2",
+    lines = [" ".join(line.split()) for line in tunestack("status", "x").out.splitlines()]
+    assert [line for line in lines if not line.startswith(("likely cause: ", "to try: "))] == [
+        "RUN STATE STEP LOSS HELD-OUT LOSS EXACT_MATCH VERDICT LEFT COST RESTARTS RANK SWEEP",
+        f"{sweep[1]} finished 8/8 1.2500 2.0000 -> 0.9000† 0.0000 -> 0.9000† not measured "
+        "- - 0 1 train.seed=2",
+        f"not measured: exact_match rose from 0.0000 to 0.9000 on 10 rows (p = 0.004), but {FLATTERED}",
         "eval.patience stopped it early; it kept step 4, the best by loss",
-        f"{sweep[0]} finished 40/40 0.2500 2.0000 -> 0.1000† 0.0000 -> 0.1000† - - 0 2 train.seed=1",
+        f"{sweep[0]} finished 40/40 0.2500 2.0000 -> 0.1000† 0.0000 -> 0.1000† {UNCLEAR} "
+        "- - 0 2 train.seed=1",
+        f"{UNCLEAR}, so no better than its start: exact_match rose from 0.0000 to 0.1000 "
+        "on 10 rows (p = 1.000)",
         "",
         FOOTNOTE,
         "",
         f"Best by exact_match: {sweep[1]} (train.seed=2).",
+        "Its verdict: not measured.",
     ]
 
 
@@ -67,7 +77,7 @@ def test_a_run_without_the_criterion_has_no_rank(sweep, write, tunestack, tmp_pa
 
 def test_without_held_out_rows_no_run_is_called_the_best(write, tunestack):
     for run in "x/a", "x/b":
-        write(run, FEW, loss=None, scores=3)
+        write(run, FEW, loss=None, scores={})
     shown = tunestack("status").out
     assert "Best" not in shown and "can't be ranked without held-out loss; set data.eval" in shown
 
@@ -95,15 +105,18 @@ def test_an_unfinished_run_shows_its_latest_evaluation_however_long_ago(tunestac
 def test_in_markdown_users_text_stays_text(write, tunestack):
     for run, values, model in ("x/a", FEW, "plain"), ("x/b", MOST, "a|b`\n@you <b>"):
         write(run, values, recipe={"model": model, "eval": {"scores": ["exact_match"]}})
-    assert tunestack("status", "--markdown").out.splitlines() == [
-        "| Run | Rank | `model` | State | Steps | Held-out loss | `exact_match` |",
-        "| --- | --- | --- | --- | --- | --- | --- |",
-        r"| `x/b` | 1 | `` a\|b`\n@you <b> `` | finished | 40/40 | 2.0000 → 0.5000† | 0.0000 → 0.9000† |",
-        "| `x/a` | 2 | `plain` | finished | 40/40 | 2.0000 → 0.5000† | 0.0000 → 0.1000† |",
+    *lines, _, first, second = tunestack("status", "--markdown").out.splitlines()
+    alike = "finished | 40/40 | 2.0000 → 0.5000†"
+    assert first.startswith("- `x/b`: `` not measured: ") and "`no clear change, so no better than" in second
+    assert lines == [
+        "| Run | Rank | `model` | State | Steps | Held-out loss | `exact_match` | Verdict |",
+        "| --- | --- | --- | --- | --- | --- | --- | --- |",
+        rf"| `x/b` | 1 | `` a\|b`\n@you <b> `` | {alike} | 0.0000 → 0.9000† | not measured |",
+        f"| `x/a` | 2 | `plain` | {alike} | 0.0000 → 0.1000† | no clear change |",
         "",
         FOOTNOTE,
         "",
-        r"Best by `exact_match`: `x/b` (`` model=a|b`\n@you <b> ``).",
+        r"Best by `exact_match`: `x/b` (`` model=a|b`\n@you <b> ``). Its verdict: not measured.",
     ]
     assert "choose one" in tunestack("status", "--markdown", "--json", code=2).err
 
@@ -145,7 +158,8 @@ def test_the_choosing_rows_rank_a_sweep_and_the_others_give_its_figures(sweep, w
     held_out = {"rows": 60, "choosing": 30, "flattered": False, "scored_fingerprint": "a"}
     write(sweep[0], FEW, held_out=held_out, choosing=figures(0.8), all_rows=figures(0.45))
     write(sweep[1], MOST, held_out=held_out, choosing=figures(0.7), all_rows=figures(0.8))
-    best, _ = json.loads(tunestack("status", "--json").out)
+    best, second = json.loads(tunestack("status", "--json").out)
+    assert (best["verdict"]["outcome"], second["verdict"]["outcome"]) == ("no clear change", "better")
     assert (best["run"], best["held_out"]["exact_match"]["after"], best["flattered"]) == (
         sweep[0],
         0.1,
@@ -154,7 +168,8 @@ def test_the_choosing_rows_rank_a_sweep_and_the_others_give_its_figures(sweep, w
 
     write(sweep[1], MOST, held_out=held_out | {"choosing": 0})  # It ran before it was one of a sweep.
     best, _ = json.loads(tunestack("status", "--json").out)
-    assert (best["run"], best["flattered"]) == (sweep[1], True)
+    assert (best["run"], best["flattered"], best["verdict"]["outcome"]) == (sweep[1], True, "not measured")
+    assert OTHER_ROWS in tunestack("status").out  # Its figures are of all rows, and the other's of half.
 
 
 @pytest.mark.parametrize(
@@ -164,7 +179,9 @@ def test_runs_that_were_judged_on_different_rows_are_not_ranked(sweep, write, tu
     write(sweep[0], FEW, held_out={"rows": 10, "by_hash": True, "scored_fingerprint": "a"})
     write(sweep[1], MOST, **other)
     assert {rank for _, rank in ranks(tunestack)} == {None}
-    assert "were judged on different rows, so they aren't ranked" in tunestack("status").out
+    for shown in tunestack("status").out, tunestack("status", "--markdown").out:
+        assert "were judged on different rows, so they aren't ranked" in shown
+        assert sorted(sweep) == [sweep[part.count(sweep[1]) > 0] for part in shown.split(OTHER_ROWS)]
     parents = Candidates("run://x", {run: str(tmp_path / "runs" / run) for run in sweep}, "exact_match")
     with pytest.raises(BadInput, match="judged on different rows, so none is the best"):
         parents.choose(tmp_path / "child")

@@ -1,0 +1,104 @@
+"""Finds the files of a run folder that don't hold what the trainer writes there."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer import run_schema
+from trainer.errors import BadInput, Problem
+from trainer.ranking import block
+from trainer.recipe import Recipe
+from trainer.run_folder import METRICS_JSONL, PREDICTIONS_JSONL, RESTORE, RESULT_JSON, RUN_JSON, parse_json
+from trainer.verdict import HEADLINES
+from tunestack.watch.record import RECENT_BYTES, Record
+
+NO_OBJECT = "is cut off, or holds no JSON object"
+# Schemas as in `run_schema`, with the further keys that `status` and the report read.
+_NUMBER = int, float
+_TEXTS = dict.fromkeys(("prompt", "reference", "before", "after"), str)
+_TEST = {"by": str, "rows": int, "better": int, "worse": int, "p_value": _NUMBER, "total": _NUMBER}
+MESSAGE = {"content": (str, None), "reasoning_content": (str, None), "tool_calls": [{}], "cut_off": bool}
+_STEP = {"step": int, str: _NUMBER}
+_PREDICTION = {
+    **_TEXTS,
+    **{"row": int, "trained": bool, "chooses": bool, "before_message": MESSAGE, "after_message": MESSAGE},
+}
+_SCORE = dict.fromkeys(("before", "after"), (*_NUMBER, None))
+_RESULT = run_schema.RESULT | {
+    "held_out": {
+        **dict.fromkeys(("rows", "trained", "trained_in_loss", "choosing"), int),
+        **dict.fromkeys(("flattered", "unchecked", "by_hash"), bool),
+        **dict.fromkeys(("fingerprint", "scored_fingerprint"), str),
+    },
+    "rows": dict.fromkeys(("read", "cut", "dropped"), int),
+    "stopped_early": bool,
+    "samples": [_TEXTS],
+    "verdict": {"outcome": set(HEADLINES), "evidence": str, "cause": str, "advice": str, "by": (str, None)},
+    "score_tests": {str: _TEST},
+    "held_out_test": _TEST,
+    "curve": {str: _NUMBER},
+}
+
+
+def damage(record: Record, whole: bool = False) -> list[Problem]:
+    """Returns the first problem of each file. Unless `whole`, only the latest metrics are read.
+
+    A script may write what it likes, so its files are never damaged.
+    """
+    try:
+        if record.is_scripts:
+            return []
+    except BadInput as error:  # of a newer format, or of no run
+        return error.problems
+    scores = dict.fromkeys(block(record.result, "scores"), _SCORE)
+    files = {
+        RUN_JSON: _in_description(record),
+        RESULT_JSON: _in_object(record, RESULT_JSON, _RESULT),
+        METRICS_JSONL: _in_lines(record, METRICS_JSONL, _STEP, "step", None if whole else RECENT_BYTES),
+        PREDICTIONS_JSONL: _in_lines(record, PREDICTIONS_JSONL, _PREDICTION | scores, "after", None),
+    }
+    problems, folder = [], str(record.files).rstrip("/")
+    for name, found in files.items():
+        if (name != PREDICTIONS_JSONL or scores) and (first := next(found, None)):
+            message = f"{first.message}; correct it, or {RESTORE}"
+            problems.append(replace(first, message=message, file=f"{folder}/{name}"))
+    return problems
+
+
+def _in_object(record: Record, name: str, schema: Any) -> Iterator[Problem]:
+    """A start that is killed as it writes may leave the file cut off, and then the next one mends it."""
+    ended_well = record.result is not None or bool(record.starts and record.starts[-1].exit_code == 0)
+    if (content := parse_json(record.read(name))) is None:
+        if record.read(name) and ended_well:
+            yield Problem(NO_OBJECT)
+    elif wrong := run_schema.misfit(content, schema):
+        yield Problem(wrong)
+
+
+def _in_description(record: Record) -> Iterator[Problem]:
+    yield from _in_object(record, RUN_JSON, run_schema.DESCRIPTION)
+    try:
+        Recipe.model_validate(block(record.description, "recipe"))
+    except ValidationError as error:
+        for each in error.errors():  # Another release's recipe may have other keys, but not other types.
+            if each["type"].endswith(("_type", "_parsing")):
+                yield Problem(f"recipe.{'.'.join(map(str, each['loc']))} has the wrong type")
+
+
+def _in_lines(record: Record, name: str, schema: Any, needed: str, last: int | None) -> Iterator[Problem]:
+    """Reads the `last` bytes, or all. An unfinished run's last line may be half written."""
+    text = record.read(name, last)
+    lines, is_tail = text.splitlines(), len(text) == last
+    if record.result is None and not text.endswith(b"\n"):
+        lines = lines[:-1]
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or (is_tail and number == 1):
+            continue
+        if (content := parse_json(line)) is None:
+            wrong: str | None = NO_OBJECT
+        else:
+            wrong = run_schema.misfit(content, schema) if needed in content else f"{needed} is missing"
+        if wrong:
+            yield Problem(wrong, line=None if is_tail else number)
