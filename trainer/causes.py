@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trainer.changes import Change, Line, held_out_change, is_cut_off, movement, number
+from trainer.changes import Change, Line, could_have_been_right, held_out_change, movement, number
 from trainer.noise import FEWEST_TO_TELL
 from trainer.ranking import FEWEST_IN_A_HALF, LOSS, REWARD, Result, block, value_of
 
@@ -14,6 +14,7 @@ FRESH_ROWS = (
     "or use `tunestack score --data` on fresh ones"
 )
 MORE_ROOM = "raise eval.max_new_tokens, and use `tunestack score`"
+MEND_SCORES = "correct the score, and use `tunestack score`"
 MORE_ROWS = "hold out more rows"
 LEARN_FASTER = "raise train.learning_rate or train.epochs"
 LEARN_SLOWER = "lower train.learning_rate or train.epochs"
@@ -57,7 +58,7 @@ def why_not_measured(result: Result) -> Cause:
     if step := number(result.get("rows_changed_after_step")):
         return Cause(f"its held-out rows differ since step {step}", "use `tunestack score --data`")
     if block(result, "score_errors"):
-        return Cause("its scores failed", "correct them, and use `tunestack score`")
+        return Cause("its scores failed", MEND_SCORES)
     for name in *block(result, "scores"), REWARD, "accuracy", LOSS:
         before, after = (
             number(result.get(f"eval_{name}_{when}", value_of(result, name, when)))
@@ -78,12 +79,14 @@ def why_not_measured(result: Result) -> Cause:
 def likely(result: Result, change: Change, lines: Sequence[Line], worse: bool) -> Cause:
     """Returns the first explanation that the run's figures support, for a run that isn't better."""
     curve = {key: value for key, value in block(result, "curve").items() if number(value) is not None}
-    first, last = curve.get("loss_first"), curve.get("loss_last")
-    training = movement("the training loss", first, last) if first and last is not None else ""
+    first, last = curve.get("loss_first", 0), curve.get("loss_last", 0)
+    training = movement("the training loss", first, last) if first > 0 else ""
     held_out, rows = held_out_change(result), change.test.rows
-    cut_off = sum(is_cut_off(line, "after") for line in lines) if change.is_score else 0
+    scored = lines if change.is_score else ()
+    cut_off = sum(could_have_been_right(line, "after", change.name) for line in scored)
+    looping = sum(bool(block(line, "after_message").get("loops")) for line in scored)
 
-    if training and last > DIVERGED * first:
+    if training and last > (TURNED_UP if worse else DIVERGED) * first:
         return Cause(f"training diverged: {training}", "lower train.learning_rate, to a tenth at first")
     if not worse and change.is_score and change.before == change.after == 1:
         return Cause("every answer was right before training", "hold out harder rows, or keep the start")
@@ -94,8 +97,10 @@ def likely(result: Result, change: Change, lines: Sequence[Line], worse: bool) -
     if not worse and training and last > FELL * first:
         return Cause(f"it learned little: {training}", LEARN_FASTER)
     if cut_off > len(lines) / 10 and cut_off >= change.test.worse / 2:
-        advice = f"{MORE_ROOM}; if they repeat themselves, train for longer"
-        return Cause(f"{cut_off:,} of {len(lines):,} trained answers ran out of room", advice)
+        return Cause(f"{cut_off:,} of {len(lines):,} trained answers ran out of room", MORE_ROOM)
+    if looping > len(lines) / 10 and looping >= change.test.worse / 2:
+        cause = f"{looping:,} of {len(lines):,} trained answers repeat themselves and never stop"
+        return Cause(cause, LEARN_SLOWER if worse else LEARN_FASTER)
     rewards = curve.get("reward_first"), curve.get("reward_last")
     if rewards[0] is not None and rewards[1] is not None and rewards[1] <= rewards[0]:
         advice = "lower train.learning_rate" if worse else "check that a prompt's answers get unequal rewards"
@@ -115,7 +120,9 @@ def likely(result: Result, change: Change, lines: Sequence[Line], worse: bool) -
         return Cause("training may have overwritten what the model could do", LEARN_SLOWER)
     if change.test.better + change.test.worse == 0:
         return Cause("training changed no row's value", LEARN_FASTER)
-    moved = f"{change.test.better:,} rows got better and {change.test.worse:,} worse"
+    moved = "some rows got better and some worse"
+    if change.is_score:
+        moved = f"of {rows:,} rows, {change.test.better:,} got better and {change.test.worse:,} worse"
     if change.gain and rows < PLENTY_OF_ROWS:
         return Cause(f"too few rows to tell so small a change: {moved}", MORE_ROWS)
     return Cause(f"the change is too small to tell: {moved}", f"{LEARN_FASTER}, or add training rows")

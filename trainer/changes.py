@@ -11,7 +11,6 @@ from trainer.ranking import LOSS, Result, block
 
 Line = Mapping[str, Any]  # of predictions.jsonl
 LEAST_LOSS_CHANGE = 0.001  # as a share of the loss; a shift that all rows share passes any test
-SHORTEST_LOOP = 16  # characters
 
 
 @dataclass(frozen=True)
@@ -129,21 +128,12 @@ def could_have_been_right(line: Line, when: str, score: str) -> bool:
         return False
     message, reference = block(line, f"{when}_message"), str(line.get("reference", "")).strip()
     said = str(message.get("content") or "").strip()
-    if not said:
-        return True
-    if _loops(said):
+    if message.get("loops"):
         return False
-    if '"arguments"' in reference:  # A tool call may follow any text.
+    if not said or "<tool_call>" in reference:  # A call may follow any text.
         return True
     if score == "exact_match":
         return reference.startswith(said[:-1])  # The last character may be half written.
     if score == "json" and reference.startswith(("{", "[", "`")):
         return said.startswith(("{", "[", "`"))
     return True
-
-
-def _loops(text: str) -> bool:
-    """Tells whether the text ends by repeating itself, as a greedy answer that would never end does."""
-    half = text[len(text) // 2 :]
-    tail = half[len(half) // 2 :]
-    return len(tail) >= SHORTEST_LOOP and tail in half[:-1]

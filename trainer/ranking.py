@@ -95,6 +95,10 @@ def caveats(result: Result) -> list[str]:
             f"of {result.get('scored_answers')} answers, {cut['before']} ran out of room before training and "
             f"{cut['after']} after; they are scored as far as they got, and eval.max_new_tokens sets the room"
         )
+    if failed := result.get("unscored_evaluations"):
+        lines.append(
+            f"the score that chooses the step failed at {failed} of the evaluations, which it left out"
+        )
     if held_out["unchecked"]:
         lines.append("an earlier run's rows can't be found, so it may have trained on the held-out ones")
     if step := result.get("rows_changed_after_step"):

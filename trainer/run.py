@@ -142,8 +142,8 @@ def _train(
 
     def finish() -> None:
         result = totals(history) | held_out_figures(task, data, history, kept, reported)
-        result = with_scores(result, comparison, data) | {"rows": account.result_keys(data)}
         result |= {"rows_changed_after_step": changed} if changed else {}
+        result = with_scores(result, comparison, data) | {"rows": account.result_keys(data)}
         result |= {"best": {"by": recipe.stopping_criterion, "step": kept}} if recipe.eval.best else {}
         result |= {"stopped_early": True} if task.stopped_early else {}
         progress.write()

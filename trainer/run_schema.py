@@ -10,13 +10,16 @@ from typing import Any
 _NUMBER = int, float
 _FIGURE = int, float, None
 _TEXT = str, None
+_TEXTS = dict.fromkeys(("prompt", "reference", "before", "after"), str)
+_TEST = {"by": str, "rows": int, "better": int, "worse": int, "p_value": _NUMBER, "total": _NUMBER}
+SCORE = {"before": _FIGURE, "after": _FIGURE}
 _FIGURES = {
     **{
         f"eval_{name}_{when}": _FIGURE
         for name in ("loss", "reward", "accuracy")
         for when in ("before", "after")
     },
-    "scores": {str: {"before": _FIGURE, "after": _FIGURE}},
+    "scores": {str: SCORE},
     "scored_rows": int,
     "score_errors": {str: str},
 }
@@ -29,14 +32,33 @@ RESULT = {
     "tokens": _NUMBER,
     "seconds": _NUMBER,
     "loss": _FIGURE,
-    "held_out": dict.fromkeys(("rows", "trained", "trained_in_loss", "choosing"), int),
-    "rows": {},
+    "held_out": {
+        **dict.fromkeys(("rows", "trained", "trained_in_loss", "choosing"), int),
+        **dict.fromkeys(("flattered", "unchecked", "by_hash"), bool),
+        **dict.fromkeys(("fingerprint", "scored_fingerprint"), str),
+    },
+    "rows": dict.fromkeys(("read", "cut", "dropped"), int),
+    "stopped_early": bool,
+    "unscored_evaluations": int,
+    "scored_answers": int,
     "rows_changed_after_step": int,
     "best": {"by": str, "step": int},
     "cut_off": {str: int},
     "max_new_tokens": int,
-    "verdict": {"outcome": str},
-    "samples": [{}],
+    "verdict": {
+        "outcome": {"better", "worse", "no clear change", "not measured"},
+        **dict.fromkeys(("evidence", "cause", "advice", "by"), _TEXT),
+    },
+    "score_tests": {str: _TEST},
+    "held_out_test": _TEST,
+    "curve": {str: _NUMBER},
+    "samples": [_TEXTS],
+}
+STEP = {"step": int, str: _NUMBER}  # a line of metrics.jsonl
+MESSAGE = {"content": _TEXT, "reasoning_content": _TEXT, "tool_calls": [{}], "cut_off": bool, "loops": bool}
+PREDICTION = {  # a line of predictions.jsonl, less its scores
+    **_TEXTS,
+    **{"row": int, "trained": bool, "chooses": bool, "before_message": MESSAGE, "after_message": MESSAGE},
 }
 DESCRIPTION = {
     "run": _TEXT,

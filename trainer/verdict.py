@@ -133,6 +133,9 @@ def _decide(result: Result, scores: list[Change], lines: list[Line]) -> Verdict:
     if losses := [each for each in changes if each.worsened]:
         though = f", though {gains[0][0].text}" if gains else ""
         return explained(WORSE, losses[0], losses[0].text + though)
+    if gains and (failed := ", ".join(block(result, "score_errors"))):  # which may be the worse for it
+        evidence = f"{gains[0][0].text}, but the score {failed} failed"
+        return Verdict(NOT_MEASURED, evidence, advice=causes.MEND_SCORES, by=gains[0][0].name)
     for change, level in gains:
         if change.improved_given_room(level):
             return Verdict(BETTER, change.text, by=change.name)

@@ -53,6 +53,9 @@ def test_a_simple_reward_rises(recipe, tmp_path):
     run = start(tmp_path / "run", recipe, train={"max_steps": 30}, trl={"num_generations": 8}).succeeded()
     result = run.json("result.json")
     assert result["eval_reward_after"] > result["eval_reward_before"] + 0.3
+    test, gain = result["held_out_test"], result["eval_reward_after"] - result["eval_reward_before"]
+    assert (test["by"], test["better"]) == ("reward", test["rows"])
+    assert test["total"] == pytest.approx(gain * test["rows"] * 8)
     assert sum(run.column("reward")[-5:]) > sum(run.column("reward")[:5]) + 1.5
 
 

@@ -47,6 +47,9 @@ def test_any_layout_gives_stock_trls_losses(recipe, marked, tmp_path, method):
     alone = start(tmp_path / "alone", recipe, compute={"micro_batch_size": 2}).succeeded()
     assert max(alone.column("kl")) > 0.5 and "3 answers marked good, 3 bad" in alone.output
     assert not any("idea" in sample["reference"] for sample in alone.json("result.json")["samples"])
+    result = alone.json("result.json")
+    test, gain = result["held_out_test"], result["eval_loss_before"] - result["eval_loss_after"]
+    assert (test["rows"], test["total"]) == (3, pytest.approx(6 * gain, abs=1e-5))  # two rows to a prompt
     config, adapter = stock_config(KTOConfig, tmp_path, **TRL), stock_adapter(method)
     assert_matches_stock(alone, KTOTrainer(recipe["model"], None, config, None, marked, peft_config=adapter))
     assert_same_under_zero3_and_resumed(alone, recipe, tmp_path)

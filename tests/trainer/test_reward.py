@@ -68,6 +68,12 @@ def test_any_layout_gives_stock_trls_losses(recipe, runs, tmp_path, method):
         assert two.column(column) == pytest.approx(alone.column(column))
     result = alone.json("result.json")
     assert result["eval_accuracy_before"] == 0.5 < 0.8 < result["eval_accuracy_after"]
+    test = result["held_out_test"]
+    assert (test["by"], test["total"]) == (
+        "accuracy",
+        pytest.approx(7 * (result["eval_accuracy_after"] - 0.5)),
+    )
+    assert two.json("result.json")["held_out_test"] == test
     assert "plain path" in alone.output and not re.search("warning|MISSING", alone.output)
 
 

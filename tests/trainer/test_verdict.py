@@ -1,13 +1,18 @@
 """Whether a result is better than its start, and the likely cause if it isn't."""
 
+from functools import partial
 from statistics import fmean
 
 import pytest
 
+from tests.fixtures.training import chats, start, write_rows
 from trainer.causes import curve_of
+from trainer.supervisor.parents import ENDED_WORSE
+from trainer.tasks.tally import ROWS_ONE_BY_ONE
 from trainer.verdict import Verdict, with_verdict, worse
 
 UP, DOWN, RIGHT, WRONG = (0, 1), (1, 0), (1, 1), (0, 0)
+LOOPS = {"loops": True}
 THINKING = {"content": "", "reasoning_content": "Let me see", "cut_off": True}
 
 
@@ -78,7 +83,7 @@ CASES = {
         "not measured: raise eval.max_new_tokens",
     ),
     "the start was looping": (
-        rows(9, UP, "contains", before_message=cut("and so " * 20)),
+        rows(9, UP, "contains", before_message=cut("so so") | LOOPS),
         {},
         "better: rose",
     ),
@@ -87,6 +92,8 @@ CASES = {
         {},
         "worse: 9 of 9 trained answers ran out",
     ),
+    "the result loops": (rows(9, DOWN, after_message=THINKING | LOOPS), {}, "worse: repeat themselves"),
+    "another score failed": (rows(9, UP), {"score_errors": {"mine": ""}}, "not measured: score mine failed"),
     "it was perfect": (rows(9, RIGHT), curve([1, 1]), "no clear change: every answer was right before"),
     "it learned nothing": (rows(9, WRONG), curve([2, 2.1, 2]), "no clear change: it learned little"),
     "only its loss fell": (rows(9, WRONG), held_out(2, 1, 0), "no clear change: no answer scores yet"),
@@ -137,3 +144,36 @@ def test_the_verdict_follows_from_the_reported_rows(lines, result, expected):
 def test_steps_after_the_kept_one_explain_nothing():
     lines = [{"step": step, "loss": loss, "eval_loss": loss} for step, loss in enumerate([3, 1, 9], 1)]
     assert curve_of(lines, kept=2) == curve_of(lines[:2]) != curve_of(lines)
+
+
+@pytest.mark.slow
+def test_a_real_run_says_that_it_is_worse_and_why(quick_model, tmp_path):
+    """It has more held-out rows than are tallied one by one, and a learning rate that wrecks the model."""
+    held_out = chats(8 + ROWS_ONE_BY_ONE + 12)[8:]
+    recipe = {
+        "model": str(quick_model),
+        "method": "full",
+        "data": {
+            "train": write_rows(tmp_path / "rows.jsonl", chats(8)),
+            "eval": write_rows(tmp_path / "held-out.jsonl", held_out),
+        },
+        "train": {"max_steps": 4, "global_batch_size": 8, "learning_rate": 1.0, "precision": "fp32"},
+        "eval": {"every_steps": 4},
+    }
+    (message := tmp_path / "termination-log").touch()
+    run = start(tmp_path / "run", recipe, 2, fault=partial(end_message_goes_to, message)).succeeded()
+    result = run.json("result.json")
+    test = result["held_out_test"]
+    assert (test["rows"], test["better"] + test["worse"]) == (112, 104 + 1)  # The last batch counts once.
+    assert "training diverged" in worse(result) and message.read_text() == ENDED_WORSE
+    assert "verdict: worse than its start: held-out loss rose" in run.output
+    assert (
+        "**Verdict: worse than its start:** held-out loss rose"
+        in (run.folder / "model/README.md").read_text()
+    )
+
+
+def end_message_goes_to(file):
+    from trainer.reporting import result
+
+    result.TERMINATION_LOG = file

@@ -27,6 +27,9 @@ class Evaluation(TrainerCallback):
         self.room = Room.of(task.recipe, scorer.questions)
         if task.recipe.eval.deciding_score:
             task.further_metrics = self._deciding_score
+        # If the first and last evaluations give the result's figures, they tally the rows as they go.
+        chooses = data.reporting or task.recipe.eval.best or task.recipe.eval.patience
+        task.tallied_steps = () if chooses else (0, task.order.steps)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         # Scores aren't part of a run's id, so a checkpoint may hold the answers to other questions.
@@ -36,16 +39,28 @@ class Evaluation(TrainerCallback):
             history.answers_before, history.questions = self._answer(self.scorer, "before training"), asked
         self.before = ranks.on_first(lambda: self.scorer.score(history.answers_before))
         self.before.require_complete()
-        history.reported_before = history.reported_before or self.measure_reported()
+        if not history.tally_before and (self.task.steps_done or not self.task.tallied_steps):
+            history.reported_before, history.tally_before = self._measure(), self.task.parts
+        self.task.parts = []
         self._stop_if_stalled()
 
     def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+        if not state.global_step and self.task.tallied_steps:
+            self.history.tally_before, self.task.parts = self.task.parts, []
         self._stop_if_stalled()
         control.should_training_stop |= self.task.stopped_early
 
     def measure_reported(self) -> dict[str, float]:
-        """Returns the metrics of the rows that are kept from choosing. Every rank must call this."""
-        return self.task.measure(self.data.reporting) if self.data.reporting else {}
+        """Returns the metrics of the rows that are kept from choosing. Every rank must call this.
+
+        The task's `parts` are then the reported rows' tally, whether or not any choose.
+        """
+        return {} if self.task.parts else self._measure()
+
+    def _measure(self) -> dict[str, float]:
+        rows = self.data.reporting or self.data.eval
+        metrics = self.task.measure(rows) if rows else {}
+        return metrics if self.data.reporting else {}
 
     def compare(self) -> Comparison:
         """Scores the model as it is now. Every rank must call this."""

@@ -14,6 +14,7 @@ from trainer.reporting.peak_memory import peak_memory, reset_peak_memory
 from trainer.reporting.progress_line import figures, format_line
 from trainer.run_folder import RunFolder
 from trainer.tasks.base import Task
+from trainer.tasks.tally import Part
 
 QUIET_SECONDS = 2  # between lines of progress and writes of the metrics; a bucket takes one a second
 WRITING_SHARE = 0.01  # of the run's time, at most: the file is written whole, and grows
@@ -28,6 +29,8 @@ class History:
     before: dict[str, float] = field(default_factory=dict)
     reported_before: dict[str, float] = field(default_factory=dict)
     """The untrained model's metrics on the held-out rows that are kept from choosing."""
+    tally_before: list[Part] = field(default_factory=list)
+    """The untrained model's held-out measure on the reported rows, row by row."""
     answers_before: list[list[int]] = field(default_factory=list)
     questions: str = ""
     """A hash of the prompts that `answers_before` belong to."""

@@ -10,20 +10,26 @@ from statistics import fmean
 from typing import Any
 
 from trainer import run_folder, variables
+from trainer.causes import curve_of
 from trainer.data import Prepared
-from trainer.ranking import FLATTERED, block, caveats, is_flattered
+from trainer.data.questions import Question
+from trainer.noise import difference
+from trainer.ranking import FLATTERED, LOSS, block, caveats, is_flattered, metric_of
 from trainer.records.rows import counted
 from trainer.reporting import answers
 from trainer.reporting.progress import History
 from trainer.run_folder import RunFolder, write_json
 from trainer.scoring.comparison import Comparison
 from trainer.storage.base import files_in
+from trainer.supervisor.parents import ENDED_WORSE
 from trainer.tasks.base import Task
+from trainer.verdict import Verdict, with_verdict, worse
 
 Result = dict[str, Any]
 Metrics = Mapping[str, float]
 SCORE_KEYS = "scores", "scored_rows", "scored_answers", "score_errors", "cut_off", "max_new_tokens"
 MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
+TERMINATION_LOG = "/dev/termination-log"  # Kubernetes puts its text in the pod's status.
 
 
 def totals(history: History) -> dict[str, Any]:
@@ -38,13 +44,31 @@ def totals(history: History) -> dict[str, Any]:
 def held_out_figures(task: Task, data: Prepared, history: History, step: int, reported: Metrics) -> Result:
     """Returns the figures of the kept `step`. `reported` are its metrics on the rows that don't choose."""
     figures = _before_and_after(history.before, history.steps[step - 1])
-    account = {"held_out": asdict(data.held_out)} if data.held_out.rows else {}
+    account: Result = {"held_out": asdict(data.held_out)} if data.held_out.rows else {}
+    account |= {"curve": curve_of(history.steps, step)} | _held_out_test(task, data, history)
+    if task.recipe.eval.deciding_score:
+        metric = metric_of(task.recipe.stopping_criterion)
+        failed = sum("eval_loss" in line and metric not in line for line in history.steps)
+        account |= {"unscored_evaluations": failed} if failed else {}
     if not (data.eval and data.reporting):
         return figures | account
     apart, sides = _before_and_after(history.reported_before, reported), (data.eval, data.reporting)
     units = [sum(map(task.units, rows)) if not task.recipe.task_spec.samples else len(rows) for rows in sides]
     together = {key: fmean((figures[key], apart[key]), units) for key in figures.keys() & apart.keys()}
     return apart | account | {"choosing": figures, "all_rows": dict(sorted(together.items()))}
+
+
+def _held_out_test(task: Task, data: Prepared, history: History) -> Result:
+    """Tests the change in the task's held-out measure. Rows with one prompt are one observation."""
+    before = {number: total / weight for number, total, weight in history.tally_before}
+    parts = [part for part in task.parts if part[0] in before]
+    sign = -1 if task.judged_by == LOSS else 1  # so that a row that got better counts as one
+    pairs = [(sign * before[number] * weight, sign * total) for number, total, weight in parts]
+    test = difference(pairs, [int(data.reported_prompts[number]) for number, _, _ in parts])
+    if not test:
+        return {}
+    rows = len(set(data.reported_prompts.tolist()))  # of which some were tallied together
+    return {"held_out_test": {"by": task.judged_by, **asdict(test), "rows": rows}}
 
 
 def _before_and_after(before: Metrics, after: Metrics) -> Result:
@@ -57,7 +81,7 @@ def _before_and_after(before: Metrics, after: Metrics) -> Result:
 
 
 def with_scores(result: Result, comparison: Comparison, data: Prepared) -> Result:
-    """Returns the result with these scores in place of any that it has, and the account of their rows."""
+    """Returns the result with these scores in place of its own, their rows' account and a new verdict."""
     scores = comparison.result_keys()
     merged = _without_scores(result) | scores
     for part in "choosing", "all_rows":
@@ -68,7 +92,17 @@ def with_scores(result: Result, comparison: Comparison, data: Prepared) -> Resul
         del account["fingerprint"]  # which is of the rows that gave the loss
         account |= {"scored_fingerprint": data.scored_fingerprint} if scores else {}
         merged["held_out"] = block(result, "held_out") | account
-    return merged
+    questions = comparison.scorer.questions
+    lines = list(map(_as_judged, comparison.predictions(), questions))
+    return with_verdict(merged, lines, [question.prompt_hash for question in questions])
+
+
+def _as_judged(line: Result, question: Question) -> Result:
+    """Plain text has no end to wait for, so an answer that is as long as its reference had room enough."""
+    if not isinstance(question.prompt, str):
+        return line
+    long_enough = (when for when in ("before", "after") if len(line[when]) >= len(line["reference"]))
+    return line | {f"{when}_message": {"content": line[when]} for when in long_enough}
 
 
 def _without_scores(figures: Result) -> Result:
@@ -76,7 +110,7 @@ def _without_scores(figures: Result) -> Result:
 
 
 def summary_lines(result: Mapping[str, Any]) -> list[str]:
-    """Returns the held-out figures before and after, then the scores, then the account of their rows."""
+    """Returns the held-out figures and scores before and after, their rows' account and the verdict."""
 
     def change(before: float | None, after: float | None) -> str:
         first, last = ("no value" if value is None else f"{value:.4f}" for value in (before, after))
@@ -89,10 +123,12 @@ def summary_lines(result: Mapping[str, Any]) -> list[str]:
     ]
     for name, score in result.get("scores", {}).items():
         lines.append(f"{name}: {change(**score)}, on {counted(result['scored_rows'], 'row')}")
+    verdict = Verdict.of(result)
     return [
         *lines,
         *([f"flattered: {FLATTERED}"] if lines and is_flattered(result) else []),
         *caveats(result),
+        *([f"verdict: {verdict.lines[0]}", *verdict.details] if verdict else []),
     ]
 
 
@@ -107,6 +143,9 @@ def report_result(folder: RunFolder, result: Result, samples: list[dict[str, str
         lines.append(f"it was copied to {url}")
     folder.write(run_folder.RESULT_JSON, result)
     print("\n".join(lines), flush=True)
+    if worse(result):  # The supervisor then ends a child before it gets a node.
+        with suppress(OSError), Path(TERMINATION_LOG).open("r+") as log:  # Only a pod has the file.
+            log.write(ENDED_WORSE)
     if url := os.environ.get(variables.OUTPUT_URL):
         from trainer.storage.bucket import BucketStorage
 

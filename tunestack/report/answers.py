@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from trainer.changes import is_cut_off, stored_test
 from trainer.noise import Difference
 from trainer.ranking import Result, block
-from trainer.run_schema import misfit
-from tunestack.watch.damage import MESSAGE
+from trainer.run_schema import MESSAGE, misfit
 from tunestack.watch.predictions import Prediction
 from tunestack.watch.status import Status
 

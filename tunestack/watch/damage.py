@@ -11,35 +11,9 @@ from trainer.errors import BadInput, Problem
 from trainer.ranking import block
 from trainer.recipe import Recipe
 from trainer.run_folder import METRICS_JSONL, PREDICTIONS_JSONL, RESTORE, RESULT_JSON, RUN_JSON, parse_json
-from trainer.verdict import HEADLINES
 from tunestack.watch.record import RECENT_BYTES, Record
 
 NO_OBJECT = "is cut off, or holds no JSON object"
-# Schemas as in `run_schema`, with the further keys that `status` and the report read.
-_NUMBER = int, float
-_TEXTS = dict.fromkeys(("prompt", "reference", "before", "after"), str)
-_TEST = {"by": str, "rows": int, "better": int, "worse": int, "p_value": _NUMBER, "total": _NUMBER}
-MESSAGE = {"content": (str, None), "reasoning_content": (str, None), "tool_calls": [{}], "cut_off": bool}
-_STEP = {"step": int, str: _NUMBER}
-_PREDICTION = {
-    **_TEXTS,
-    **{"row": int, "trained": bool, "chooses": bool, "before_message": MESSAGE, "after_message": MESSAGE},
-}
-_SCORE = dict.fromkeys(("before", "after"), (*_NUMBER, None))
-_RESULT = run_schema.RESULT | {
-    "held_out": {
-        **dict.fromkeys(("rows", "trained", "trained_in_loss", "choosing"), int),
-        **dict.fromkeys(("flattered", "unchecked", "by_hash"), bool),
-        **dict.fromkeys(("fingerprint", "scored_fingerprint"), str),
-    },
-    "rows": dict.fromkeys(("read", "cut", "dropped"), int),
-    "stopped_early": bool,
-    "samples": [_TEXTS],
-    "verdict": {"outcome": set(HEADLINES), "evidence": str, "cause": str, "advice": str, "by": (str, None)},
-    "score_tests": {str: _TEST},
-    "held_out_test": _TEST,
-    "curve": {str: _NUMBER},
-}
 
 
 def damage(record: Record, whole: bool = False) -> list[Problem]:
@@ -52,12 +26,16 @@ def damage(record: Record, whole: bool = False) -> list[Problem]:
             return []
     except BadInput as error:  # of a newer format, or of no run
         return error.problems
-    scores = dict.fromkeys(block(record.result, "scores"), _SCORE)
+    scores = dict.fromkeys(block(record.result, "scores"), run_schema.SCORE)
     files = {
         RUN_JSON: _in_description(record),
-        RESULT_JSON: _in_object(record, RESULT_JSON, _RESULT),
-        METRICS_JSONL: _in_lines(record, METRICS_JSONL, _STEP, "step", None if whole else RECENT_BYTES),
-        PREDICTIONS_JSONL: _in_lines(record, PREDICTIONS_JSONL, _PREDICTION | scores, "after", None),
+        RESULT_JSON: _in_object(record, RESULT_JSON, run_schema.RESULT),
+        METRICS_JSONL: _in_lines(
+            record, METRICS_JSONL, run_schema.STEP, "step", None if whole else RECENT_BYTES
+        ),
+        PREDICTIONS_JSONL: _in_lines(
+            record, PREDICTIONS_JSONL, run_schema.PREDICTION | scores, "after", None
+        ),
     }
     problems, folder = [], str(record.files).rstrip("/")
     for name, found in files.items():
@@ -89,7 +67,7 @@ def _in_description(record: Record) -> Iterator[Problem]:
 
 def _in_lines(record: Record, name: str, schema: Any, needed: str, last: int | None) -> Iterator[Problem]:
     """Reads the `last` bytes, or all. An unfinished run's last line may be half written."""
-    text = record.read(name, last)
+    text = record.read(name, last) if record.description else b""  # or else it may be a script's
     lines, is_tail = text.splitlines(), len(text) == last
     if record.result is None and not text.endswith(b"\n"):
         lines = lines[:-1]

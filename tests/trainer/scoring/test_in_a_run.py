@@ -125,12 +125,15 @@ def test_score_gives_a_finished_run_the_same_and_leaves_its_result_alone_for_oth
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(scored.folder, tmp_path / "run", ignore=shutil.ignore_patterns("predictions*"))
     result = scored.json("result.json")
-    (folder / "result.json").write_text(json.dumps({k: v for k, v in result.items() if "score" not in k}))
+    (folder / "result.json").write_text(
+        json.dumps({k: v for k, v in result.items() if "score" not in k and k != "verdict"})
+    )
     write_rows(tmp_path / "more.jsonl", ROWS[5:])
     for arguments in [], ["--data", "more.jsonl", "--score", "contains"]:
         done = CliRunner().invoke(app, ["score", str(folder), *arguments], catch_exceptions=False)
         assert json.loads((folder / "result.json").read_text()) == result
-    assert done.stdout.startswith("contains: ") and "on 2 rows" in done.stdout
+    assert "\ncontains: " in done.stdout and "on 2 rows" in done.stdout
+    assert "verdict: no clear change, so no better than its start: contains " in done.stdout
     assert [each["prompt"] for each in read_lines(folder / "predictions-more.jsonl")] == [
         r["question"] for r in ROWS[5:]
     ]
@@ -194,7 +197,7 @@ def test_the_best_step_and_the_early_stop_survive_a_kill_and_other_hardware(over
     (again / "result.json").unlink()  # as if it were killed once more, after its last step
     for run in resumed, start(again, overfitting).succeeded():
         torch.testing.assert_close(run.weights, whole.weights, atol=0, rtol=0)
-        keys = "best", "steps", "stopped_early", "samples"
+        keys = "best", "steps", "stopped_early", "samples", "verdict"
         assert [run.json("result.json")[key] for key in keys] == [result[key] for key in keys]
 
 

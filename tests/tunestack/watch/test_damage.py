@@ -13,7 +13,7 @@ CASES = [
     (
         "result.json",
         {"held_out": {"choosing": []}},
-        ": held_out.choosing is [], and should be a whole number",
+        ": held_out.choosing is []",
     ),
     (
         "result.json",
