@@ -13,9 +13,10 @@ from trainer.data.questions import SAMPLES
 from trainer.distributed import interruption, out_of_memory, ranks, watchdog
 from trainer.distributed.batches import RowOrder
 from trainer.errors import BadInput
-from trainer.model.card import model_card
+from trainer.model.card import card_for
 from trainer.model.export import export
 from trainer.model.setup import choose_setup
+from trainer.model.trained import saved_model
 from trainer.model.weights import record_of
 from trainer.recipe import Recipe
 from trainer.recipe.training import chosen_in_words
@@ -99,7 +100,7 @@ def _train(
     tracking.hide_token_accuracy(task)
     task.add_callback(events)
     card = partial(
-        model_card, recipe, origin.hub_id, chat=bool(tokenizer.chat_template), vision=origin.vision
+        card_for, saved_model(recipe, origin, task.model, saved_tokenizer, setup.precision, data.folder)
     )
 
     def save_model(step: int) -> None:

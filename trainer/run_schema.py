@@ -21,6 +21,7 @@ _FIGURES = {
     },
     "scores": {str: SCORE},
     "scored_rows": int,
+    "scored_answers": int,
     "score_errors": {str: str},
 }
 FILES = {str: {"bytes": int, "sha256": str}}

@@ -221,7 +221,7 @@ def killed_while_scoring():
 def with_a_card_that_fails():
     from trainer import run
 
-    run.model_card = Mock(side_effect=ValueError)
+    run.card_for = Mock(side_effect=ValueError)
 
 
 @pytest.mark.parametrize("fault", [killed_while_scoring, with_a_card_that_fails])

@@ -115,13 +115,5 @@ def card_of_run(
     return card_for(replace(saved, precision=precision or saved.precision), steps, result)
 
 
-def model_card(
-    recipe: Settings, hub_id: str | None, steps: int | None, result: Any = None, *, chat: bool, vision: bool
-) -> ModelCard:
-    config = {"modules_to_save": recipe.special_tokens}
-    adapter = None if recipe.method == "full" else Adapter(config)
-    return card_for(SavedModel(recipe, "fp32", hub_id, adapter, Prompting({}), chat, vision), steps, result)
-
-
 def _of_run(model: Path, name: str) -> dict[str, Any]:
     return (read_json(model.with_name(name)) if model.name == MODEL else None) or {}

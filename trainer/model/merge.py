@@ -55,7 +55,9 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
         merger.save(staging, DTYPES[precision])
         tokenizer.save_pretrained(staging)
         copy_processor(origin, staging)
-        card = card_of_run(adapter, origin.hub_id, bool(tokenizer.chat_template), True, origin.vision)
+        card = card_of_run(
+            adapter, origin.hub_id, bool(tokenizer.chat_template), True, origin.vision, tokenizer, precision
+        )
         card.save(staging / MODEL_CARD)
         if (adapter / PROMPTS).is_file():
             shutil.copyfile(adapter / PROMPTS, staging / PROMPTS)

@@ -9,7 +9,6 @@ from trainer.chat.tokenizer import load_tokenizer
 from trainer.data import Prepared
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
-from trainer.integrity import require_rows_intact
 from trainer.model.origin import Origin, find_origin
 from trainer.model.stops import set_up_generation
 from trainer.model.trained import load_to_generate
@@ -30,7 +29,6 @@ def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[C
     described, remote = format_1.migrate(folder.description()), recipe.trust_remote_code
     first = find_origin(recipe.model, remote, described.get("model_revision"))
     require_same_weights(described, "model", first.source)
-    require_rows_intact(folder)
     base = f"{first.base.path}@{first.base.revision}" if first.base.revision else first.base.path
     trained = find_origin(str(folder.model.absolute()), remote, base=base)
     with tempfile.TemporaryDirectory() as cache:

@@ -1,5 +1,6 @@
 """Implements `tunestack merge`, which folds a run's adapter into its base model."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -29,6 +30,7 @@ def merge(
     """Fold a run's adapter into its base model, check the result, and print its path."""
     from tunestack.using.finished import FinishedRun, one_run
     from tunestack.using.merging import merge_run
+    from tunestack.using.serving import serving_hint
 
     require_train_extra()
     folders = local_folders(run)
@@ -47,6 +49,7 @@ def merge(
     for finished, target in merges:
         merge_run(finished, target, base, precision)
         print(target)
+        print(serving_hint(target), file=sys.stderr)
 
 
 def _require_mergeable(run: "FinishedRun", target: Path) -> None:

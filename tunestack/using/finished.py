@@ -35,9 +35,10 @@ class FinishedRun:
 
     @classmethod
     def at(cls, path: Path) -> "FinishedRun":
-        """Checks the run's records and its model, and removes what a killed command left beside them."""
+        """Checks the run's records, its model and its rows, and removes what a killed command left beside them."""
         run = cls.unchecked(path)
         integrity.require_model_intact(run.folder.model, run.description)
+        integrity.require_rows_intact(run.folder)
         for folder in path, path / EXPORT:
             remove_abandoned(folder)
         return run

@@ -50,8 +50,6 @@ class Scoring:
         return lines
 
     def _score(self, recipe: Recipe, name: str) -> list[str]:
-        from huggingface_hub import ModelCard
-
         from trainer.model.card_results import with_results
         from trainer.reporting.result import summary_lines, with_scores
         from trainer.scoring.finished import score_finished
@@ -61,8 +59,8 @@ class Scoring:
         if not self.data:
             result = with_scores(read_json(self.folder.path / RESULT_JSON) or {}, comparison, rows)
             self.folder.write(RESULT_JSON, result)
-            if (card := self.folder.model / MODEL_CARD).is_file():
-                with_results(ModelCard.load(card), result).save(card)
+            if card := FinishedRun(self.folder).card:
+                with_results(card, result).save(self.folder.model / MODEL_CARD)
         lines = summary_lines(with_scores({}, comparison, rows))
         return [*lines, f"the predictions are in {self.folder.path / name}"]
 
