@@ -14,7 +14,8 @@ from math_verify import LatexExtractionConfig, parse, verify
 
 SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-LONGEST = 200  # characters of a number that is evaluated; a longer one is compared as it is written
+# What could take hours to evaluate is compared as it is written: a long text, a huge power or factorial.
+TOO_LARGE = re.compile(r".{200}|\^\{[^}]*(?:\d{4}|\^)|(?:\d{4}|[!)}])!", re.DOTALL)
 
 BOXED = regex.compile(r"\\(?:boxed|fbox)\s*(\{(?:[^{}]++|(?1))*+\})")
 # Each spelling, and what it becomes.
@@ -84,11 +85,13 @@ def _final_number(text: str) -> Any:
 
 @lru_cache(4096)
 def _value(latex: str) -> Any:
-    """Decimals go as fractions, since math-verify would round them to six places."""
-    exact = re.sub(
-        r"(\d*)\.(\d+)", lambda n: rf"(\frac{{{int(n[1] + n[2])}}}{{{10 ** len(n[2])}}})", latex[:LONGEST]
-    )
-    values = parse(
-        f"${re.sub(r'(?<![0-9])0+(?=[0-9])', '', exact)}$", [LatexExtractionConfig()], "no_fallback"
-    )
-    return values[0] if values and len(latex) <= LONGEST else latex
+    if TOO_LARGE.search(latex):
+        return latex
+    exact = re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"(\d*)\.(\d+)", _as_fraction, latex))
+    values = parse(f"${exact}$", [LatexExtractionConfig()], "no_fallback")
+    return values[0] if values else latex
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """math-verify would round a decimal to six places."""
+    return rf"(\frac{{{decimal[1]}{decimal[2]}}}{{{10 ** len(decimal[2])}}})"

@@ -73,6 +73,8 @@ from trainer.scoring.built_in import SCORES, Unusable
         ("number", "12.5%", "12.5", 1),
         ("number", "007", "7", 1),
         ("number", "٤٢", "42", 1),
+        ("number", "1e99999999999", "9", 0),
+        ("number", r"\boxed{9^{9^{9^{9}}}}", "9", 0),
         ("number", "9" * 5000, "9", 0),
         ("number", "about .5", "0.50", 1),
         ("number", "no idea", "0", 0),
