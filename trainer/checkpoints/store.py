@@ -91,6 +91,8 @@ class Store:
 
     def remove(self, step: int) -> None:
         self._folder(step).remove()
+        with suppress(OSError):  # It holds others.
+            (self.place.folder.path / CHECKPOINTS).rmdir()
 
     def intact(self, step: int) -> Checkpoint:
         """Raises Damaged if it isn't. Every rank must call this."""

@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from trainer import fingerprints, integrity, variables
@@ -12,13 +13,22 @@ from trainer.errors import BadInput, Problem
 from trainer.launch import parent
 from trainer.run_folder import RESTORE, RESULT_JSON, RunFolder, read_json
 
+Input = tuple[str, str, str]  # its key, its location and the fingerprint that the run recorded
+Mounts = Callable[[str], Path | None]  # gives a location's path, unless it has to be downloaded
+
 
 def require_current(folder: RunFolder, environ: Mapping[str, str]) -> None:
     """`environ` is a rank's, with the secrets that a download may need."""
     integrity.require_finished_intact(folder)
-    description, problems = folder.description(), []
-    for key, location, recorded in _inputs(description):
-        now = _fingerprint(key, location, environ)
+    require_same_inputs(folder, _inputs(folder.description()), variables.mounted, environ)
+
+
+def require_same_inputs(
+    folder: RunFolder, inputs: Iterable[Input], mounted: Mounts, environ: Mapping[str, str]
+) -> None:
+    problems = []
+    for key, location, recorded in inputs:
+        now = _fingerprint(key, location, mounted(location), environ)
         if now and now != recorded:
             message = (
                 f"'{location}' has changed since {folder.run} was trained on it, and the result is kept; "
@@ -49,20 +59,24 @@ def script_inputs(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     return record
 
 
-def _inputs(description: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Yields each recorded input's key, location and fingerprint. A local model counts in the run's id."""
+def _inputs(description: Mapping[str, Any]) -> Iterator[Input]:
+    """Leaves out a model on the hub, which the run pinned, and a local one, which counts in its id."""
     model = json.loads(os.environ.get(variables.RECIPE, "{}")).get("model", "")
     if weights := description.get(fingerprints.WEIGHTS, {}).get("model"):
         parent.mount_chosen()
         if "://" in model and variables.mounted(model):
             yield "model", model, weights
+    yield from recorded_inputs(description)
+
+
+def recorded_inputs(description: Mapping[str, Any]) -> Iterator[Input]:
     for key, locations in description.get(fingerprints.INPUTS, {}).items():
         yield from ((key, location, recorded) for location, recorded in locations.items())
 
 
-def _fingerprint(key: str, location: str, environ: Mapping[str, str]) -> str | None:
+def _fingerprint(key: str, location: str, path: Path | None, environ: Mapping[str, str]) -> str | None:
     """Returns None for an input that is gone or out of reach, which leaves the result as true as it was."""
-    if path := variables.mounted(location):
+    if path:
         if not path.exists():
             return None
         is_model = key == "model" or location.startswith("run://")

@@ -78,7 +78,8 @@ def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, *
         )
         raise BadInput(Problem(message, "model"))
     unused = sorted(loading["unexpected_keys"])
-    if whole and (parts := _parts_left_out(model, unused)):
+    # Unpacking leaves the scales of activations unused.
+    if whole and not stored and (parts := _parts_left_out(model, unused)):
         message = (
             f"the config.json of '{base.name}' has no place for {counted(len(parts), 'weight')} of its "
             f"layers ({listed(parts)}); correct it, or save the model without them"

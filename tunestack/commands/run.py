@@ -11,6 +11,7 @@ from stacks.workspace import Workspace
 from trainer.errors import EXIT_INTERRUPTED, BadInput
 from tunestack.commands.extra import require_train_extra
 from tunestack.commands.options import ExperimentName, Overrides
+from tunestack.local.ancestors import require_current_ancestors
 from tunestack.local.paths import run_folder
 from tunestack.local.pipeline import run_first, unfinished_ancestors
 from tunestack.local.rehearsal import rehearse
@@ -45,6 +46,7 @@ def run(
     interpreter = shutil.which(python) if python else sys.executable
     if not interpreter:
         raise BadInput(f"--python: there is no program '{python}'")
+    require_current_ancestors(runs)
     ancestors = unfinished_ancestors(workspace, runs, as_env)
     if any(each.experiment.uses_trainer for each in ancestors):
         require_train_extra()
