@@ -56,7 +56,7 @@ def require_finished_intact(folder: RunFolder) -> None:
 
 def require_model_intact(model: Path, description: Mapping[str, Any]) -> None:
     """`description` is the run.json beside that folder. Without checksums, only a loss can be told."""
-    fix = f"{RESTORE}; or remove the run's {RESULT_JSON} and start it again, which saves the model anew"
+    fix = f"{RESTORE}; or remove its run's {RESULT_JSON} and start that again, to train what is needed anew"
     recorded, ours = description.get(MODEL_FILES), "data_fingerprint" in description
     if (recorded or ours) and not model.is_dir():
         raise BadInput(Problem(f"is missing; {fix}", file=str(model)))
@@ -82,6 +82,11 @@ def require_rows_intact(folder: RunFolder) -> None:
     needed = {name: entry for name, entry in files.items() if not name.startswith(f"{TOKENS}/")}
     if problems := list(_differences(rows, needed, f"{RESTORE}; or remove {rows}, to read the data again")):
         raise BadInput(*problems)
+
+
+def matching(model: Path, recorded: Mapping[str, Any]) -> set[str]:
+    """Returns the names of the files in that folder which are as the run saved them."""
+    return {name for name, entry in _entries(model, recorded).items() if entry and entry == recorded[name]}
 
 
 def _lost_files(model: Path, description: Mapping[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from trainer import fingerprints, integrity, variables
 from trainer.errors import BadInput, Problem
 from trainer.launch import parent
-from trainer.run_folder import RESTORE, RESULT_JSON, RunFolder, read_json
+from trainer.run_folder import RESTORE, RESULT_JSON, RUN_JSON, RunFolder, read_json
 
 Input = tuple[str, str, str]  # its key, its location and the fingerprint that the run recorded
 Mounts = Callable[[str], Path | None]  # gives a location's path, unless it has to be downloaded
@@ -48,6 +48,18 @@ def require_result_not_lost(folder: RunFolder) -> None:
         raise BadInput(Problem(f"is cut off, or holds no JSON object; {fix}", file=str(result)))
 
 
+def require_parent_intact() -> None:
+    """Refuses a damaged model of an earlier run, for a script. Our trainer checks its own."""
+    parent.mount_chosen()
+    model = variables.mounted(_model()) if _model().startswith("run://") else None
+    if model and model.with_name(RUN_JSON).exists():
+        integrity.require_model_intact(model, RunFolder(model.parent).description())
+
+
+def _model() -> str:
+    return str(json.loads(os.environ.get(variables.RECIPE, "{}")).get("model", ""))
+
+
 def script_inputs(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     """Returns the `inputs` of a script's run.json: the remote data that the pod has mounted."""
     record: dict[str, dict[str, str]] = {}
@@ -61,7 +73,7 @@ def script_inputs(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:
 
 def _inputs(description: Mapping[str, Any]) -> Iterator[Input]:
     """Leaves out a model on the hub, which the run pinned, and a local one, which counts in its id."""
-    model = json.loads(os.environ.get(variables.RECIPE, "{}")).get("model", "")
+    model = _model()
     if weights := description.get(fingerprints.WEIGHTS, {}).get("model"):
         parent.mount_chosen()
         if "://" in model and variables.mounted(model):

@@ -171,6 +171,15 @@ class Launcher:
             self.log.say(f"starting from {run}{best if candidates.criterion else ''}")
         return False
 
+    def _has_damaged_parent(self) -> bool:
+        try:
+            if self.options.script and self.leads:
+                finished.require_parent_intact()
+        except BadInput as error:
+            self._end("bad input", "\n".join(map(str, error.problems)))
+            return True
+        return False
+
     def _run_ranks(self) -> int:
         options = self.options
         if self.leads:
@@ -178,7 +187,7 @@ class Launcher:
                 self.folder.reopen()
             if self.folder.ended or self._out_of_time() or self._out_of_restarts(False):
                 return EXIT_BAD_INPUT
-        if self._lacks_parent():
+        if self._lacks_parent() or self._has_damaged_parent():
             return EXIT_BAD_INPUT
         if options.script:
             (self.folder.path / self.folder.script_node(self.node)).unlink(missing_ok=True)

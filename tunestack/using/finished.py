@@ -35,7 +35,7 @@ class FinishedRun:
 
     @classmethod
     def at(cls, path: Path) -> "FinishedRun":
-        """Checks the run's records, its model and its rows, and removes what a killed command left beside them."""
+        """Checks the run's records, model and rows, and removes what a killed command left beside them."""
         run = cls.unchecked(path)
         integrity.require_model_intact(run.folder.model, run.description)
         integrity.require_rows_intact(run.folder)

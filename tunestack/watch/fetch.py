@@ -6,9 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
-from trainer import integrity
+from trainer import integrity, run_schema
 from trainer.errors import BadInput, Problem
-from trainer.run_folder import ENDED_JSON, MARKER, RESULT_JSON, RESUMING, RUN_JSON, START_PREFIX, RunFolder
+from trainer.run_folder import (
+    ENDED_JSON,
+    MARKER,
+    MODEL,
+    RESULT_JSON,
+    RESUMING,
+    RUN_JSON,
+    START_PREFIX,
+    RunFolder,
+    parse_json,
+    read_json,
+)
 from tunestack.watch.bucket import BucketFiles
 from tunestack.watch.claim import ClaimFiles
 from tunestack.watch.files import LocalFiles
@@ -44,6 +55,9 @@ class Fetch:
 
     def run(self) -> None:
         names = [name for name, size in self.wanted.items() if not self._has(name, size)]
+        if kept := sorted(self._sound_here(names)):
+            print(f"Keeping {', '.join(kept)}: intact here, and different there", file=sys.stderr)
+            names = [name for name in names if name not in kept]
         print(f"Fetching {len(names)} of the {len(self.wanted)} files of {self.files}", file=sys.stderr)
         with ThreadPoolExecutor(8) as pool:
             for _, together in groupby(sorted(names, key=_download_order), _download_order):
@@ -54,6 +68,19 @@ class Fetch:
             print(f"{self.found.id} isn't finished; this is what it has so far.", file=sys.stderr)
         elif RUN_JSON in self.wanted:  # which torchtune doesn't write
             self._require_intact()
+
+    def _sound_here(self, differing: list[str]) -> set[str]:
+        """Returns the files of an earlier copy that would be overwritten with damaged ones."""
+        sound = set()
+        for name in {RUN_JSON, RESULT_JSON} & set(differing):
+            if read_json(self.target / name) is not None and parse_json(self.files.read(name)) is None:
+                sound.add(name)
+        description = parse_json(self.files.read(RUN_JSON)) or read_json(self.target / RUN_JSON) or {}
+        recorded = description.get(integrity.MODEL_FILES, {})
+        if not run_schema.misfit(recorded, run_schema.FILES):
+            wanted = {name: entry for name, entry in recorded.items() if f"{MODEL}/{name}" in differing}
+            sound |= {f"{MODEL}/{name}" for name in integrity.matching(self.target / MODEL, wanted)}
+        return sound
 
     def _require_intact(self) -> None:
         try:

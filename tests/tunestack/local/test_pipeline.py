@@ -37,6 +37,17 @@ def test_a_chain_runs_from_its_first_unfinished_parent_and_stops_at_a_failure(wo
     assert (folder / "model/stages").read_text() == "abc"
 
 
+def test_a_child_refuses_a_parent_whose_model_or_data_has_changed(workspace):
+    workspace.write("nfs/rows.txt", "one")
+    stage(workspace, "a", data={"train": "nfs://rows.txt"})
+    stage(workspace, "b", model="run://a")
+    workspace.tunestack("run", "a")
+    (run_folder(workspace.load(name="a")) / "model/stages").write_text("z")
+    assert "model/stages: has changed" in workspace.tunestack("run", "b", code=2).stderr
+    workspace.write("nfs/rows.txt", "two")
+    assert "'nfs://rows.txt' has changed since a/" in workspace.tunestack("run", "b", code=2).stderr
+
+
 def test_a_child_takes_a_worse_result_only_when_told_to(workspace):
     workspace.experiment("sft")
     stage(workspace, "b", model="run://sft")

@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 from tests.fixtures.run_folders import run_files, save
+from trainer import integrity
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +30,23 @@ def test_a_second_fetch_brings_only_what_has_changed(gke, tmp_path):
     assert "Fetching 5 of the 7 files" in gke.tunestack("fetch", run, "--checkpoints").err
     assert contents(tmp_path / "runs" / run) == late | CHECKPOINT
     assert "finished" in gke.command("status", "x").out
+
+
+def test_damage_in_the_bucket_is_named_and_never_replaces_a_sound_copy(gke, tmp_path):
+    run = gke.experiment()
+    files = run_files(run, starts=[(60, 0)], result={}) | MODEL
+    recorded = {"model_files": integrity.checksums(save(tmp_path / "saved", MODEL) / "model")}
+    files["run.json"] = json.dumps(json.loads(files["run.json"]) | recorded)
+    gke.upload(run, files)
+    gke.tunestack("fetch", "x")
+    gke.upload(run, dict.fromkeys(MODEL, "weigh\0\0"))
+    assert (
+        "adapter_model.safetensors: has changed" in gke.tunestack("fetch", "x", "--output", "b", code=2).err
+    )
+    gke.upload(run, {"result.json": '{"ste'})
+    assert "result.json: is cut off" in gke.tunestack("fetch", "x", "--output", "c", code=2).err
+    gke.tunestack("fetch", "x")
+    assert contents(tmp_path / "runs" / run) == files
 
 
 @pytest.mark.parametrize("own", [run_files("x/1", starts=[(5, None)]) | MODEL, {"notes.txt": "mine"}])
