@@ -6,12 +6,19 @@ from statistics import fmean
 import pytest
 
 from tests.fixtures.training import chats, start, write_rows
-from trainer.causes import curve_of
+from trainer.causes import FLATTERED, curve_of
 from trainer.supervisor.parents import ENDED_WORSE
 from trainer.tasks.tally import ROWS_ONE_BY_ONE
 from trainer.verdict import Verdict, with_verdict, worse
 
 UP, DOWN, RIGHT, WRONG = (0, 1), (1, 0), (1, 1), (0, 0)
+FAILS_ONCE = """
+CALLS = []
+def calls(completions, **_):
+    CALLS.append(1)
+    assert len(CALLS) != 2
+    return [len(CALLS)] * len(completions)
+"""
 LOOPS = {"loops": True}
 THINKING = {"content": "", "reasoning_content": "Let me see", "cut_off": True}
 
@@ -177,3 +184,22 @@ def end_message_goes_to(file):
     from trainer.reporting import result
 
     result.TERMINATION_LOG = file
+
+
+@pytest.mark.slow
+def test_plain_text_never_stops_and_a_score_that_fails_at_a_step_is_counted(quick_model, tmp_path):
+    (tmp_path / "own.py").write_text(FAILS_ONCE)
+    texts = [{"text": f"Thing {n} is red, round and warm."} for n in range(12)]
+    recipe = {
+        "model": str(quick_model),
+        "data": {
+            "train": write_rows(tmp_path / "rows.jsonl", texts[:4]),
+            "eval": write_rows(tmp_path / "held-out.jsonl", texts[4:]),
+        },
+        "train": {"max_steps": 2, "global_batch_size": 4},
+        "eval": {"best": f"{tmp_path}/own.py:calls", "every_steps": 1, "max_new_tokens": 24},
+    }
+    run = start(tmp_path / "run", recipe).succeeded()
+    result = run.json("result.json")
+    assert result["cut_off"]["before"] > 2 and result["verdict"]["evidence"].endswith(FLATTERED)
+    assert result["best"]["step"] == 2 and "failed at 1 of the evaluations" in run.output

@@ -12,8 +12,7 @@ from trainer.run_schema import MESSAGE, misfit
 from tunestack.watch.predictions import Prediction
 from tunestack.watch.status import Status
 
-MOST_ROWS = 10  # that got better, and that got worse
-MOST_WRONG = 20
+MOST_ROWS = 10  # that are wrong, that got better, and that got worse
 MOST_LABELS, LONGEST_LABEL = 20, 60
 
 
@@ -91,7 +90,7 @@ def still_wrong(scores: Sequence[str], rows: Sequence[Prediction]) -> Wrong:
         wrong[score] = [row for after, _, row in sorted(valued, key=lambda each: each[:2]) if after < full]
         counts[score] = len(wrong[score]), len(valued)
     score = next((score for score in scores if wrong[score]), scores[0])
-    return Wrong(counts, score, wrong[score][:MOST_WRONG])
+    return Wrong(counts, score, wrong[score][:MOST_ROWS])
 
 
 def _full_marks(values: Sequence[float]) -> float:

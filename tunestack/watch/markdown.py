@@ -25,10 +25,16 @@ def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:
     notes = [
         f"- {code(now.run)}: {code(note)}"
         for now in statuses
-        for note in ("; ".join(verdict_lines(now)), *now.note.splitlines()[:1])
+        for note in ("; ".join(verdict_lines(now)), _own_words(now))
         if note
     ]
     return "\n\n".join(filter(None, [tables, *footnote(statuses), *rankings, "\n".join(notes)]))
+
+
+def _own_words(status: Status) -> str:
+    """An unfinished run's further lines are the cluster's."""
+    lines = status.note.splitlines()
+    return "; ".join(lines if status.verdict else lines[:1])
 
 
 def _table(statuses: Sequence[Status]) -> str:

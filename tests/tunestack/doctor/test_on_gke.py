@@ -327,3 +327,17 @@ def test_a_parent_that_cannot_be_ranked_stops_the_deploy(doctor, google, workspa
     assert not [line for line in doctor() if "model" in line]
     google.objects[BUCKET, f"runs/{workspace.load().parent.runs[0].id}/{file}.json"] = content
     assert any(message in line for line in doctor(code=2))
+
+
+def test_a_parent_that_is_worse_than_its_start_stops_the_deploy(doctor, google, workspace):
+    google.resources[f"storage/b/{BUCKET}"] = {}
+    workspace.experiment("sft", environments=["dev"])
+    parent = workspace.load(name="sft").id
+    google.objects[BUCKET, f"runs/{parent}/result.json"] = (
+        b'{"verdict": {"outcome": "worse", "evidence": "a"}}'
+    )
+    for model in "run://sft", f"run://{parent}":
+        workspace.experiment(model=model, environments=["dev"])
+        assert any(f"{parent} is worse than its start" in line for line in doctor(code=2))
+    workspace.experiment(model="run://sft", environments=["dev"], accept_worse=True)
+    assert not [line for line in doctor() if "model" in line]

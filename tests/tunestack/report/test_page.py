@@ -129,7 +129,7 @@ def test_a_sweep_leads_with_its_best_runs_wrong_rows_then_the_figures_and_what_c
 @pytest.mark.parametrize(
     ("before", "after", "headline", "listed"),
     [
-        ([0] * 30, [0] * 30, "no clear change, so no better than its start", range(20)),
+        ([0] * 30, [0] * 30, "no clear change, so no better than its start", range(10)),
         ([0] * 12, [1] * 11 + [0], "better than its start", [11]),
         ([0, *[1] * 7], [0] * 8, "worse than its start", [*range(1, 8), 0]),
         ([-3, -2, 0], [-1, 0, -2], "no clear change, so no better than its start", [2, 0]),
