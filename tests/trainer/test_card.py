@@ -35,11 +35,14 @@ def test_the_snippet_loads_asks_and_stops_as_scoring_does(make_model, tmp_path, 
     tokenizer.chat_template = "{{ mood }}" + tokenizer.chat_template
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "questions.json").write_text(json.dumps([{"options": arguments | {"n": n}} for n in (1, 2)]))
-    recipe, origin = Settings(method=method), find_origin(str(tmp_path / "model"), False)
+    recipe, origin = (
+        Settings(method=method, eval={"max_new_tokens": 9}),
+        find_origin(str(tmp_path / "model"), False),
+    )
     scored = load_to_generate(origin, recipe, "fp32")
     set_up_generation(scored, tokenizer)
     saved = saved_model(recipe, origin, scored, tokenizer, "fp32", tmp_path)
-    card, names = card_for(saved, 1, {"scores": {"f": {}}, "max_new_tokens": 9}).content, {}
+    card, names = card_for(saved, 1).content, {}
     with chdir(tmp_path / "model"):
         exec(re.search(r"```python\n(.*?)\n```", card, re.DOTALL)[1], names)
     asked = tokenizer.apply_chat_template(

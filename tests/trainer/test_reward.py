@@ -23,7 +23,8 @@ from trainer.model.merge import merge
 from trainer.model.origin import find_origin, find_reward_model
 from trainer.recipe import Recipe
 from trainer.tasks.reward_model import RewardModel
-from tunestack.using import chatting, gguf, scoring
+from tunestack.commands.export import export
+from tunestack.using import chatting, scoring
 from tunestack.using.finished import FinishedRun
 
 pytestmark = pytest.mark.models
@@ -122,7 +123,7 @@ def test_what_needs_text_refuses_a_reward_model_and_the_other_way_round(recipe, 
     run = FinishedRun.at(runs["lora"].folder)
     for use in (
         lambda: chatting.begin(run, False, None, 8, 0),
-        lambda: gguf.export_gguf(run, None, None, None),
+        lambda: export(str(run.folder.path)),
         lambda: scoring.plan_scoring(run.folder.path, None, [], None),
         lambda: find_origin(str(run.folder.model), False).for_task(Recipe(**recipe | {"task": "dpo"})),
     ):

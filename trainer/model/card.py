@@ -19,7 +19,7 @@ from trainer.recipe import Recipe, Settings
 from trainer.run_folder import MODEL, RESULT_JSON, ROWS, RUN_JSON, TRAINED_BY_US, read_json
 
 SETTINGS = "## Settings, apart from the defaults"
-UNSCORED_ROOM = 512  # tokens for the snippet's answer, if no scored answer had a limit
+LEAST_ROOM = 512  # tokens for the snippet's answer, unless the run sets a limit
 WITHHELD = "(not published)"
 A_PLACE = re.compile(r"(\.{0,2}|~)/|(?!hf:)\w+://")
 
@@ -50,8 +50,8 @@ def card_for(saved: SavedModel, steps: int | None, result: Mapping[str, Any] | N
 
 
 def snippet_block(saved: SavedModel, result: Mapping[str, Any]) -> str:
-    scored = result.get("max_new_tokens") if result.get("scores") else None
-    return f"```python\n{snippet(saved, scored or saved.recipe.eval.max_new_tokens or UNSCORED_ROOM)}\n```"
+    room = saved.recipe.eval.max_new_tokens or max(result.get("max_new_tokens", 0), LEAST_ROOM)
+    return f"```python\n{snippet(saved, room)}\n```"
 
 
 def settings_block(recipe: Settings, hub_id: str | None) -> str:

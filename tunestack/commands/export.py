@@ -1,5 +1,7 @@
 """Implements `tunestack export`, which writes a run's model in another program's format."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,18 +23,28 @@ def export(
         typer.Option(metavar="PATH", help="A new .gguf file, or a folder; omitted: export/ in the run's."),
     ] = None,
     base: MovedBase = None,
+    max_rows: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="The most scored rows that the file answers; omitted: all."),
+    ] = None,
     accept_worse: AcceptWorse = False,
 ) -> None:
-    """Write a run's model as one GGUF file, with a Modelfile for Ollama, and print its path."""
-    from tunestack.using.finished import one_run
-    from tunestack.using.gguf import export_gguf
+    """Write a run's model as a GGUF file, with a Modelfile for Ollama, check it, and print its path."""
+    from tunestack.using.finished import one_run, quiet_libraries
+    from tunestack.using.gguf.outputs import Outputs
     from tunestack.using.worse import require_no_worse
 
     require_train_extra()
     finished = one_run(run)
+    finished.require_language_model()
     if not accept_worse:
         require_no_worse(finished)
     if base:
         finished.require_adapter_for("--base")
-    exporters = {"gguf": export_gguf}
-    print(exporters[format](finished, quantize, output, base))
+    outputs = Outputs.choose(finished, output, quantize)
+    quiet_libraries()
+    with redirect_stdout(sys.stderr):  # What a library prints would be taken for the result.
+        from tunestack.using.gguf.export import export_gguf
+
+        {"gguf": export_gguf}[format](finished, outputs, quantize, base, max_rows)
+    print(outputs.model)

@@ -1,0 +1,1 @@
+"""Exports a run for llama.cpp and Ollama, and holds the file against the trained model."""
