@@ -80,8 +80,9 @@ def _tagged(parameter: str, found: re.Match[str]) -> list[Call]:
     if re.sub(parameter, "", found["body"], flags=re.DOTALL).strip():
         raise ValueError(found["body"])
     arguments: dict[str, Any] = {}
+    readers: dict[str, Callable[[str], Any]] = {"true": str, "false": literal}
     for each in re.finditer(parameter, found["body"], re.DOTALL):
-        read = {"true": str, "false": literal}.get(each.groupdict().get("is_string", ""), Untyped)
+        read = readers.get(each.groupdict().get("is_string", ""), Untyped)
         arguments[each["key"]] = read(each["value"])
     return [(found["name"], arguments)]
 

@@ -65,7 +65,7 @@ def same_number(answer: str, reference: str) -> bool | None:
         return None
     found = _final_number(answer)
     if isinstance(found, str) or isinstance(wanted, str) or found is None:
-        return found == wanted
+        return bool(found == wanted)
     return bool(verify(wanted, found, numeric_precision=50))
 
 

@@ -57,7 +57,7 @@ def readings(recipe: Recipe, file: str, system: bool | None) -> list[Reading]:
 
 def _mappings(data: Data) -> list[dict[str, object]]:
     """Returns the `columns` and the `prompt` of each of the run's entries, where they are set."""
-    found = []
+    found: list[dict[str, object]] = []
     for source in data.sources("eval") + data.sources("train"):
         columns, prompt = data.columns_of(source), data.prompt_of(source)
         is_mapped = prompt or columns.model_dump(exclude_none=True)

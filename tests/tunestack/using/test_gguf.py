@@ -404,5 +404,5 @@ def test_a_template_that_ollama_cannot_follow_gets_no_modelfile(small_tokenizer)
     numbering.chat_template = (
         "{% for turn in messages %}{{ loop.index }}. {{ turn.content }}<|im_end|>{% endfor %}"
     )
-    with pytest.raises(CannotFollow, match="it would write .* where the template has"):
+    with pytest.raises(CannotFollow, match=r"it would write .* where the template has"):
         modelfile(["model.gguf"], served_tokenizer(numbering, None, {}), None, [])

@@ -133,8 +133,8 @@ def _of_images(lengths: list[tuple[int, int]]) -> Iterator[str]:
     if differing := [pair for pair in lengths if pair[0] != pair[1]]:
         served, trained = max(differing, key=lambda pair: abs(pair[0] - pair[1]))
         yield (
-            f"llama.cpp sizes and frames images by its own code, which changes {counted(len(differing), 'prompt')}: "
-            f"at most to {served:,} tokens, from {trained:,}"
+            "llama.cpp sizes and frames images by its own code, which changes "
+            f"{counted(len(differing), 'prompt')}: at most to {served:,} tokens, from {trained:,}"
         )
 
 

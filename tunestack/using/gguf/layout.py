@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,11 @@ from tunestack.using.gguf.chat_template import MEDIA
 START, END = "start", "end"
 SHOWN = 40  # characters of a difference
 SYSTEM, TOOLS = "QzSystemQz", "QzToolsQz"  # their places in an opening
-FORMS = {"json": to_json, "plain": str, "trimmed": lambda text: text.strip(" \n\t\r")}
+FORMS: dict[str, Callable[[str], str]] = {
+    "json": to_json,
+    "plain": str,
+    "trimmed": lambda text: text.strip(" \n\t\r"),
+}
 # Whether a template writes a whole tool or only its function, and with what indent.
 TOOL_FORMATS = [(whole, indent) for indent in (None, 4, 2) for whole in (True, False)]
 
