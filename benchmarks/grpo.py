@@ -1,4 +1,6 @@
-"""A GRPO step of our trainer and of stock TRL, taking turns on the same prompts. See docs/performance.md.
+"""A GRPO step of our trainer and of stock TRL, taking turns on the same prompts.
+
+See docs/internals/performance.md.
 
     python -m benchmarks.grpo [--model NAME_OR_FOLDER] [--against SIDE ...]
 

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the types of the two files and the accepted TRL arguments."""
+"""Writes docs/reference/keys.md from the types of the two files and the accepted TRL arguments."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from stacks.config.schemas import FILES
 from trainer.recipe.trl import ACCEPTED
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/keys.md"
 WORDS = {"string": "text", "integer": "whole number", "boolean": "true or false", "object": "block"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 TRL_INTRO = "An experiment's `trl` block takes these arguments of TRL's config for its task, and no others."

@@ -1,4 +1,4 @@
-"""Lists the public names, for people's own CDKTF apps. docs/python-api.md describes them.
+"""Lists the public names, for people's own CDKTF apps. docs/reference/python-api.md describes them.
 
 Import this before cdktf or a provider: it finds Node, and makes the providers' bindings load lazily.
 """

@@ -21,7 +21,7 @@ from tests.fixtures.workspace import ROOT, Folder
 from tunestack.cli import app
 from tunestack.doctor.project import NEEDS
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def blocks(language):
@@ -136,5 +136,5 @@ def test_the_local_commands_succeed(page, after_the_readme, quick_model, tmp_pat
 
 
 def test_each_role_that_the_doctor_asks_for_is_in_the_manual():
-    table = (ROOT / "docs/getting-started.md").read_text().split("## Roles")[1].split("\n## ")[0]
+    table = (ROOT / "docs/start/gke.md").read_text().split("## Roles")[1].split("\n## ")[0]
     assert {role for _, _, role, _ in NEEDS} <= set(re.findall(r"`(\w+\.[\w.]+)`", table))

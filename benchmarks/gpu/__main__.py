@@ -1,4 +1,6 @@
-"""Runs the GPU's tests, benchmarks and profile, and prints the tables for docs/gpu.md. It downloads nothing.
+"""Runs the GPU's tests, benchmarks and profile, and prints the tables for docs/internals/gpu.md.
+
+It downloads nothing.
 
 python -m benchmarks.gpu [CASE ...]
 """

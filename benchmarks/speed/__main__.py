@@ -1,4 +1,4 @@
-"""Our trainer and stock TRL, taking turns step by step on the same rows. See docs/performance.md.
+"""Our trainer and stock TRL, taking turns step by step on the same rows. See docs/internals/performance.md.
 
     python -m benchmarks.speed [CASE ...] [--data FILE] [--against SIDE ...]
 

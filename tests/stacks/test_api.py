@@ -12,7 +12,7 @@ from stacks.workspace import Workspace
 from tests.fixtures.cluster import LOOPBACK_ONLY
 from tests.fixtures.workspace import ROOT
 
-PAGE = (ROOT / "docs/python-api.md").read_text()
+PAGE = (ROOT / "docs/reference/python-api.md").read_text()
 
 
 def synthesize(example, workspace, stack):

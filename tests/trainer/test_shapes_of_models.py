@@ -84,7 +84,7 @@ def test_the_forecast_counts_a_familys_parameters_exactly(family, tmp_path):
 
 
 def test_the_manuals_table_says_what_each_tested_family_has():
-    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/models.md").read_text()
     rows = re.findall(r"(?m)^\| [^|]+ \| `(\w+)` \|(.*)\| (yes|no) \| the (config|headers) \|$", manual)
     assert sorted(family for family, *_ in rows) == sorted(FAMILIES)
     for family, has, fast, counted in rows:

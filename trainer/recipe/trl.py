@@ -36,7 +36,7 @@ _OURS = {
     "the run folder": "logging_steps logging_strategy output_dir",
 }
 SET_BY = {argument: key for key, arguments in _OURS.items() for argument in arguments.split()}
-_LISTED_IN = "docs/reference.md#trl-arguments"
+_LISTED_IN = "docs/reference/keys.md#trl-arguments"
 
 
 def typed(task: str, name: str, value: object) -> Any:
