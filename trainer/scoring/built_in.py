@@ -22,7 +22,11 @@ WORD = regex.compile(rf"(?V1)(?=\w){UNSPACED}\p{{M}}*|{LETTER}+")
 WITHIN_A_WORD = regex.compile(
     rf"(?V1)(?=\p{{M}})|(?<={LETTER})(?={JOINER}?{LETTER})|(?<={LETTER}{JOINER})(?={LETTER})"
     r"|(?<=\d)(?=[.,/:]\d)|(?<=\d[.,/:]|(?<!\w)[-.\N{MINUS SIGN}])(?=\d)"
+    r"|(?<=(?<!\d)\d{1,3})(?=\p{Zs}\d{3}(?!\d))|(?<=(?<!\d)\d{1,3}\p{Zs})(?=\d{3}(?!\d))"
+    r"|(?<=\p{L}\+?)(?=[+#](?!\w))|(?<=\b\p{Lu})(?=-(?!\w))"  # `C++`, `A-`
 )
+# Where there are no spaces, these stand before a word as `in` does in `incorrect`.
+NEGATIONS = "不", "非", "未", "无", "無", "没", "沒", "ไม่"
 
 
 class Unusable(ValueError):
@@ -39,7 +43,8 @@ def contains(answer: str, reference: str) -> float:
         raise Unusable("is empty")
     answer, reference = _composed(answer), _composed(reference)
     places = regex.finditer(regex.escape(reference), answer, overlapped=True)
-    return float(any(not any(WITHIN_A_WORD.match(answer, at) for at in place.span()) for place in places))
+    whole = (place for place in places if not any(WITHIN_A_WORD.match(answer, at) for at in place.span()))
+    return float(any(not answer.endswith(NEGATIONS, 0, place.start()) for place in whole))
 
 
 def number(answer: str, reference: str) -> float:
