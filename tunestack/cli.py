@@ -8,7 +8,7 @@ import typer
 
 from stacks.errors import CloudError
 from stacks.toolchain import InstallFailed
-from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
 from tunestack.commands.cdktf import PASS_THROUGH, cdktf
 from tunestack.commands.chat import chat
 from tunestack.commands.check import check
@@ -67,6 +67,12 @@ def main() -> None:
         app(prog_name="tunestack")
     except BadInput as error:
         print(error, file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)
+    except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        if not error.filename:
+            raise
+        message = f"can't be used ({error.strerror}); restore it, or change its permissions"
+        print(BadInput(Problem(message, file=str(error.filename2 or error.filename))), file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
     except (CloudError, InstallFailed) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -49,7 +49,7 @@ def _in_object(record: Record, name: str, schema: Any) -> Iterator[Problem]:
     """A start that is killed as it writes may leave the file cut off, and then the next one mends it."""
     ended_well = record.result is not None or bool(record.starts and record.starts[-1].exit_code == 0)
     if (content := parse_json(record.read(name))) is None:
-        if record.read(name) and ended_well:
+        if ended_well and record.files and (record.read(name) or record.files.age(name) is not None):
             yield Problem(NO_OBJECT)
     elif wrong := run_schema.misfit(content, schema):
         yield Problem(wrong)

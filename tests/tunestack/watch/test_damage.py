@@ -21,9 +21,11 @@ CASES = [
         ": verdict.outcome is",
     ),
     ("result.json", '{"steps": 4', ": is cut off"),
+    ("result.json", "", ": is cut off"),
     ("run.json", {"recipe": {"train": {"seed": []}}}, ": recipe.train.seed has the wrong type"),
     ("run.json", {"steps": "many"}, ": steps is"),
     ("run.json", "[]", ": is cut off"),
+    ("run.json", "", ": is cut off"),
     ("run.json", {"format": 99}, "b was written by a newer tunestack"),
     ("metrics.jsonl", '{"step": 1}\n{"step": 2, "loss": "low"}\n', ":2: loss is"),
     ("metrics.jsonl", '\0\0\n{"step": 2}\n', ":1: is cut off"),
@@ -57,6 +59,13 @@ def test_a_script_may_write_what_it_likes(tunestack, tmp_path):
             save(tmp_path / "b", damaged(name, change, script="mine.py"))
             assert "damaged" not in tunestack("status", "b").out
             tunestack("report", "b")
+
+
+def test_a_file_that_cannot_be_opened_is_named(tunestack, tmp_path):
+    save(tmp_path / "a", scored_files("x/a", [1]))
+    (tmp_path / "a/metrics.jsonl").unlink()
+    (tmp_path / "a/metrics.jsonl").mkdir()
+    assert "a/metrics.jsonl: can't be used (Is a directory)" in tunestack("status", "a", code=2).err
 
 
 def test_a_line_that_is_still_being_written_is_no_damage(tunestack, tmp_path):

@@ -11,6 +11,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from trainer.changes import number, values_of
 from trainer.data.prepared import IMAGES, QUESTIONS
 from trainer.data.questions import Question
 from trainer.errors import BadInput
@@ -102,7 +103,7 @@ class HeldOut:
         """Returns the run's prediction for each question that is to be answered, by the question's index."""
         file, lines = self.run.folder.path / PREDICTIONS_JSONL, defaultdict[Any, deque[Line]](deque)
         for line in filter(None, map(parse_json, file.read_bytes().splitlines() if file.is_file() else ())):
-            lines[line.get("row"), line.get("prompt"), line.get("reference")].append(line)
+            lines[number(line.get("row")), str(line.get("prompt")), str(line.get("reference"))].append(line)
         found = {}
         for index, question in sorted(enumerate(self.questions), key=lambda pair: pair[1].row):
             texts = question.prompt_text, str(question.reference or "")
@@ -146,7 +147,7 @@ def _side_by_side(file: Scored, questions: list[Question], lines: list[Line]) ->
     rows = counted(len({question.row for question in questions}), "row")
     rows += "" if _is_reported(questions[0]) else ", which aren't held out"
     for name, values in file.values.items():
-        pairs = [(value, line.get(name, {}).get("after")) for value, line in zip(values, lines, strict=True)]
+        pairs = [(value, values_of(line, name)[1]) for value, line in zip(values, lines, strict=True)]
         if both := [pair for pair in pairs if None not in pair]:
             own, runs = (fmean(side) for side in zip(*both, strict=True))
             yield f"{name}: {own:.4f} for the file, {runs:.4f} for the run, on {rows}"
