@@ -99,6 +99,15 @@ def test_a_copy_with_an_edited_card_and_a_stray_file_is_still_the_run(run, tunes
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2"]
 
 
+def test_score_brings_the_verdict_up_to_date_in_both_cards(run, tunestack):
+    tunestack("merge", run)
+    tunestack("score", run, "--score", "contains")
+    assert read_json(run / "result.json")["verdict"]["by"] == "contains"
+    for folder in "model", "merged":
+        results = (run / folder / "README.md").read_text().partition("## Use")[0]
+        assert "no better than its start:** `contains` stayed" in results and "rouge_l" not in results
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

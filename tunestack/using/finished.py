@@ -15,7 +15,16 @@ from trainer.errors import BadInput, Problem
 from trainer.model.card import settings_of
 from trainer.ranking import has_choosing_rows, is_flattered, ranked, value_of
 from trainer.recipe import Settings
-from trainer.run_folder import EXPORT, MODEL_CARD, RESTORE, RESULT_JSON, RUN_JSON, RunFolder, read_checked
+from trainer.run_folder import (
+    EXPORT,
+    MERGED,
+    MODEL_CARD,
+    RESTORE,
+    RESULT_JSON,
+    RUN_JSON,
+    RunFolder,
+    read_checked,
+)
 from trainer.run_recipe import recipe_in, unreadable
 from trainer.run_schema import RESULT
 from trainer.sources.locations import ModelSource, resolve_model
@@ -74,18 +83,12 @@ class FinishedRun:
     @cached_property
     def card(self) -> "ModelCard | None":
         """The model's card, unless it has none. People edit it, so it has no checksum."""
-        from huggingface_hub import ModelCard
+        return _read_card(self.folder.model / MODEL_CARD)
 
-        if not (file := self.folder.model / MODEL_CARD).is_file():
-            return None
-        try:
-            return ModelCard(file.read_text(encoding="utf-8-sig"))
-        except UnicodeError:
-            message = "isn't UTF-8 text; save it as that"
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-            cause = " ".join(str(getattr(error, "problem", None) or error).split())
-            message = f"the YAML at its top can't be read ({cause}); correct it, or {RESTORE}"
-        raise BadInput(Problem(message, file=str(file)))
+    def cards(self) -> dict[Path, "ModelCard"]:
+        """Returns the cards in the run's folder, the model's and the merged model's, by their files."""
+        files = (folder / MODEL_CARD for folder in (self.folder.model, self.folder.path / MERGED))
+        return {file: card for file in files if (card := _read_card(file))}
 
     @property
     def name(self) -> str:
@@ -133,6 +136,21 @@ class FinishedRun:
     def require_adapter_for(self, option: str) -> None:
         if not self.is_adapter:
             raise BadInput(Problem(f"is for an adapter, and {self.name} is a whole model; omit it", option))
+
+
+def _read_card(file: Path) -> "ModelCard | None":
+    from huggingface_hub import ModelCard
+
+    if not file.is_file():
+        return None
+    try:
+        return ModelCard(file.read_text(encoding="utf-8-sig"))
+    except UnicodeError:
+        message = "isn't UTF-8 text; save it as that"
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = " ".join(str(getattr(error, "problem", None) or error).split())
+        message = f"the YAML at its top can't be read ({cause}); correct it, or {RESTORE}"
+    raise BadInput(Problem(message, file=str(file)))
 
 
 def one_run(name: str) -> FinishedRun:

@@ -14,7 +14,7 @@ from stacks.workspace import Workspace
 from trainer import quiet, variables
 from trainer.errors import BadInput, Problem
 from trainer.recipe import Eval, Recipe
-from trainer.run_folder import MODEL_CARD, PREDICTIONS_JSONL, RESULT_JSON, RunFolder, read_json
+from trainer.run_folder import PREDICTIONS_JSONL, RESULT_JSON, RunFolder, read_json
 from tunestack.local.paths import local_paths
 from tunestack.using.finished import FinishedRun, quiet_libraries
 from tunestack.using.other_rows import readings
@@ -59,8 +59,8 @@ class Scoring:
         if not self.data:
             result = with_scores(read_json(self.folder.path / RESULT_JSON) or {}, comparison, rows)
             self.folder.write(RESULT_JSON, result)
-            if card := FinishedRun(self.folder).card:
-                with_results(card, result).save(self.folder.model / MODEL_CARD)
+            for file, card in FinishedRun(self.folder).cards().items():
+                with_results(card, result).save(file)
         lines = summary_lines(with_scores({}, comparison, rows))
         return [*lines, f"the predictions are in {self.folder.path / name}"]
 
@@ -69,7 +69,8 @@ def plan_scoring(
     path: Path, data: str | None, scores: list[str], max_rows: int | None, system: bool | None = None
 ) -> Scoring:
     run = FinishedRun.at(path)
-    folder, described, _ = run.folder, run.description, run.card  # A broken card is refused before any work.
+    folder, described = run.folder, run.description
+    run.cards()  # A broken one is refused before any work.
     if "data_fingerprint" not in described:
         raise BadInput(
             Problem("holds no finished run of our trainer; `tunestack run` it first", file=str(path))
