@@ -17,6 +17,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
 from trainer.errors import BadInput, Problem
+from trainer.fingerprints import WEIGHTS
 from trainer.model.saved import ADAPTER_CONFIG
 from trainer.run_folder import PROMPTS, read_json
 from trainer.sources.hub import hub_errors
@@ -105,8 +106,12 @@ def _base_on_hub(api: HfApi, run: FinishedRun, stated: str | None) -> Base | Non
     if not stated:
         config = read_json(run.folder.model / ADAPTER_CONFIG) or {}
         named, revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
-        on_hub = _is_hub_id(named) and (revision or (not Path(named).is_dir() and api.repo_exists(named)))
-        return Base(named, revision) if on_hub else None
+        if not (_is_hub_id(named) and (revision or (not Path(named).is_dir() and api.repo_exists(named)))):
+            return None
+        if not revision or revision != run.description.get(WEIGHTS, {}).get("base_commit"):
+            # Someone may have edited the base's name, which no checksum covers.
+            run.require_base(f"hf://{named}@{revision}" if revision else f"hf://{named}")
+        return Base(named, revision)
     hub_id, _, revision = stated.removeprefix("hf://").partition("@")
     if not _is_hub_id(hub_id):
         raise BadInput(Problem(f"'{stated}' isn't a model on the hub; name one, or add --merged", "--base"))

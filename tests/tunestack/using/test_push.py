@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from tests.fixtures.finished import finished_run
 from trainer.errors import BadInput
+from trainer.fingerprints import of_model
+from trainer.sources.locations import ModelSource
 from tunestack.commands.export import export
 from tunestack.commands.push import push
 from tunestack.using.published import model_files
@@ -144,6 +146,19 @@ def test_the_base_can_be_named_by_its_place_on_the_hub(hub, run, capsys):
     assert (config["base_model_name_or_path"], config["revision"]) == ("acme/base", "a" * 40)
     assert ModelCard(files["README.md"].decode()).data.base_model == "acme/base"
     assert "isn't on the hub" not in capsys.readouterr().err
+
+
+def test_an_adapter_that_was_pointed_at_other_weights_on_the_hub_does_not_go_up(
+    hub, copy, quick_model, monkeypatch
+):
+    monkeypatch.setattr("tunestack.using.finished.resolve_model", lambda _: ModelSource(str(quick_model)))
+    edit(copy / "model/adapter_config.json", base_model_name_or_path="acme/base", revision="a" * 40)
+    edit(copy / "run.json", weights={"base": "of other weights"})
+    with pytest.raises(BadInput, match="weights of"):
+        push(str(copy), "acme/router")
+    assert not hub.repositories
+    edit(copy / "run.json", weights={"base": of_model(quick_model)})
+    push(str(copy), "acme/router")
 
 
 def test_a_merged_model_replaces_the_adapter_and_nothing_else(hub, run, trained, tmp_path):
