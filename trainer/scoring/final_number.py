@@ -29,7 +29,7 @@ PLAIN: tuple[tuple[str, Any], ...] = (
     (r"[\N{FRACTION SLASH}\N{DIVISION SLASH}]", "/"),
     (r"[\N{MINUS SIGN}\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{FIGURE DASH}]|(?<!\w)\N{EN DASH}(?=\d)", "-"),
     (r"(?i)(?<!\d )\b(?:minus|negative) (?=\p{Sc}?\d)", "-"),
-    (r"(?<=\d) ?\*\* ?(?=\d)", "^"),
+    (r"(?<=\d)( ?)\*\*\1(?=\d)", "^"),  # With a space on one side, it is bold type.
     # A sign that stands apart from its number. At the start of a line, that is a bullet.
     (r"(?<=[=${(] ?)- |-\\?\p{Sc} |(?<!\w)-\*\*(?=\d)", "-"),
     (r"(?<!\w)-\(([\d./]+)\)", r"-\1"),

@@ -85,6 +85,8 @@ from trainer.scoring.built_in import SCORES, Unusable
         ("number", "12 * 3 = **36**", "36", 1),
         ("number", "3 ÷ 2", "1 ÷ 2", 0),
         ("number", "2**3", "8", 1),
+        ("number", "on day 1 **42**", "42", 1),
+        ("number", "**Day 1** 42", "42", 1),
         ("number", "(1, 2)", "(3, 2)", 0),
         ("number", r"\boxed{(1,2)}", "1.2", 0),
         ("number", "the total (1,200)", "1200", 1),
