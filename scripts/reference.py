@@ -59,11 +59,12 @@ def trl_rows() -> Iterator[str]:
         for name, annotation in arguments.items():
             tasks.setdefault((name, kind(TypeAdapter(annotation).json_schema())), []).append(task)
     for (name, takes), names in sorted(tasks.items(), key=lambda row: row[0][0]):
-        yield f"| `trl.{name}` | {', '.join(names)} | {takes} |"
+        shown = "all" if len(names) == len(ACCEPTED) else ", ".join(names)
+        yield f"| `trl.{name}` | {shown} | {takes} |"
 
 
 def page() -> str:
-    lines = ["# Reference", "", "Every key of the two files. `python scripts/reference.py` writes this page."]
+    lines = ["# Keys", "", "Every key of the two files. `python scripts/reference.py` writes this page."]
     for name, section in FILES.items():
         schema = section.model_json_schema()
         lines += ["", f"## {name}s/NAME.yaml", "", "| Key | Takes | Default | Meaning |", "|---|---|---|---|"]

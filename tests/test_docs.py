@@ -21,7 +21,8 @@ from tests.fixtures.workspace import ROOT, Folder
 from tunestack.cli import app
 from tunestack.doctor.project import NEEDS
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 
 
 def blocks(language):
@@ -33,7 +34,7 @@ def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.page(), "run `python scripts/reference.py`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -41,6 +42,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_contents_list_every_page():
+    contents = ROOT / "docs/README.md"
+    listed = {contents.parent / file for file in re.findall(r"\]\(([^)#]+)", contents.read_text())}
+    assert listed == set(MANUAL) - {contents}
 
 
 @pytest.mark.parametrize("block", [case for case in blocks("yaml") if "apiVersion" not in case.values[0]])
@@ -112,7 +119,7 @@ def after_the_readme(quick_model, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.stem != "README" and any(local_commands(page))],
+    [page for page in PAGES if page != ROOT / "README.md" and any(local_commands(page))],
     ids=lambda page: page.stem,
 )
 def test_the_local_commands_succeed(page, after_the_readme, quick_model, tmp_path):
