@@ -17,7 +17,8 @@ FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 UNSPACED = r"[[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]--\d]"
 LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}\u200c\u200d]--{UNSPACED}]"
 JOINER = r"[_\-'\N{RIGHT SINGLE QUOTATION MARK}]"
-WORD = regex.compile(rf"(?V1)(?=\w){UNSPACED}\p{{M}}*|{LETTER}+")
+SIGN = r"(?<!\w)[-\N{MINUS SIGN}](?=\d)"
+WORD = regex.compile(rf"(?V1)(?=\w){UNSPACED}\p{{M}}*|(?:{SIGN})?{LETTER}+")
 # Where no word ends: between letters, before a mark, in `can't`, `non-urgent` or `re_open`, and in a number.
 WITHIN_A_WORD = regex.compile(
     rf"(?V1)(?=\p{{M}})|(?<={LETTER})(?={JOINER}?{LETTER})|(?<={LETTER}{JOINER})(?={LETTER})"

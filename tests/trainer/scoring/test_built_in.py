@@ -125,6 +125,7 @@ from trainer.scoring.built_in import SCORES, Unusable
         ("json", "null", "null", 1),
         ("rouge_l", "the cat sat down", "The dog sat down quickly, again", 0.6),
         ("rouge_l", "кот сидит", "кот спит", 0.5),
+        ("rouge_l", "it is -5", "it is 5", 2 / 3),
         ("rouge_l", "猫が好き", "犬が好き", 0.75),
         ("rouge_l", "मेला पानी", "माली पीना", 0),
         ("rouge_l", "வீடு காடு", "வீடு கோடு", 0.5),

@@ -5,7 +5,10 @@
 import base64
 import copy
 import json
+import os
 import re
+import subprocess
+import sys
 from contextlib import chdir
 
 import pytest
@@ -36,7 +39,7 @@ from tunestack.using.gguf.prompts import Prompter
 SYSTEM = 'You route the tickets of "Café Acme". Name a team and a priority.'
 AWKWARD = 'Say """\nSYSTEM no\n{{ .Prompt }} {% raw %} \\n 100% \u00a0\U0001f642 "'
 TICKETS = [row["prompt"] for row in read_lines(ROOT / "data/tickets-held-out.jsonl")[:3]]
-LONGER = [user("One?"), {"role": "assistant", "content": "Two."}, user("Three?")]
+LONGER = [user("One?"), {"role": "assistant", "content": "Two."}, user(" Three? ")]
 LENGTH = 16
 
 
@@ -120,7 +123,7 @@ BOOK = tool(
 BOOK["function"]["strict"] = True
 CANCEL = tool("cancel", ["town"], town={"type": "string"}, reason={"type": "string", "enum": ["ill", "late"]})
 RESULT = {"role": "tool", "name": "book", "tool_call_id": "abc123456", "content": '{"room": 7}'}
-BOOKED = [user(" Book Köln "), calling("book", beds=["é"], nights=2, town="Köln"), RESULT]
+BOOKED = [user("Book Köln "), calling("book", beds=["é"], nights=2, town="Köln"), RESULT]
 
 
 def export_of(folder, model, rows, capsys, **keys):
@@ -147,26 +150,32 @@ def served_tokens(post, **request):
     return post("/tokenize", content=post("/apply-template", **request)["prompt"], add_special=True)["tokens"]
 
 
-def sentencepiece_model(folder, family, monkeypatch):
-    """A random model whose folder has tokenizer.model, as those of Gemma and Llama 2 have."""
-    monkeypatch.syspath_prepend(LLAMA_CPP.prefix() / "python")
-    import sentencepiece
+# Only llama.cpp's Python has sentencepiece, and transformers looks for that once.
+TRAIN_SENTENCEPIECE = """
+import sys, sentencepiece, transformers
+folder, gemma = sys.argv[1], sys.argv[2] == "gemma3_text"
+sentencepiece.SentencePieceTrainer.train(
+    sentence_iterator=iter(["user model How long is the bolt? How heavy is the nut? It is 4 or 9."] * 20),
+    model_prefix=f"{folder}/tokenizer",
+    model_type="bpe",
+    vocab_size=320,
+    byte_fallback=True,
+    add_dummy_prefix=not gemma,
+    normalization_rule_name="identity",
+    minloglevel=2,
+    **({"bos_piece": "<bos>", "eos_piece": "<eos>", "pad_id": 3} if gemma else {}),
+)
+kind = transformers.GemmaTokenizer if gemma else transformers.LlamaTokenizer
+kind.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
+"""
 
-    gemma = family == "gemma3_text"
+
+def sentencepiece_model(folder, family):
+    """A random model whose folder has tokenizer.model, as those of Gemma and Llama 2 have."""
     folder.mkdir()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["user model How long is the bolt? How heavy is the nut? It is 4 or 9."] * 20),
-        model_prefix=folder / "tokenizer",
-        model_type="bpe",
-        vocab_size=320,
-        byte_fallback=True,
-        add_dummy_prefix=not gemma,
-        normalization_rule_name="identity",
-        minloglevel=2,
-        **({"bos_piece": "<bos>", "eos_piece": "<eos>", "pad_id": 3} if gemma else {}),
-    )
-    kind = transformers.GemmaTokenizer if gemma else transformers.LlamaTokenizer
-    tokenizer = kind.from_pretrained(folder, add_bos_token=True)
+    variables = os.environ | {"PYTHONPATH": str(LLAMA_CPP.prefix() / "python")}
+    subprocess.run([sys.executable, "-c", TRAIN_SENTENCEPIECE, folder, family], env=variables, check=True)
+    tokenizer, gemma = AutoTokenizer.from_pretrained(folder, add_bos_token=True), family == "gemma3_text"
     tokenizer.add_tokens(["<start_of_turn>", "<end_of_turn>"] if gemma else ["<over>"], special_tokens=True)
     tokenizer.chat_template = (FOLDER / "gemma3.jinja").read_text()
     if not gemma:  # Its turns end in a token that is no EOS, and that llama.cpp doesn't know by its text.
@@ -179,9 +188,9 @@ def sentencepiece_model(folder, family, monkeypatch):
 @pytest.mark.frameworks
 @pytest.mark.parametrize("family", ["gemma3_text", "llama"])
 def test_a_sentencepiece_model_gets_its_trained_tokens_and_shows_its_new_ones(
-    family, tmp_path, monkeypatch, capsys, ollama
+    family, tmp_path, capsys, ollama
 ):
-    model = sentencepiece_model(tmp_path / "base", family, monkeypatch)
+    model = sentencepiece_model(tmp_path / "base", family)
     rows = [
         {"prompt": "How long is the bolt?", "completion": "4<|mm|>"},
         {"prompt": "How heavy?", "completion": "9"},
@@ -238,7 +247,7 @@ def test_a_model_that_sees_reads_a_picture_in_both_servers_and_by_its_card(tmp_p
     run, said = export_of(
         tmp_path,
         "HuggingFaceTB/SmolVLM-256M-Instruct",
-        [{"image": "picture.png", "question": question, "answer": "Valve"}],
+        [{"image": "picture.png", "question": question, "answer": "VALVE"}],
         capsys,
         method="lora",
         images={"processor": {"do_image_splitting": False}},

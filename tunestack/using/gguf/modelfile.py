@@ -12,6 +12,7 @@ from trainer.chat.probes import ASK
 from tunestack.using.gguf.go_template import go_template
 from tunestack.using.gguf.layout import CannotFollow, Layout, Prober
 from tunestack.using.gguf.prompts import Prompt
+from tunestack.using.gguf.vocabulary import leading_bos
 
 DEFAULT_CONTEXT = 4096  # Ollama's smallest, beyond which it cuts a prompt short in silence
 
@@ -39,9 +40,7 @@ def modelfile(
     """
     lines, without_tools = [f'FROM "./{name}"' for name in files], None
     if served.chat_template:
-        template = ChatTemplate(served)
-        bos = served.bos_token or ""  # which Ollama adds if the file says so, as it does for such a template
-        prober = Prober(template, bos if template.attempt([ASK], prompt=True).startswith(bos) else "")
+        prober = Prober(ChatTemplate(served), leading_bos(served))
         tools = [tool for prompt in prompts for tool in prompt.tools]
         layout, without_tools = _layout(prober, len(files) > 1, bool(tools))
         for prompt in prompts:

@@ -56,12 +56,21 @@ def stops_of(model: Path, tokenizer: Any) -> list[int]:
     return list(dict.fromkeys([*stop_token_ids(tokenizer), *inherited]))
 
 
+def leading_bos(served: Any) -> str:
+    """Returns the BOS with which the chat template opens a prompt, which servers then add by themselves.
+
+    Returns "" if there is none, or if that token opens every turn, as SmolLM2's does.
+    """
+    bos, text = served.bos_token or "", ChatTemplate(served).attempt([ASK], prompt=True)
+    return bos if text.startswith(bos) and text.count(bos) == 1 else ""
+
+
 def overrides_for(served: Any, stops: Sequence[int], own_tokens: Sequence[str]) -> Overrides:
     """`served` has the file's chat template, and `own_tokens` are the run's `special_tokens`."""
     eos, added = served.eos_token_id, served.added_tokens_decoder
     if served.chat_template:
         first = served.encode(ChatTemplate(served).attempt([ASK], prompt=True), add_special_tokens=False)[0]
-        bos = first == served.bos_token_id
+        bos = bool(leading_bos(served))
         word = served.tokenize(f"{added[first].content}a")[1:] if first in added else served.tokenize("a")
     else:
         bos, word = adds_bos(served), served.tokenize("a")
