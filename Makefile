@@ -65,7 +65,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed
 
 install: $(INSTALLED)
-	@$(BIN)/python -m stacks.toolchain
+	@$(BIN)/python -m stacks.toolchain.programs
 
 $(INSTALLED): Pipfile.lock pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

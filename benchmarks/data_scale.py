@@ -22,11 +22,11 @@ SIZES = (100_000, 1_000_000)
 def measure(rows: int) -> tuple[float, ...]:
     """CPU seconds to prepare, to open again and to restart; peak MiB before and after preparing."""
     from trainer.chat.tokenizer import load_tokenizer
-    from trainer.data import Prepared, prepare
-    from trainer.recipe import Recipe
-    from trainer.run_folder import RunFolder
+    from trainer.runs.folder import RunFolder
     from trainer.sources.locations import resolve_model
+    from trainer.spec import Recipe
     from trainer.storage.disk import DiskStorage
+    from trainer.tokenize import TokenizedDataset, prepare
 
     def peak() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
@@ -55,7 +55,7 @@ def measure(rows: int) -> tuple[float, ...]:
         store.put(data.folder, {})
         path.unlink()
         start = time.process_time()
-        assert Prepared.open(store.fetch().folder, recipe, tokenizer, None).train[kept - 1]
+        assert TokenizedDataset.open(store.fetch().folder, recipe, tokenizer, None).train[kept - 1]
         return *seconds, time.process_time() - start, before, after
 
 

@@ -32,7 +32,7 @@ from tests.fixtures.models import SMOLLM
 from tests.fixtures.workspace import KINDS, Folder
 from trainer import variables
 from trainer.quiet import QUIET
-from trainer.run_folder import MARKER, RunFolder
+from trainer.runs.folder import MARKER, RunFolder
 
 TOLERANCE = 1e-3
 RUNS, FAULTS_PER_RUN, STEPS_PER_FAULT, EVERY_STEPS = 10, 5, 6, 2

@@ -25,8 +25,8 @@ import torch
 from benchmarks.speed import inputs
 from benchmarks.speed.side import ALLOCATOR
 from trainer import variables
-from trainer.model.setup import has_fast_bf16
-from trainer.recipe import Recipe
+from trainer.model.plan import has_fast_bf16
+from trainer.spec import Recipe
 
 GPU = torch.cuda.is_available()
 # `rows` is how many completions are trained on at a time; None is all.
@@ -156,8 +156,8 @@ def peak_memory():
 
 def ours(_, recipe, folder, connection):
     from trainer.__main__ import main
-    from trainer.reporting.progress import Progress
     from trainer.tasks.grpo import Grpo
+    from trainer.train.progress import Progress
 
     os.environ[variables.RECIPE] = recipe.model_dump_json()
     os.environ.update({variables.OUTPUT: str(folder / "run"), variables.SCRATCH: str(folder)})
@@ -174,7 +174,7 @@ def stock(side, recipe, folder, connection):
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from trainer.tasks.rewards import load_rewards
+    from trainer.inference.scoring.user_functions import load_rewards
 
     settings, clock = dict(SETTINGS[side]), Clock(connection)
     share = recipe.train.global_batch_size * recipe.trl["num_generations"]

@@ -16,9 +16,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from trainer import variables
-from trainer.recipe import Recipe
 from trainer.sizing.memory import Footprint
 from trainer.sizing.model_shape import shape_of
+from trainer.spec import Recipe
 
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 WIDE = "wide"  # random weights: a Qwen2 of 4 layers, 1,536 wide

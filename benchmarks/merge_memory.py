@@ -12,11 +12,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer, LlamaConfig
 
-from trainer.model.merge import merge
-from trainer.model.on_disk import OnDisk, empty_model
+from trainer.local.merge import merge
+from trainer.local.on_disk import OnDisk, empty_model
 from trainer.model.shards import Shards, write_shards
-from trainer.recipe import Settings
 from trainer.sources.locations import ModelSource
+from trainer.spec import Settings
 
 SHARD_BYTES = 50 * 10**6
 

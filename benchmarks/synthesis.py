@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from stacks.toolchain import NODE
+from stacks.toolchain.programs import NODE
 
 ROOT, ROUNDS = Path(__file__).parents[1], 3
 OURS = "from stacks.app import main; main()"

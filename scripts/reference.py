@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from stacks.config.schemas import FILES
-from trainer.recipe.trl import ACCEPTED
+from trainer.spec.trl import ACCEPTED
 
 PAGE = Path(__file__).parents[1] / "docs/reference/keys.md"
 WORDS = {"string": "text", "integer": "whole number", "boolean": "true or false", "object": "block"}

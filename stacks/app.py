@@ -1,6 +1,6 @@
 """Synthesizes a workspace's environments as CDKTF stacks."""
 
-import stacks.bindings  # noqa: F401
+import stacks.toolchain.bindings  # noqa: F401
 
 # isort: split
 import os
@@ -17,9 +17,9 @@ from stacks.cluster import steps
 from stacks.cluster.operators import OperatorsStack
 from stacks.cluster.stack import Stack, text
 from stacks.cluster.workloads import WorkloadsStack
+from stacks.config.purpose import PURPOSE, Purpose
 from stacks.config.run import Run
 from stacks.config.target import Target
-from stacks.purpose import PURPOSE, Purpose
 from stacks.workspace import Workspace
 from trainer.errors import EXIT_BAD_INPUT, BadInput
 

@@ -12,12 +12,13 @@ from pathlib import Path
 from stacks.config import inputs, parents, sweep
 from stacks.config.document import Document, overlap, with_value
 from stacks.config.environment import Environment
-from stacks.config.experiment import Experiment, experiment_in
+from stacks.config.experiment import Experiment
 from stacks.config.run import Parent, Run
 from stacks.config.target import Target
 from stacks.config.validation import unset_problems, validate
 from stacks.workloads import checks, cost
 from trainer.errors import BadInput, Problem, suggest
+from trainer.location import experiment_in
 
 _SUFFIXES = (".yaml", ".yml")
 _EXPERIMENT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")

@@ -19,7 +19,7 @@ from stacks.config.experiment import Experiment
 from stacks.config.validation import validate
 from tests.fixtures.workspace import ROOT, Folder
 from tunestack.cli import app
-from tunestack.doctor.project import NEEDS
+from tunestack.plan.doctor.project import NEEDS
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]

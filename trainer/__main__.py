@@ -9,7 +9,7 @@ from pathlib import Path
 from trainer import quiet, variables
 from trainer.distributed import cuda, interruption
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
-from trainer.run_folder import RunFolder, Superseded, storage_fault
+from trainer.runs.folder import RunFolder, Superseded, storage_fault
 
 
 def main() -> int:
@@ -38,8 +38,8 @@ def _train(folder: RunFolder) -> None:
     )
 
     os.environ["DS_ACCELERATOR"] = ranks.device().type  # DeepSpeed would guess, aloud
-    from trainer.recipe import Recipe
-    from trainer.run import run
+    from trainer.spec import Recipe
+    from trainer.train.run import run
 
     ranks.join()
     watchdog.start()

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from stacks.errors import CloudError
-from stacks.toolchain import InstallFailed
+from stacks.cloud.errors import CloudError
+from stacks.toolchain.programs import InstallFailed
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
 from tunestack.commands.cdktf import PASS_THROUGH, cdktf
 from tunestack.commands.chat import chat

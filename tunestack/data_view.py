@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from trainer.data import Prepared, sample
-from trainer.data.encoding import IGNORED
-from trainer.data.eyes import HASHES
-from trainer.records.rows import Row, counted
+from trainer.datasets.rows import Row, counted
+from trainer.tokenize import TokenizedDataset, sample
+from trainer.tokenize.encoding import IGNORED
+from trainer.tokenize.image_encoder import HASHES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,7 +27,7 @@ Piece = tuple[list[int], bool]  # tokens, and whether they are trained
 
 
 def view(
-    prepared: Prepared,
+    prepared: TokenizedDataset,
     tokenizer: PreTrainedTokenizerBase,
     rows: int,
     account: list[str],

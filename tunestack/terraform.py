@@ -12,11 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stacks.cloud.errors import CloudError
+from stacks.config.purpose import LOOKUPS, PURPOSE, Lookup, Purpose
 from stacks.config.target import Target
-from stacks.errors import CloudError
-from stacks.import_path import ours_first
-from stacks.purpose import LOOKUPS, PURPOSE, Lookup, Purpose
-from stacks.toolchain import TERRAFORM, search_path
+from stacks.toolchain.programs import TERRAFORM, ours_first, search_path
 
 QUIET = {"CHECKPOINT_DISABLE": "1", "TF_IN_AUTOMATION": "1", "TF_INPUT": "0"}
 # The Google provider wants a token even to plan; any request that it made would go to a closed port.
@@ -29,7 +28,7 @@ OFFLINE = {
 
 
 @dataclass(frozen=True)
-class Change:
+class ResourceChange:
     address: str
     type: str
     action: str
@@ -47,14 +46,14 @@ class Change:
 @dataclass(frozen=True)
 class Plan:
     file: Path
-    resources: list[Change]
+    resources: list[ResourceChange]
 
     @property
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[ResourceChange]:
         return [change for change in self.resources if change.action != "no-op"]
 
 
-class Stack:
+class StackFolder:
     def __init__(self, folder: Path, *, offline: bool = False) -> None:
         self.folder, self.name = folder, folder.name
         hidden = ("GOOGLE_", "GCLOUD_", "KUBE_", "TF_VAR_") if offline else ()
@@ -128,7 +127,7 @@ class Stack:
 
 
 @contextlib.contextmanager
-def synthesized(root: Path, target: Target, purpose: Purpose) -> Iterator[dict[str, Stack]]:
+def synthesized(root: Path, target: Target, purpose: Purpose) -> Iterator[dict[str, StackFolder]]:
     """Yields the environment's stacks in the order of a deploy, by the names of `Target.stacks`."""
     # The workspace's own app may add resources, which the stock one would plan to destroy.
     own_app = (root / "cdktf.json").exists() and (root / "main.py").exists()
@@ -145,14 +144,16 @@ def synthesized(root: Path, target: Target, purpose: Purpose) -> Iterator[dict[s
             raise SystemExit(done.returncode)  # It has said why.
         stacks = Path(folder, "stacks")
         yield {
-            part: Stack(stacks / f"{target.name}-{part}", offline=purpose == "offline")
+            part: StackFolder(stacks / f"{target.name}-{part}", offline=purpose == "offline")
             for part in target.stacks
         }
 
 
-def _change(resource: dict[str, Any]) -> Change:
+def _change(resource: dict[str, Any]) -> ResourceChange:
     change = resource["change"]
     action = "replace" if len(change["actions"]) == 2 else change["actions"][0]
     paths = [[step for step in path if isinstance(step, str)] for path in change.get("replace_paths", [])]
     before, after = change["before"] or {}, change["after"] or {}
-    return Change(resource["address"], resource["type"], action, before, after, tuple(map(".".join, paths)))
+    return ResourceChange(
+        resource["address"], resource["type"], action, before, after, tuple(map(".".join, paths))
+    )

@@ -137,8 +137,8 @@ def pretend(fake, ranks=1):
         "trl.trainer.utils._use_triton": lambda _: True,
         "trl.kernels.chunked_logprob._addmm_fp32": fake.launch,  # which is one operation on a GPU
         "torch.nn.functional.rms_norm": _FusedNorm.apply,
-        "trainer.run.choose_setup": _gpu_setup,
-        "trainer.reporting.progress.Progress._require_finite": lambda *_: None,
+        "trainer.train.run.choose_plan": _gpu_plan,
+        "trainer.train.progress.Progress._require_finite": lambda *_: None,
     }
     os.environ[variables.GPUS] = "0"
     if ranks > 1:
@@ -159,17 +159,17 @@ def _without_sums(ddp, *arguments, own=DistributedDataParallel.__init__, **keywo
     ddp.register_comm_hook(None, noop_hook)
 
 
-def _gpu_setup(*arguments, **keywords):
+def _gpu_plan(*arguments, **keywords):
     from trainer.model.kernels import FUSED, Kernels
-    from trainer.model.setup import choose_setup
+    from trainer.model.plan import choose_plan
 
-    setup = choose_setup(*arguments, **keywords)
-    footprint = replace(setup.footprint, on_gpu=True)
+    plan = choose_plan(*arguments, **keywords)
+    footprint = replace(plan.footprint, on_gpu=True)
     layout = footprint.choose_layout(H100_BYTES)
     kernels = Kernels("flash", list(FUSED))
-    changes = {"native": False, "packed_attention": setup.packed_attention and "flash", "kernels": kernels}
+    changes = {"native": False, "packed_attention": plan.packed_attention and "flash", "kernels": kernels}
     return replace(
-        setup,
+        plan,
         footprint=footprint,
         layout=layout,
         micro_batch_tokens=footprint.token_budget(layout),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.gpu.fake import Fake, pretend
 from benchmarks.speed import inputs, ours, stock
-from trainer.recipe import Recipe
+from trainer.spec import Recipe
 
 STEPS = 2  # the optimizer's state exists from the second on
 
@@ -42,7 +42,7 @@ class _Counts:
 def count(side, config, rows, length, ranks=1, **settings):
     """Returns a micro-batch's operations, a step's waits and peak bytes, and our forecast of that peak."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "deepspeed", "trainer.run", "trainer.tasks.sft"])
+    context.set_forkserver_preload([__name__, "deepspeed", "trainer.train.run", "trainer.tasks.sft"])
     with ProcessPoolExecutor(1, context) as pool, tempfile.TemporaryDirectory() as folder:
         try:
             return pool.submit(_count, side, config, rows, length, ranks, settings, Path(folder)).result()

@@ -10,7 +10,7 @@ WITHOUT = {
     "plain-path": ("trainer.sizing.fast_path.FAMILIES", ()),
     "no-packing": ("trainer.sizing.memory.CPU_PACKED_TOKENS", 1),
     "no-shared-prefixes": ("trainer.fast.packing._common_length", lambda *_: 0),
-    "no-own-attention": ("trainer.model.setup._packed_attentions", lambda *_: ["sdpa"]),
+    "no-own-attention": ("trainer.model.plan._packed_attentions", lambda *_: ["sdpa"]),
     "no-own-head": ("trainer.tasks.sft.Sft.own_head", False),
     "no-fused-lora": ("trainer.fast.forward.fuse_adapters", lambda *_: None),
     "no-own-products": ("trainer.fast.linear.beats_onednn", lambda _: False),
@@ -18,13 +18,13 @@ WITHOUT = {
     "no-liger": ("trainer.model.kernels.FUSED", ()),
     "half-micro-batch": ("trainer.sizing.memory.GPU_TOKENS", 4096),
     "no-kept-memory": ("trainer.tasks.base.keep_freed_memory", lambda: None),
-    "no-compiler": ("trainer.model.setup._has_kernels", lambda: False),
+    "no-compiler": ("trainer.model.plan._has_kernels", lambda: False),
 }
 
 
 def train(side, recipe, folder, turns):
     from trainer.__main__ import main
-    from trainer.reporting.progress import Progress
+    from trainer.train.progress import Progress
 
     os.environ.update(
         {variables.RECIPE: recipe, variables.OUTPUT: str(folder / "run"), variables.SCRATCH: str(folder)}
@@ -36,8 +36,8 @@ def train(side, recipe, folder, turns):
     def on_log(progress, *arguments, logs, **keywords):
         log(progress, *arguments, logs=logs, **keywords)
         if "loss" in logs:
-            setup = progress.task.setup
-            turns.found["forecast"] = setup.footprint.need(setup.layout).parts
+            plan = progress.task.plan
+            turns.found["forecast"] = plan.footprint.need(plan.layout).parts
             turns.end_step(logs["loss"], progress.history.latest["seconds"])
 
     Progress.on_step_begin = lambda progress, *_, **__: (turns.begin_step(), begin(progress))[1]

@@ -101,7 +101,7 @@ def train(side, recipe, folder, turns):
     from transformers import AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    from trainer.recipe import Recipe
+    from trainer.spec import Recipe
 
     recipe, settings = Recipe.model_validate_json(recipe), dict(SETTINGS[side])
     share = recipe.train.global_batch_size // int(os.getenv("WORLD_SIZE", 1))

@@ -1,3 +1,3 @@
 """Holds the CDKTF constructs of the four stacks: base, cluster, operators and workloads."""
 
-import stacks.bindings  # noqa: F401
+import stacks.toolchain.bindings  # noqa: F401

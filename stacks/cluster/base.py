@@ -6,15 +6,15 @@ from cdktf_cdktf_provider_google.project_service import ProjectService
 from cdktf_cdktf_provider_google.secret_manager_secret import SecretManagerSecret
 from constructs import Construct
 
-from stacks.apis import apis as needed_apis
+from stacks.cloud.apis import apis as needed_apis
 from stacks.cluster import steps
 from stacks.cluster.github import GitHubIdentities
-from stacks.cluster.image import Images
+from stacks.cluster.image import TrainerImages
 from stacks.cluster.network import Network
 from stacks.cluster.stack import Stack
 from stacks.cluster.storage import Filestore, ResultsBucket
+from stacks.config.purpose import Purpose
 from stacks.config.target import Target
-from stacks.purpose import Purpose
 
 
 class BaseStack(Stack):
@@ -41,7 +41,7 @@ class BaseStack(Stack):
             )
         buckets = {"results": results.bucket.name}
         if not environment.image:
-            buckets["sources"] = Images(self, "image", target, after=apis).sources.name
+            buckets["sources"] = TrainerImages(self, "image", target, after=apis).sources.name
         if environment.github:
             GitHubIdentities(self, "github", target, buckets, after=apis)
         if purpose != "purge":

@@ -13,8 +13,8 @@ from stacks.cluster.identity import NodeAccount, TrainerIdentity
 from stacks.cluster.network import CONTROL_PLANE, Gateways
 from stacks.cluster.node_pools import NodePools, hardened
 from stacks.cluster.stack import Stack, waive
+from stacks.config.purpose import Purpose
 from stacks.config.target import Target
-from stacks.purpose import Purpose
 
 
 class ClusterStack(Stack):

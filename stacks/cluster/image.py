@@ -17,7 +17,7 @@ from stacks.cluster.stack import local_exec, trigger, waive
 from stacks.config.target import Target
 
 
-class Images(Construct):
+class TrainerImages(Construct):
     def __init__(
         self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
     ) -> None:
@@ -76,5 +76,5 @@ class Images(Construct):
             build = trigger(self, device, {"image": image, "registry": registry.create_time}, grants)
             # The provider has no resource that runs a build.
             local_exec(
-                build, "stacks.cloud_build", target.project, account.email, sources.name, device, image
+                build, "stacks.cloud.cloud_build", target.project, account.email, sources.name, device, image
             )

@@ -13,11 +13,11 @@ from cdktf_cdktf_provider_kubernetes.namespace_v1 import NamespaceV1
 from cdktf_cdktf_provider_kubernetes.provider import KubernetesProvider, KubernetesProviderExec
 from constructs import Construct
 
-from stacks import cluster_token
+from stacks.cloud import cluster_token
+from stacks.cloud.kubeconfig import kubeconfigs
 from stacks.cluster.stack import Stack, count_if_deployed, is_deployed, literal, looked_up, quoted
+from stacks.config.purpose import Purpose
 from stacks.config.target import ENVIRONMENT_LABEL, Target
-from stacks.kubeconfig import kubeconfigs
-from stacks.purpose import Purpose
 
 CHART = Path(__file__).with_name("chart")
 

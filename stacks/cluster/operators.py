@@ -17,8 +17,8 @@ from stacks.cluster.chart_values import chart_values
 from stacks.cluster.kubernetes import CHART, KubernetesStack
 from stacks.cluster.stack import address, count_if_deployed, digest, quoted
 from stacks.config.operators import APIS, NAMESPACE_RESOURCE, QUEUES, Operator
+from stacks.config.purpose import Purpose
 from stacks.config.target import Target
-from stacks.purpose import Purpose
 from stacks.workloads import mpijob, planner
 from stacks.workloads.compute_classes import compute_classes
 from stacks.workloads.queues import KUEUE_CONFIGURATION, cluster_queues

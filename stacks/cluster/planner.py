@@ -9,7 +9,7 @@ from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketI
 from constructs import Construct
 
 from stacks.config.target import Target
-from trainer.run_folder import METRICS_JSONL, MODEL, RUN_JSON, RUNS
+from trainer.runs.folder import METRICS_JSONL, MODEL, RUN_JSON, RUNS
 
 # Google's viewer roles reach too far: to logs, serial consoles, backups, images, and every cluster's objects.
 PERMISSIONS = {

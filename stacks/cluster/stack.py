@@ -21,8 +21,8 @@ from cdktf import (
 )
 from constructs import Construct
 
+from stacks.config.purpose import LOOKUPS, Lookup, Purpose
 from stacks.config.target import Target
-from stacks.purpose import LOOKUPS, Lookup, Purpose
 
 
 class Stack(TerraformStack):

@@ -7,8 +7,8 @@ from typing import Any
 from cdktf import ITerraformDependable, TerraformDataSource, TerraformResource
 
 from stacks import lifecycle
+from stacks.cloud.kubeconfig import kubeconfig
 from stacks.cluster.stack import Stack, address, digest, literal, trigger
-from stacks.kubeconfig import kubeconfig
 from stacks.lifecycle.order import ORDER, STEP, encode
 
 

@@ -11,7 +11,7 @@ from stacks.cluster.network import Network
 from stacks.cluster.stack import waive
 from stacks.config.target import HUB_CACHE, HUB_CACHE_DAYS, Target
 from stacks.workloads.nfs import SHARE
-from trainer.run_folder import RUNS
+from trainer.runs.folder import RUNS
 
 
 class ResultsBucket(Construct):

@@ -10,18 +10,18 @@ from cdktf_cdktf_provider_kubernetes.config_map_v1 import ConfigMapV1
 from cdktf_cdktf_provider_kubernetes.data_kubernetes_config_map_v1 import DataKubernetesConfigMapV1
 from constructs import Construct
 
-from stacks.claim import upload
+from stacks.cloud.claim import upload
+from stacks.cloud.kubeconfig import kubeconfig
 from stacks.cluster import steps
 from stacks.cluster.chart_values import chart_values
 from stacks.cluster.kubernetes import KubernetesStack
 from stacks.cluster.operators import installs
 from stacks.cluster.stack import address, count_if_deployed, digest, local_exec, quoted, trigger
 from stacks.config.inputs import Input
+from stacks.config.purpose import HEALTHY, STORED_KEYS, Purpose
 from stacks.config.run import Run
 from stacks.config.target import Target
-from stacks.kubeconfig import kubeconfig
 from stacks.lifecycle.order import ENDED
-from stacks.purpose import HEALTHY, STORED_KEYS, Purpose
 from stacks.workloads import keys, supervisor
 from stacks.workloads.manifests import manifests
 from stacks.workloads.queues import local_queues

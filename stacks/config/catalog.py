@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from trainer.recipe import Section
+from trainer.spec import Section
 
 Capacity = Literal["on-demand", "spot", "flex-start", "reservation"]
 
@@ -73,3 +73,19 @@ def catalog() -> Catalog:
     for kind in ("gpus", "machines"):
         tables[kind] = {name: {"name": name, **row} for name, row in tables[kind].items()}
     return Catalog.model_validate(tables)
+
+
+HOURS = 730  # in a month
+
+# For a month.
+CLUSTER_USD = 0.10 * HOURS
+SYSTEM_NODE_USD = 0.067 * HOURS + 50 * 0.10  # an e2-standard-2 and its disk
+NAT_USD = (0.0014 + 0.005) * HOURS  # for one node, and one address
+SECRET_USD = 0.06  # for each version
+
+# For a GiB and a month.
+BUCKET_USD = 0.02
+FILESTORE_USD = 0.16
+REGISTRY_USD = 0.10
+
+NAT_GIB_USD = 0.045  # for each GiB that passes through

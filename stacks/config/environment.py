@@ -12,7 +12,7 @@ from stacks.config.network import ExistingNetwork
 from stacks.config.operators import Operator
 from stacks.config.pool import QUEUED_SUFFIX, Node, Pool
 from trainer.errors import Problem
-from trainer.recipe import Section
+from trainer.spec import Section
 
 SYSTEM_POOL = "system"
 WORKLOAD_OPERATORS: tuple[Operator, ...] = ("jobset", "kubeflow-trainer", "mpi")

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from stacks.config import credentials
 from trainer.errors import Problem
-from trainer.recipe import Data, Execution, Recipe, Settings
-from trainer.recipe.section import Count
+from trainer.location import experiment_in, names_a_run
+from trainer.spec import Data, Execution, Recipe, Settings
+from trainer.spec.section import Count
 
 Kind = Literal["job", "jobset", "mpijob", "trainjob"]
 Text = Annotated[str, Field(min_length=1)]
@@ -45,12 +46,6 @@ class Compute(Execution):
     """The Kubeflow Trainer runtime of a trainjob."""
     storage: Literal["bucket", "nfs"] = "bucket"
     """Where the run folder is."""
-
-
-def experiment_in(location: str) -> str | None:
-    """Returns the NAME of `run://NAME`."""
-    found = re.fullmatch(r"run://([\w.-]+)", location)
-    return found[1] if found else None
 
 
 class Experiment(Settings):
@@ -118,9 +113,7 @@ class Experiment(Settings):
         """Yields the keys that are valid alone, but not together."""
         if recipe := self.recipe:
             yield from recipe.problems()
-        if self.accept_worse and not any(
-            each.startswith("run://") for each in (self.model or "", *self.reward_models)
-        ):
+        if self.accept_worse and not (names_a_run(self.model or "") or self.reward_models):
             yield Problem("has an effect only with a run:// model or reward model; remove it", "accept_worse")
         if not self.script:
             if not self.model:

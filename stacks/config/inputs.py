@@ -8,21 +8,16 @@ from functools import cached_property
 from pathlib import Path
 
 from stacks.config.experiment import Experiment
+from trainer.datasets.image_files import image_files
 from trainer.errors import Problem, suggest
-from trainer.recipe.inputs import digest_of, named_files
-from trainer.recipe.recipe import CODE_KEYS
-from trainer.records.image_files import image_files
+from trainer.location import Location
+from trainer.spec.inputs import digest_of, named_files
+from trainer.spec.recipe import CODE_KEYS
 
 MOST_FILES = 200  # that travel one by one, each as a Terraform resource
 
 _ROW_KEYS = "data.train", "data.eval"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", re.ASCII)
-_FORMS = {
-    "gs": (r"[a-z0-9][a-z0-9._-]+(/.*)?", "gs://BUCKET/PATH"),
-    "nfs": (r"[^/].*", "nfs://PATH"),
-    "hf": (r"[^/]+/.+", "hf://ORG/NAME"),
-    "run": (r"[\w.-]+(/[0-9a-f]+)?", "run://NAME or run://NAME/HASH"),
-}
 
 
 @dataclass(frozen=True)
@@ -71,15 +66,15 @@ def local_inputs(experiment: Experiment, root: Path) -> dict[str, Input]:
             recipe is not None and key in _ROW_KEYS,
         )
         for key, location in experiment.locations()
-        if "://" not in location and os.path.exists(root / location)  # noqa: PTH110 (never raises)
+        if not Location.parse(location).is_remote and os.path.exists(root / location)  # noqa: PTH110 (never raises)
     }
 
 
 def problems(experiment: Experiment, root: Path) -> Iterator[Problem]:
     inputs = local_inputs(experiment, root)
     for key, location in experiment.locations():
-        if "://" in location:
-            message = _remote_problem(key, location)
+        if (parsed := Location.parse(location)).is_remote:
+            message = parsed.problem(key)
         elif location in inputs:
             message = _local_problem(key, location, inputs[location])
         elif key == "model" and _HUB_ID.fullmatch(location):
@@ -92,24 +87,6 @@ def problems(experiment: Experiment, root: Path) -> Iterator[Problem]:
             message = f"'{location}' doesn't exist; {fix}"
         if message:
             yield Problem(message, key)
-
-
-def _remote_problem(key: str, location: str) -> str | None:
-    scheme, _, rest = location.partition("://")
-    allowed = {
-        "model": ("gs", "nfs", "run"),
-        "rewards": ("gs", "nfs", "run"),
-        "data.train": ("gs", "nfs", "hf"),
-        "data.eval": ("gs", "nfs", "hf"),
-    }
-    schemes = allowed.get(key, ("gs", "nfs"))
-    if scheme not in schemes:
-        plain = "a hub id, a folder" if key == "model" else "a path in the workspace"
-        return f"can't be {scheme}://; use {plain} or {', '.join(f'{name}://' for name in schemes)}"
-    pattern, form = _FORMS[scheme]
-    if not re.fullmatch(pattern, rest) or ".." in rest.split("/"):
-        return f"'{location}' must have the form {form}"
-    return None
 
 
 def _local_problem(key: str, location: str, found: Input) -> str | None:

@@ -1,6 +1,6 @@
 """Defines the `network` block, which names an existing VPC to use in place of a new one."""
 
-from trainer.recipe import Section
+from trainer.spec import Section
 
 
 class ExistingNetwork(Section):

@@ -9,7 +9,7 @@ Operator = Literal["jobset", "kubeflow-trainer", "mpi", "kueue"]
 
 
 @dataclass(frozen=True)
-class Api:
+class OperatorApi:
     """What an operator adds to a cluster."""
 
     resource: Resource
@@ -27,11 +27,11 @@ class Api:
 
 
 # In the order of a deploy. Trainer needs JobSet's API, and Kueue looks for the others' APIs as it starts.
-APIS: dict[Operator, Api] = {
-    "jobset": Api(WORKLOADS["jobset"], "0.10", "failurePolicy.rules.onJobFailureMessagePatterns"),
-    "kubeflow-trainer": Api(WORKLOADS["kubeflow-trainer"], "2.2", "runtimePatches"),
-    "mpi": Api(WORKLOADS["mpi"], "0.5", "launcherCreationPolicy", owns_group=False),
-    "kueue": Api(KUEUE_WORKLOADS, "0.15", "active"),
+APIS: dict[Operator, OperatorApi] = {
+    "jobset": OperatorApi(WORKLOADS["jobset"], "0.10", "failurePolicy.rules.onJobFailureMessagePatterns"),
+    "kubeflow-trainer": OperatorApi(WORKLOADS["kubeflow-trainer"], "2.2", "runtimePatches"),
+    "mpi": OperatorApi(WORKLOADS["mpi"], "0.5", "launcherCreationPolicy", owns_group=False),
+    "kueue": OperatorApi(KUEUE_WORKLOADS, "0.15", "active"),
 }
 QUEUES = "queues"  # the release with our flavours and ClusterQueues, which comes after the operators
 # Their namespace in Terraform's state. On an existing cluster, a deploy drops it from there.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from stacks.config.experiment import Experiment
 from stacks.config.run import Parent, Run, ranking_keys
 from trainer.errors import Problem
-from trainer.ranking import LOSS, REWARD
-from trainer.recipe.prompt import PromptTemplate
+from trainer.runs.ranking import LOSS, REWARD
+from trainer.spec.prompt import PromptTemplate
 
 
 def problems(run: Run) -> Iterator[Problem]:
@@ -25,14 +25,14 @@ def _why_unfit(run: Run, parent: Parent) -> str | None:
         return f"{parent.name} runs on torchtune, which writes no model/; use runtime: torch"
     if len(parent.runs) > 1 and (why := _why_unranked(parent)):
         return f"the sweep {parent.name} {why}, or name one run as run://{parent.name}/HASH"
-    writes = not (run.experiment.script or run.experiment.task_spec.rates)
-    if writes and any(each.experiment.task_spec.rates for each in parent.runs):
+    writes = not (run.experiment.script or run.experiment.task_spec.is_reward_model)
+    if writes and any(each.experiment.task_spec.is_reward_model for each in parent.runs):
         return f"{parent.name} trains a reward model, which writes no text; name it under `rewards`"
     return None
 
 
 def _why_no_reward(parent: Parent) -> str | None:
-    if not all(run.experiment.task_spec.rates for run in parent.runs):
+    if not all(run.experiment.task_spec.is_reward_model for run in parent.runs):
         return f"{parent.name} trains no reward model; name an experiment with task: reward"
     if len(parent.runs) > 1:
         return f"{parent.name} is a sweep; name one of its runs as run://{parent.name}/HASH"

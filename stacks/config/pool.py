@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from stacks.config.catalog import Capacity, Gpu, Machine, Offer, catalog
 from trainer.errors import Problem, suggest
-from trainer.recipe import Section
+from trainer.spec import Section
 
 DeviceKind = Literal["cpu", "gpu"]
 DEFAULT_DISK_GB = 200

@@ -11,8 +11,8 @@ from typing import Any
 
 from stacks.config.experiment import Experiment
 from stacks.config.inputs import Input, local_inputs
-from trainer.recipe import Recipe
-from trainer.recipe.evaluation import score_name
+from trainer.spec import Recipe
+from trainer.spec.evaluation import score_name
 
 HASH_LENGTH = 10
 RESULT_KEYS = (

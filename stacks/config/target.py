@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stacks.config.environment import Environment
+from stacks.config.image import image_tag
 from stacks.config.pool import DeviceKind
-from stacks.image import image_tag
 
 IN_CLUSTER = ("operators", "workloads")  # the stacks that deploy into the cluster
 HUB_CACHE, HUB_CACHE_DAYS = "hub-cache", 30  # the folder of the bucket with copies of the hub's files

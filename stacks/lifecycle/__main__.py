@@ -4,12 +4,12 @@ import json
 import os
 import sys
 
+from stacks.cloud.errors import CloudError
 from stacks.config.environment import Environment
 from stacks.config.target import Target
-from stacks.errors import CloudError
 from stacks.lifecycle.order import DELETE_OTHERS, ORDER, decode
 from stacks.lifecycle.steps import Steps
-from stacks.toolchain import InstallFailed
+from stacks.toolchain.programs import InstallFailed
 from trainer.errors import BadInput
 
 

@@ -4,8 +4,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from stacks.errors import CloudError
-from stacks.kubernetes_api import CLAIMS, CRON_JOBS, RUNTIMES, VOLUMES, Cluster
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubernetes_api import CLAIMS, CRON_JOBS, RUNTIMES, VOLUMES, Cluster
 from stacks.lifecycle.ownership import BUILT_IN, OPERATORS_KINDS, Object, Ownership
 from stacks.workloads import supervisor
 from trainer.launch.options import GRACE_SECONDS

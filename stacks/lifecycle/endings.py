@@ -12,10 +12,10 @@ from typing import Any
 
 from google.api_core.exceptions import Forbidden
 
-from stacks import buckets
-from stacks.kubernetes_api import Cluster
+from stacks.cloud import buckets
+from stacks.cloud.kubernetes_api import Cluster
 from stacks.lifecycle.releases import Release, releases_in
-from trainer.run_folder import (
+from trainer.runs.folder import (
     ENDED_JSON,
     OUTCOMES_GLOB,
     RESULT_JSON,
@@ -65,7 +65,7 @@ def over_in_bucket(
 ) -> set[str]:
     """Returns those of these runs that are finished, or whose attempt has ended."""
     over = set()
-    with buckets.asking(name):
+    with buckets.translate_errors(name):
         listed = buckets.bucket(name).list_blobs(prefix=f"{RUNS}/", match_glob=OUTCOMES_GLOB, **patience)
         blobs = {blob.name: blob for blob in listed}
         for run, attempt in attempts.items():
@@ -102,7 +102,7 @@ def _notes(cluster: Cluster, ending: Ending) -> dict[str, str]:
 def _note_in_bucket(name: str, ending: Ending) -> None:
     bucket = buckets.bucket(name)
     result, note = (f"{run_path(ending.run)}/{file}" for file in (RESULT_JSON, ENDED_JSON))
-    with buckets.asking(name):
+    with buckets.translate_errors(name):
         if bucket.get_blob(result, **PATIENTLY):
             return
         blob = bucket.get_blob(note, **PATIENTLY)

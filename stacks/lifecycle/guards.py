@@ -4,10 +4,10 @@ import contextlib
 
 from google.api_core.exceptions import NotFound
 
-from stacks import buckets
-from stacks.config.prices import CLUSTER_USD, NAT_USD, SYSTEM_NODE_USD
+from stacks.cloud import buckets
+from stacks.cloud.kubernetes_api import Cluster
+from stacks.config.catalog import CLUSTER_USD, NAT_USD, SYSTEM_NODE_USD
 from stacks.config.target import Target
-from stacks.kubernetes_api import Cluster
 from stacks.lifecycle.order import DELETE_OTHERS
 from stacks.lifecycle.ownership import Ownership, listing
 from stacks.lifecycle.releases import releases_in
@@ -47,7 +47,7 @@ def require_no_operator_kept(cluster: Cluster) -> None:
 def require_no_results(target: Target) -> None:
     """Keeps the base stack whole. Google would refuse only the bucket and the share, and let the rest go."""
     held = ["the Filestore share"] if target.environment.nfs else []
-    with buckets.asking(target.bucket), contextlib.suppress(NotFound):
+    with buckets.translate_errors(target.bucket), contextlib.suppress(NotFound):
         if any(buckets.bucket(target.bucket).list_blobs(max_results=1, **PATIENTLY)):
             held.insert(0, f"gs://{target.bucket}")
     if held:

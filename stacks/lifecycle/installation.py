@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from stacks.cloud.kubernetes_api import DEPLOYMENTS, NAMESPACES, Cluster
 from stacks.config.operators import APIS, Operator
 from stacks.config.target import ENVIRONMENT_LABEL
-from stacks.kubernetes_api import DEPLOYMENTS, NAMESPACES, Cluster
 from stacks.lifecycle.releases import release_of, releases_in
 from trainer.errors import BadInput
 from trainer.supervisor.objects import Manifest

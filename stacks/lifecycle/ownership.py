@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from stacks.cloud.kubernetes_api import CLAIMS, CRON_JOBS, DEPLOYMENTS, Cluster
 from stacks.config.target import ENVIRONMENT_LABEL
-from stacks.kubernetes_api import CLAIMS, CRON_JOBS, DEPLOYMENTS, Cluster
 from stacks.lifecycle.releases import Release, release_of, releases_in
 from stacks.workloads.runtimes import KEPT_BY_HELM
 from trainer.supervisor import objects

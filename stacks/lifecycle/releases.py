@@ -19,11 +19,11 @@ from typing import Any
 
 import yaml
 
-from stacks import google_api
-from stacks.errors import CloudError
-from stacks.kubeconfig import kubeconfigs
-from stacks.kubernetes_api import Cluster
-from stacks.toolchain import HELM
+from stacks.cloud import google_api
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubeconfig import kubeconfigs
+from stacks.cloud.kubernetes_api import Cluster
+from stacks.toolchain.programs import HELM
 from trainer.supervisor.objects import CONFIG_MAPS, Manifest
 
 HIDDEN = "tunestack-kept"  # in place of `helm`, as the owner of a kept release's records

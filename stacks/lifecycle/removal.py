@@ -4,10 +4,10 @@ import sys
 import time
 from collections.abc import Collection, Iterable
 
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubernetes_api import DEPLOYMENTS, NAMESPACES, Cluster
 from stacks.config.operators import APIS, QUEUES
 from stacks.config.target import ENVIRONMENT_LABEL
-from stacks.errors import CloudError
-from stacks.kubernetes_api import DEPLOYMENTS, NAMESPACES, Cluster
 from stacks.lifecycle.draining import until_none
 from stacks.lifecycle.installation import CRDS, WEBHOOKS, found_crds, namesake
 from stacks.lifecycle.ownership import Object, Ownership, listing

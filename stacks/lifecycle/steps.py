@@ -3,11 +3,11 @@
 import os
 import sys
 
-from stacks import secrets
+from stacks.cloud import secrets
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubernetes_api import CLAIMS, Cluster, connect
 from stacks.config.operators import QUEUES
 from stacks.config.target import Target
-from stacks.errors import CloudError
-from stacks.kubernetes_api import CLAIMS, Cluster, connect
 from stacks.lifecycle import draining, endings, guards, installation, removal, webhooks
 from stacks.lifecycle.order import ENDED
 from stacks.lifecycle.ownership import Ownership

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubernetes_api import RUNTIMES, Cluster
 from stacks.config.operators import APIS
 from stacks.config.target import Target
-from stacks.errors import CloudError
-from stacks.kubernetes_api import RUNTIMES, Cluster
 from stacks.lifecycle.draining import until_none
 from trainer.supervisor.objects import KUEUE_WORKLOADS, WORKLOADS, Manifest, Resource
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from stacks.config.credentials import is_credential
-from stacks.config.experiment import experiment_in
 from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.workloads import torchtune, volumes
 from stacks.workloads.placement import placement, room
 from stacks.workloads.workload import Workload
 from trainer.errors import Problem, suggest
-from trainer.recipe.training import names_a_run
+from trainer.location import experiment_in, names_a_run
 
 OPERATORS = {"jobset": "jobset", "mpijob": "mpi", "trainjob": "kubeflow-trainer"}
 QUEUED_HOURS = 7 * 24

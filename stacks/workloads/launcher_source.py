@@ -8,14 +8,10 @@ COMMAND = ["python3", MOUNT]  # Python runs a folder's __main__.py, with the fol
 _BESIDE_THE_LAUNCHER = (
     "activity.py",
     "errors.py",
-    "fingerprints.py",
-    "integrity.py",
-    "run_schema.py",
-    "ranking.py",
-    "run_folder.py",
+    "location.py",
     "variables.py",
+    "runs/*.py",
     "launch/sshd_config",
-    *("causes.py", "changes.py", "noise.py", "ranking.py", "verdict.py"),
 )
 
 

@@ -1,13 +1,16 @@
 """Builds all Kubernetes objects of a run, by its workload kind."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 
 from stacks.config.experiment import Kind
 from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.workloads import job, jobset, launcher_source, mpijob, trainjob
-from stacks.workloads.hold import hold
-from stacks.workloads.workload import Manifest, Workload
+from stacks.workloads.workload import Manifest, Workload, release_name
+from trainer.supervisor.objects import ACCEPTS_WORSE, KUEUE_QUEUE_LABEL, QUEUE, WAITS_FOR
+from trainer.supervisor.parents import Awaited
 
 KINDS: dict[Kind, Callable[[Workload], list[Manifest]]] = {
     "job": job.manifests,
@@ -34,3 +37,19 @@ def manifests(target: Target, run: Run) -> list[Manifest]:
 def revision(target: Target, run: Run) -> str:
     """Returns a digest of the user's settings and the attempt, which no release of ours changes."""
     return Workload(target, run).revision
+
+
+# Kueue admits nothing from a queue that doesn't exist. Without the label, it might assign a default queue.
+NO_QUEUE = "tunestack-waiting-for-parent"
+
+
+def hold(workload: Manifest, parents: Iterable[Run], accept_worse: bool) -> None:
+    """Suspends the workload, and notes on it what it waits for and which queue it then joins."""
+    labels, annotations = (workload["metadata"][key] for key in ("labels", "annotations"))
+    awaited = [Awaited(run.id, release_name(run), run.experiment.compute.attempt) for run in parents]
+    annotations[WAITS_FOR] = json.dumps([asdict(each) for each in awaited])
+    if accept_worse:
+        annotations[ACCEPTS_WORSE] = "true"
+    if KUEUE_QUEUE_LABEL in labels:
+        annotations[QUEUE], labels[KUEUE_QUEUE_LABEL] = labels[KUEUE_QUEUE_LABEL], NO_QUEUE
+    workload["spec"].get("runPolicy", workload["spec"])["suspend"] = True

@@ -8,9 +8,9 @@ from stacks.workloads.workload import Manifest
 
 
 def files(program: str, *others: str) -> dict[str, str]:
-    """Returns the texts of `others` and of the folder `program`, all in trainer/, by their mounted paths."""
+    """Returns the texts of the folder `program` and of the globs `others` in trainer/, by mounted path."""
     package = Path(trainer.__file__).parent
-    paths = [*(package / name for name in others), *sorted((package / program).glob("*.py"))]
+    paths = [path for pattern in (*others, f"{program}/*.py") for path in sorted(package.glob(pattern))]
     texts = {path.relative_to(package.parent).as_posix(): path.read_text("utf-8") for path in paths}
     return {"__main__.py": texts.pop(f"trainer/{program}/__main__.py"), "trainer/__init__.py": "", **texts}
 

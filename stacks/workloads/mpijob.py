@@ -1,8 +1,7 @@
 """Builds an MPIJob, whose small launcher pod starts the ranks on the workers with mpirun over SSH."""
 
 from stacks.workloads.pod import SSH_KEYS, Role, pod
-from stacks.workloads.roles import granted
-from stacks.workloads.workload import Manifest, Workload
+from stacks.workloads.workload import Manifest, Workload, granted
 from trainer.supervisor.objects import MAX_RESTARTS
 
 # The launcher's Job counts every restart alike. So it gets no limit, and the supervisor keeps the count.

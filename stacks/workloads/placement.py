@@ -30,7 +30,7 @@ USABLE = 0.97  # of nominal memory and disk, after the kernel and the file syste
 
 
 @dataclass(frozen=True)
-class Room:
+class NodeResources:
     """The CPUs, memory and disk that the trainer's container can have of one node."""
 
     cpus: float
@@ -56,7 +56,7 @@ def placement(target: Target, pool_name: str, *, gpus: int, cpus: float | None =
     node, free = target.environment.node(pool_name), room(target, pool_name)
     share = gpus / node.gpus if gpus else min(1, (cpus or free.cpus) / free.cpus)
     disk = None if free.disk_gib is None else free.disk_gib * share
-    asked = Room(min(cpus or free.cpus * share, free.cpus), free.memory_gib * share, disk)
+    asked = NodeResources(min(cpus or free.cpus * share, free.cpus), free.memory_gib * share, disk)
     return _placed(target, pool_name, *_nodes(target, pool_name), asked, gpus)
 
 
@@ -64,28 +64,28 @@ def light_placement(target: Target, pool_name: str) -> Placement:
     """Places a pod that only starts or prepares a run. On GKE it stays off the pool's costly nodes."""
     if not target.on_gke:
         free = room(target, pool_name)
-        asked = Room(min(0.25, free.cpus / 2), 1, None)
+        asked = NodeResources(min(0.25, free.cpus / 2), 1, None)
         return _placed(target, pool_name, *_nodes(target, pool_name), asked, 0)
     selector = {} if target.environment.autopilot else {POOL_LABEL: SYSTEM_POOL}
-    return _placed(target, pool_name, selector, [], Room(0.5, 2, 2), 0)
+    return _placed(target, pool_name, selector, [], NodeResources(0.5, 2, 2), 0)
 
 
-def room(target: Target, pool_name: str) -> Room:
+def room(target: Target, pool_name: str) -> NodeResources:
     """Returns a node's resources, less what GKE reserves and what its agents and the sidecar ask for."""
     pool, node = target.environment.pools[pool_name], target.environment.node(pool_name)
     machine = node.machine
     if machine is None:
-        return Room(node.cpus, node.memory_gb, pool.disk_gb)
+        return NodeResources(node.cpus, node.memory_gb, pool.disk_gb)
     agents = AGENT_CPUS + (GPU_AGENT_CPUS if machine.gpus else 0)
     cpus = math.floor(machine.cpus - _reserved(machine.cpus, RESERVED_CPUS) - agents)
     kept = _reserved(machine.memory_gb, RESERVED_MEMORY) * STREAMING + EVICTION_GIB
     memory = machine.memory_gb * USABLE - kept - AGENT_GIB - (GPU_AGENT_GIB if machine.gpus else 0)
     if not target.environment.autopilot:
-        return Room(cpus, memory, _allocatable_disk(machine, pool) - 10)
+        return NodeResources(cpus, memory, _allocatable_disk(machine, pool) - 10)
     # Autopilot caps the whole pod, and its sidecar is bigger there, because its requests are its limits.
     most_cpus, most_memory = machine.autopilot or (math.inf, math.inf)
     disk = (machine.autopilot_disk_gb or _allocatable_disk(machine, pool)) - 10
-    return Room(min(cpus, most_cpus) - 1, min(memory, most_memory) - 4, disk)
+    return NodeResources(min(cpus, most_cpus) - 1, min(memory, most_memory) - 4, disk)
 
 
 def pool_labels(target: Target, pool_name: str) -> dict[str, str]:
@@ -148,7 +148,12 @@ def _nodes(target: Target, pool_name: str) -> tuple[dict[str, str], list[str]]:
 
 
 def _placed(
-    target: Target, pool_name: str, selector: dict[str, str], taints: list[str], asked: Room, gpus: int
+    target: Target,
+    pool_name: str,
+    selector: dict[str, str],
+    taints: list[str],
+    asked: NodeResources,
+    gpus: int,
 ) -> Placement:
     millicores = max(1, math.floor(round(asked.cpus * 1000, 3)))
     # Only memory is limited: a CPU limit throttles the data loader, and a disk limit evicts the pod.

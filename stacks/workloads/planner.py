@@ -4,8 +4,7 @@ It may not read pods, whose last words can quote rows.
 """
 
 from stacks.config.target import Target
-from stacks.workloads.roles import RBAC, granted
-from stacks.workloads.workload import Manifest
+from stacks.workloads.workload import RBAC, Manifest, granted
 from trainer.supervisor.objects import CONFIG_MAPS, KUEUE_WORKLOADS, WORKLOADS
 
 

@@ -12,7 +12,7 @@ from stacks.workloads.workload import Manifest, Workload
 from trainer import variables
 from trainer.launch import ssh
 from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, Options
-from trainer.run_folder import run_path
+from trainer.runs.folder import run_path
 from trainer.supervisor.objects import ROLE_LABEL
 
 USER = 1000

@@ -16,7 +16,8 @@ from stacks.workloads.placement import light_placement
 from stacks.workloads.runtimes import WORKSPACE, WORKSPACE_MOUNT, Runtime
 from stacks.workloads.workload import Manifest, Workload
 from trainer.errors import Problem
-from trainer.run_folder import FORMAT, TORCHTUNE
+from trainer.location import HubPath, Location
+from trainer.runs.folder import FORMAT, TORCHTUNE
 
 # What `overrides` carries over. Any other key of the recipe is refused.
 _KEYS = {
@@ -119,7 +120,7 @@ def jobs(workload: Workload, runtime: Runtime) -> list[Manifest]:
     downloads += [
         runtimes.initializer(target, "dataset", source.path)
         for source in experiment.data.sources("train")
-        if "hf://" in source.path
+        if isinstance(Location.parse(source.path), HubPath)
     ]
     template["spec"]["initContainers"] = [pod.hardened(download) for download in downloads]
     node = runtimes.as_step(jobset.replicated_job("node", template), "trainer")
@@ -162,9 +163,12 @@ def problems(experiment: Experiment) -> Iterator[Problem]:
         elif argument.count("=") != 1 and not argument.startswith("~"):
             yield Problem(f"'{argument}' must have the form key=value, with one =", "args")
     if data := experiment.data:
-        first = data.sources("train")[0].path
-        readable = PurePosixPath(first).suffix.lower() in _FORMATS and not first.startswith("hf://")
-        if len(data.train) > 1 or not (readable or re.fullmatch(r"hf://[\w.-]+/[\w.-]+", first)):
+        source = Location.parse(data.sources("train")[0].path)
+        if isinstance(source, HubPath):
+            readable = bool(re.fullmatch(r"[\w.-]+/[\w.-]+", source.path))
+        else:
+            readable = PurePosixPath(source.path).suffix.lower() in _FORMATS
+        if len(data.train) > 1 or not readable:
             yield Problem(
                 f"torchtune takes one hf://ORG/NAME, or one {', '.join(_FORMATS)} file", "data.train"
             )
@@ -173,7 +177,7 @@ def problems(experiment: Experiment) -> Iterator[Problem]:
             yield Problem("torchtune takes prompt and completion, or none for Alpaca's", "data.columns")
         if isinstance(data.columns.completion, tuple):
             yield Problem("torchtune takes one column, not a list", "data.columns.completion")
-        for text in (first, *(name for name in columns.values() if isinstance(name, str))):
+        for text in (source.text, *(name for name in columns.values() if isinstance(name, str))):
             if not _PLAIN.fullmatch(text):
                 yield Problem(f"torchtune would misread '{text}'; use only letters, digits and ./_-", "data")
 

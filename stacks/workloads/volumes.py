@@ -11,7 +11,8 @@ from stacks.config.run import Run
 from stacks.config.target import Target
 from trainer.errors import Problem
 from trainer.launch.parent import Candidates
-from trainer.run_folder import MODEL, run_path
+from trainer.location import BucketPath, Location, NfsPath
+from trainer.runs.folder import MODEL, run_path
 from trainer.sources import archives
 
 BUCKET = "/mnt/bucket"  # the environment's own, writable
@@ -89,64 +90,77 @@ def through_the_claim(target: Target, found: Input) -> bool:
 
 def buckets(run: Run) -> list[str]:
     """Returns the buckets of the run's gs:// locations."""
-    return sorted({location.split("/")[2] for location in run.locations if location.startswith("gs://")})
+    return sorted(
+        {each.bucket for each in map(Location.parse, run.locations) if isinstance(each, BucketPath)}
+    )
 
 
-def storage(target: Target, run: Run) -> Storage:
-    volumes: dict[str, tuple[dict[str, Any], bool]] = {}  # by mount path: the volume, and if it is read-only
+class _PodMounts:
+    """Gives the paths that a run's pods have for its storage, and collects the volumes that those need."""
 
-    def on_nfs(path: str) -> str:
-        volumes[NFS] = {"name": "nfs", "persistentVolumeClaim": {"claimName": target.claim}}, False
+    def __init__(self, target: Target, run: Run) -> None:
+        self.target = target
+        self.runs_in_bucket = target.on_gke and run.experiment.compute.storage == "bucket"
+        self.volumes: dict[str, tuple[dict[str, Any], bool]] = {}
+        """By mount path: the volume, and whether it is read-only."""
+
+    def on_nfs(self, path: str) -> str:
+        self.volumes[NFS] = {"name": "nfs", "persistentVolumeClaim": {"claimName": self.target.claim}}, False
         return f"{NFS}/{path}"
 
-    def in_bucket(bucket: str, path: str) -> str:
+    def in_bucket(self, bucket: str, path: str) -> str:
         name = f"gs-{hashlib.sha256(bucket.encode()).hexdigest()[:8]}"
-        volumes[f"{BUCKETS}/{bucket}"] = _fuse(name, bucket, _READING, readOnly=True), True
+        self.volumes[f"{BUCKETS}/{bucket}"] = _fuse(name, bucket, _READING, readOnly=True), True
         return f"{BUCKETS}/{bucket}/{path}"
 
-    def uploaded(found: Input) -> str:
-        files = uploads(found)
+    def own_folder(self, run: str) -> str:
+        if not self.runs_in_bucket:
+            return self.on_nfs(run_path(run))
+        self.volumes[BUCKET] = _fuse("bucket", self.target.bucket, _WRITING), False
+        return f"{BUCKET}/{run_path(run)}"
+
+    def folder_of(self, run: str) -> str:
+        path = run_path(run)
+        return self.in_bucket(self.target.bucket, path) if self.runs_in_bucket else self.on_nfs(path)
+
+    def model_of(self, run: str) -> str:
+        return f"{self.folder_of(run)}/{MODEL}"
+
+    def uploaded(self, found: Input) -> str:
+        target, files = self.target, uploads(found)
         folder, name = found.digest[:16], files[0].name if found.is_packed or found.path.is_file() else ""
         if target.on_gke:
-            return in_bucket(target.bucket, f"inputs/{folder}/{name}")
+            return self.in_bucket(target.bucket, f"inputs/{folder}/{name}")
         if through_the_claim(target, found):
-            return on_nfs(f"inputs/{folder}/{name}")
+            return self.on_nfs(f"inputs/{folder}/{name}")
         # Two files with one content share a folder, so each adds to what the other put there.
         empty = {"name": f"input-{folder}", "projected": {"sources": []}}
-        sources = volumes.setdefault(f"{INPUTS}/{folder}", (empty, True))[0]["projected"]["sources"]
+        sources = self.volumes.setdefault(f"{INPUTS}/{folder}", (empty, True))[0]["projected"]["sources"]
         sources += [source for file in files if (source := _projected(target, file)) not in sources]
         return f"{INPUTS}/{folder}/{name}"
 
-    runs_in_bucket = target.on_gke and run.experiment.compute.storage == "bucket"
-    if runs_in_bucket:
-        volumes[BUCKET] = _fuse("bucket", target.bucket, _WRITING), False
-    output = f"{BUCKET}/{run_path(run.id)}" if runs_in_bucket else on_nfs(run_path(run.id))
 
-    def folder_of(other: str) -> str:
-        return in_bucket(target.bucket, run_path(other)) if runs_in_bucket else on_nfs(run_path(other))
-
+def storage(target: Target, run: Run) -> Storage:
+    mounts = _PodMounts(target, run)
+    output = mounts.own_folder(run.id)
     # A parent's adapter names its base model by the path that the parent's pods had.
     roots = (root for _, parent in run.parents for each in parent.runs for root in each.roots)
     bases = [(str(root.experiment.model), root) for root in roots]
     paths, parent = {}, None
     for location, owner in [*((location, run) for location in run.locations), *bases]:
-        scheme, _, rest = location.partition("://")
         if location in owner.inputs:
-            paths[location] = uploaded(owner.inputs[location])
-        elif location.startswith("gs://"):
-            paths[location] = in_bucket(*rest.partition("/")[::2])
-        elif rest and scheme == "nfs":
-            paths[location] = on_nfs(rest)
+            paths[location] = mounts.uploaded(owner.inputs[location])
         elif location in owner.reward_parents:
-            paths[location] = f"{folder_of(owner.reward_parents[location].runs[0].id)}/{MODEL}"
+            paths[location] = mounts.model_of(owner.reward_parents[location].runs[0].id)
         elif owner.parent and location == owner.experiment.model:
-            folders = {each.id: folder_of(each.id) for each in owner.parent.runs}
+            folders = {each.id: mounts.folder_of(each.id) for each in owner.parent.runs}
             parent = Candidates(location, folders, owner.parent.criterion)
-            if not parent.criterion:  # So a pinned image whose launcher can't choose needs no rebuild.
-                paths[location] = f"{folders[owner.parent.runs[0].id]}/{MODEL}"
-        elif rest and scheme == "run":
-            paths[location] = f"{folder_of(rest)}/{MODEL}"
+            if not parent.criterion:  # There is one run, and nothing to choose.
+                paths[location] = mounts.model_of(owner.parent.runs[0].id)
+        elif path := Location.parse(location).mounted(mounts):
+            paths[location] = path
 
+    volumes = mounts.volumes
     if target.environment.secrets:
         volumes[SECRETS] = secrets_volume(target), True
     fuse = any(path == BUCKET or path.startswith(BUCKETS) for path in volumes)
@@ -175,9 +189,10 @@ def problems(target: Target, run: Run) -> Iterator[Problem]:
             yield Problem(f"must be {theirs}, as for its parent {parent.name}", "compute.storage")
     elsewhere = "a bucket, and name it as gs://" if target.on_gke else "the claim, and name it as nfs://"
     for key, location in run.experiment.locations():
-        if location.startswith("nfs://") and not target.claim:
+        parsed = Location.parse(location)
+        if isinstance(parsed, NfsPath) and not target.claim:
             yield Problem(no_nfs, key)
-        elif location.startswith("gs://") and not target.on_gke:
+        elif isinstance(parsed, BucketPath) and not target.on_gke:
             yield Problem(f"an existing cluster mounts no buckets; copy '{location}' to {elsewhere}", key)
         elif location in run.inputs and len(uploads(run.inputs[location])) > MOST_FILES:
             yield Problem(f"'{location}' has more than {MOST_FILES} files; copy it to {elsewhere}", key)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from stacks.toolchain import CDKTF, HELM, KUBERNETES, NODE, TERRAFORM
+from stacks.toolchain.programs import CDKTF, HELM, KUBERNETES, NODE, TERRAFORM
 from tests.e2e import images, sandbox
 from tests.e2e.real_site import DEMO
 from tests.e2e.throwaway import KUBELET

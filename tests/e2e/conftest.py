@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from stacks.toolchain import KUBERNETES
+from stacks.toolchain.programs import KUBERNETES
 from tests.e2e import images, sandbox
 from tests.e2e.real_site import RealSite
 from tests.e2e.throwaway import Nodes, throwaway

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stacks.image import CONTEXT, image_tag
+from stacks.config.image import CONTEXT, image_tag
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tunestack-e2e")
 BASE, TRAINER = "localhost/tunestack-base:e2e", "localhost/tunestack-trainer:e2e"

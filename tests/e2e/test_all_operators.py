@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from stacks.toolchain import HELM
+from stacks.toolchain.programs import HELM
 from stacks.workloads.volumes import NFS
 from tests.e2e.real_site import DEMO, DEPLOY, DESTROY, DOWN, UP
 from tests.fixtures import other_team

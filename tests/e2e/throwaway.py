@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stacks.toolchain import KUBERNETES, Tool
+from stacks.toolchain.programs import KUBERNETES, Tool
 from tests.e2e.sandbox import NAMESPACES, shell
 
 KUBELET = Tool("kubelet", ("kubernetes-node=1.34.3", "coredns"))

@@ -2,6 +2,6 @@
 
 from trainer.chat.renderer import Refused
 from trainer.chat.template import ChatTemplate
-from trainer.records.messages import Message, shared_length, to_json
+from trainer.datasets.messages import Message, shared_length, to_json
 
 __all__ = ["ChatTemplate", "Message", "Refused", "shared_length", "to_json"]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from trainer.chat import reasoning
 from trainer.chat.rewriting import owners
-from trainer.records.messages import Message, to_json
+from trainer.datasets.messages import Message, to_json
 
 MARKS = re.compile(r"Qz(?:why|text|call)\d+x\d+Qz")
 NAMES = re.compile(r"Qzname\d+x\d+Qz")

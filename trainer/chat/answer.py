@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.chat.rewriting import calls_as_text
-from trainer.records.messages import Message
+from trainer.datasets.messages import Message
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from trainer.chat import reasoning
 from trainer.chat.reasoning import CLOSE, INSERTED, KEYS, OPEN
-from trainer.records.messages import Message
+from trainer.datasets.messages import Message
 
 Render = Callable[[list[Message]], str]
 

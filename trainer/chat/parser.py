@@ -16,7 +16,7 @@ from trainer.chat.probes import ASK, CALL, CALLING, MARK, MARKED, MARKER, NAME, 
 from trainer.chat.renderer import Refused
 from trainer.chat.template import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
-from trainer.records.messages import Message
+from trainer.datasets.messages import Message
 
 Reader = Callable[[str], tuple[str, list[Call]]]
 Types = dict[tuple[str, str], bool]

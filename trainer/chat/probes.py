@@ -2,7 +2,7 @@
 
 import re
 
-from trainer.records.messages import Message
+from trainer.datasets.messages import Message
 
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # how templates spell the tokens that frame a turn's parts
 MARK = "QzMarkQz"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.chat.probes import ASK, CALLING, MARK, MARKER, REPLY
-from trainer.records.messages import Message
+from trainer.datasets.messages import Message
 
 KEYS = ("reasoning_content", "thinking", "reasoning")
 OPEN, CLOSE = "<think>", "</think>"

@@ -23,8 +23,8 @@ from trainer.chat.probes import (
     TOOL,
     TOOL_MARK,
 )
+from trainer.datasets.messages import IMAGE, Message, shared_length
 from trainer.internals.transformers import compile_chat_template
-from trainer.records.messages import IMAGE, Message, shared_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,7 +40,7 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True)
-class Conversation:
+class RenderedChat:
     messages: list[Message]
     """As the template took them."""
     text: str
@@ -146,7 +146,7 @@ class Renderer:
     def reads(self, argument: str) -> bool:
         return any(argument in source for source in self._sources.values())
 
-    def spans(self, conversation: Conversation, before: int) -> Iterator[tuple[int, int]]:
+    def spans(self, conversation: RenderedChat, before: int) -> Iterator[tuple[int, int]]:
         """Yields where each trained turn lies in the text, with its end token, up to character `before`."""
         messages, text = conversation.messages, conversation.text
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -161,7 +161,7 @@ class Renderer:
             if messages[index].get("weight") != 0:
                 yield start, end
 
-    def _start(self, conversation: Conversation, index: int) -> int:
+    def _start(self, conversation: RenderedChat, index: int) -> int:
         """Returns where the model takes over: after the prompt that it would be given for this turn."""
         messages, text = conversation.messages, conversation.text
         prompt = conversation.render(messages[:index], True) if index else ""

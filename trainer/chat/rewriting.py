@@ -3,7 +3,7 @@
 from itertools import count, pairwise
 from typing import Any
 
-from trainer.records.messages import Arguments, Message, to_json
+from trainer.datasets.messages import Arguments, Message, to_json
 
 
 def system_in_user_turn(messages: list[Message]) -> list[Message]:

@@ -3,9 +3,9 @@
 from functools import cached_property
 from typing import Any
 
-from trainer.chat.renderer import Conversation, Renderer
+from trainer.chat.renderer import RenderedChat, Renderer
 from trainer.chat.writer import Writer
-from trainer.records.messages import Message
+from trainer.datasets.messages import Message
 
 
 class ChatTemplate(Renderer):
@@ -19,7 +19,7 @@ class ChatTemplate(Renderer):
         tools: list[dict[str, Any]],
         options: dict[str, Any],
         prompt: bool = False,
-    ) -> Conversation:
+    ) -> RenderedChat:
         """Rewrites what the template would drop or refuse. If that can't be done, `Refused` says why."""
         return self.writer.write([(messages, prompt)], tools, options)[0]
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from trainer.chat import ChatTemplate, Refused, built_in
 from trainer.chat.untrained import json_of, learnable_stop
 from trainer.errors import BadInput, Problem
-from trainer.recipe import Data, Recipe
-from trainer.recipe.training import OUTPUT_LAYERS
 from trainer.sources.locations import ModelSource, local_path
+from trainer.spec import Data, Recipe
+from trainer.spec.training import OUTPUT_LAYERS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

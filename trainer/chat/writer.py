@@ -11,8 +11,8 @@ from trainer.chat import accounting, insertions, reasoning, rewriting
 from trainer.chat.accounting import Lost, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
-from trainer.chat.renderer import Conversation, Refused, Renderer
-from trainer.records.messages import Message
+from trainer.chat.renderer import Refused, RenderedChat, Renderer
+from trainer.datasets.messages import Message
 
 Tools = list[dict[str, Any]]
 Form = tuple[str, ...]
@@ -60,7 +60,7 @@ class Writer:
 
     def write(
         self, conversations: list[tuple[list[Message], bool]], tools: Tools, options: dict[str, Any]
-    ) -> list[Conversation]:
+    ) -> list[RenderedChat]:
         """Writes them all in one form, as a preference pair needs. True marks one that is a prompt."""
         key = json.dumps(options, default=str) if options else "{}"
         structures = [accounting.structure_of(messages) for messages, _ in conversations]
@@ -90,7 +90,7 @@ class Writer:
         tools: Tools,
         options: dict[str, Any],
         key: str,
-    ) -> Conversation:
+    ) -> RenderedChat:
         dropped = self._verdict(form, structure, prompt, bool(tools), key)
         if isinstance(dropped, str):
             raise Lost(dropped)
@@ -144,7 +144,7 @@ class Writer:
         tools: Tools,
         options: dict[str, Any],
         notes: Form = (),
-    ) -> Conversation:
+    ) -> RenderedChat:
         template = self._template
         if tools and (not template.takes_tools or "tools as text" in form):
             messages, tools = rewriting.tools_in_system_turn(messages, tools), []
@@ -177,7 +177,7 @@ class Writer:
 
         render = as_asked if "as asked" in form else whole
         said = tuple(NOTES[name] for name in (*form, *notes) if name in NOTES)
-        return Conversation(messages, render(messages, prompt), render, said, form)
+        return RenderedChat(messages, render(messages, prompt), render, said, form)
 
     def _check_skeleton(
         self, form: Form, structure: Structure, prompt: bool, has_tools: bool, key: str
@@ -205,7 +205,7 @@ class Writer:
             return str(cause)
         return dropped
 
-    def _dropped(self, structure: Structure, written: Conversation, prompt: bool) -> Dropped:
+    def _dropped(self, structure: Structure, written: RenderedChat, prompt: bool) -> Dropped:
         """Only an earlier turn's reasoning may go, and only if the model wouldn't see it at inference."""
         gone = accounting.missing(structure, written.text)
         unseen = gone

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer import activity
 from trainer.distributed import ranks
-from trainer.run_folder import MARKER, read_json, write_json
+from trainer.runs.folder import MARKER, read_json, write_json
 from trainer.storage.base import RunStorage, files_in, in_parallel
 
 

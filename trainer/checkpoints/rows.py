@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import run_schema
 from trainer.checkpoints.marked import Damaged, MarkedFolder
 from trainer.distributed import ranks
-from trainer.run_folder import MARKER, ROWS
+from trainer.runs import schema
+from trainer.runs.folder import MARKER, ROWS
 from trainer.storage.base import RunStorage
 
 _ALWAYS_CHOSEN = {"recipe", "chosen", "chooses", "steps", "warmup_offset", "loading", "data_fingerprint"}
@@ -33,7 +33,7 @@ class RowStore:
         try:
             folder, marker = self._folder.checked()
             choices = marker.get("choices")
-            if run_schema.misfit(choices, run_schema.DESCRIPTION) or not set(choices or ()) >= _ALWAYS_CHOSEN:
+            if schema.misfit(choices, schema.DESCRIPTION) or not set(choices or ()) >= _ALWAYS_CHOSEN:
                 raise Damaged(f"the choices in {MARKER} are damaged")
         except Damaged as damage:
             ranks.say(f"passing over the stored rows, and reading the data again: {damage}")

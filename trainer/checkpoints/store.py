@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.checkpoints.marked import Damaged, MarkedFolder
 from trainer.distributed import ranks
-from trainer.run_folder import CHECKPOINTS, MARKER, STEP_FILE, checkpoint_name
+from trainer.runs.folder import CHECKPOINTS, MARKER, STEP_FILE, checkpoint_name
 from trainer.storage.base import RunStorage
 
 BestUntil = Callable[[int], int | None]  # gives the best step up to a step, if the run keeps one
@@ -20,7 +20,7 @@ def no_best(step: int) -> None:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedCheckpoint:
     """A checkpoint that has been checked, and can be read on this node."""
 
     step: int
@@ -29,7 +29,7 @@ class Checkpoint:
     """As the marker has them. An attempt with more ranks may have left further files in the folder."""
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, place: RunStorage, cache: Path) -> None:
         """`cache` is on local disk, and the same for all ranks of a node."""
         self.place, self.cache = place, cache
@@ -43,7 +43,7 @@ class Store:
                 steps[int(match[1])].append(match[2])
         return dict(sorted(steps.items(), reverse=True))
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self) -> SavedCheckpoint | None:
         """Returns the newest intact checkpoint. Every rank must call this; they share the reading."""
         for step in ranks.on_first(self.steps):
             if checkpoint := self.checked(step):
@@ -94,12 +94,12 @@ class Store:
         with suppress(OSError):  # It holds others.
             (self.place.folder.path / CHECKPOINTS).rmdir()
 
-    def intact(self, step: int) -> Checkpoint:
+    def intact(self, step: int) -> SavedCheckpoint:
         """Raises Damaged if it isn't. Every rank must call this."""
         folder, marker = self._folder(step).checked()
-        return Checkpoint(step, folder, list(marker["files"]))
+        return SavedCheckpoint(step, folder, list(marker["files"]))
 
-    def checked(self, step: int) -> Checkpoint | None:
+    def checked(self, step: int) -> SavedCheckpoint | None:
         try:
             return self.intact(step)
         except Damaged as damage:

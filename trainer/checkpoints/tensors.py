@@ -17,7 +17,7 @@ from trainer import activity
 from trainer.checkpoints.moments import NAMES, read_moment, write_moment
 from trainer.distributed import ranks
 from trainer.distributed.sharding import Piece, strategy_for
-from trainer.recipe.shardings import SHARDINGS
+from trainer.spec.shardings import SHARDINGS
 
 FILE_BYTES = 2**30  # then the next file begins: they are held in memory one by one, and sent in parallel
 

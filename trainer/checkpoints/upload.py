@@ -8,15 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints.store import BestUntil, Store, no_best
+from trainer.checkpoints.store import BestUntil, CheckpointStore, no_best
 from trainer.distributed import ranks
 
 
-class Upload(threading.Thread):
+class CheckpointUpload(threading.Thread):
     """One rank's upload of a checkpoint. Rank 0's waits for the others, and writes the marker."""
 
     def __init__(
-        self, store: Store, step: int, staging: Path, keep: int, pause: float, best_until: BestUntil = no_best
+        self,
+        store: CheckpointStore,
+        step: int,
+        staging: Path,
+        keep: int,
+        pause: float,
+        best_until: BestUntil = no_best,
     ) -> None:
         """`pause` is how long training has waited for this checkpoint."""
         super().__init__(daemon=True)

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from trainer.recipe import Train
+from trainer.spec import Train
 
 T = TypeVar("T")
 

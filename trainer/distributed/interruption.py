@@ -18,7 +18,7 @@ from typing import NoReturn
 from trainer import variables
 from trainer.errors import EXIT_INTERRUPTED
 from trainer.launch.options import GRACE_SECONDS
-from trainer.run_folder import ENDED_JSON
+from trainer.runs.folder import ENDED_JSON
 
 SIGNALS = signal.SIGTERM, signal.SIGINT
 RESERVED_SHARE = 0.2  # of the notice: for the signal's way here, and for the launcher to write its log

@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from trainer import variables
 from trainer.distributed import ranks
-from trainer.sizing.speed import Pace
+from trainer.sizing.speed import Throughput
 
 SQUARE = {"cuda": 4096, "cpu": 512}
 SENT_BYTES = {"cuda": 2**27, "cpu": 2**20}
 ROUNDS = 4  # of which the first sets things up
 
 
-def measure_pace(dtype: torch.dtype) -> Pace:
+def measure_pace(dtype: torch.dtype) -> Throughput:
     """Goes by the slowest rank. It takes a few hundredths of a second on one GPU."""
     device, size = ranks.device(), SQUARE[ranks.device().type]
     square = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
@@ -29,7 +29,7 @@ def measure_pace(dtype: torch.dtype) -> Pace:
     if count > 1:
         values = torch.zeros(SENT_BYTES[device.type] // 4, device=device)
         bandwidth = 2 * values.nbytes * (count - 1) / count / _seconds(partial(dist.all_reduce, values))
-    return Pace(min(ranks.gather(flops)), min(ranks.gather(bandwidth)), variables.NOTICE in os.environ)
+    return Throughput(min(ranks.gather(flops)), min(ranks.gather(bandwidth)), variables.NOTICE in os.environ)
 
 
 def _seconds(work: Callable[[], object]) -> float:

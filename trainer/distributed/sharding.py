@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from trainer.internals.deepspeed import Fragment, is_partitioned, local_size, whole_size
-from trainer.recipe.shardings import SHARDINGS
 from trainer.sizing.memory import Layout
+from trainer.spec.shardings import SHARDINGS
 
 
 @dataclass(frozen=True)

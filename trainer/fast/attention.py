@@ -10,9 +10,9 @@ from torch.nn.functional import dropout as drop
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from trainer.fast.linear import computed_in
 from trainer.fast.native import call
 from trainer.fast.packing import Packed
-from trainer.fast.precision import computed_in
 from trainer.internals.torch import efficient_attention, flash_attention
 from trainer.internals.transformers import attention_of, set_attention
 
@@ -23,7 +23,7 @@ SINK_FEATURES = 8  # one is used, but the kernels want a multiple of this
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreOptions:
     window: int  # 0 is none
     scale: float
     cap: float  # likewise
@@ -48,7 +48,7 @@ def _attend(
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in tensors[:3])
     longest = max(span.end - span.start for span in packed.spans)
     window, cap, dropout = (options.get(name) or 0 for name in ("sliding_window", "softcap", "dropout"))
-    scoring = Scoring(window if window < longest else 0, float(options["scaling"]), float(cap))
+    scoring = ScoreOptions(window if window < longest else 0, float(options["scaling"]), float(cap))
     return attend_packed(kernel, query, key, value, packed, scoring, dropout, options.get("s_aux"))[
         None
     ], None
@@ -60,7 +60,7 @@ def attend_packed(
     key: torch.Tensor,
     value: torch.Tensor,
     packed: Packed,
-    scoring: Scoring,
+    scoring: ScoreOptions,
     dropout: float,
     sinks: torch.Tensor | None = None,
 ) -> Any:
@@ -103,7 +103,7 @@ def _one_row(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    scoring: Scoring,
+    scoring: ScoreOptions,
     dropout: float,
     eager: bool,
     sinks: torch.Tensor | None,
@@ -129,7 +129,7 @@ def _one_row(
     return (output[0] if sinks is None else output[0, :, 1:, :-SINK_FEATURES]).transpose(0, 1)
 
 
-def _beyond(kernel: str, query: torch.Tensor, packed: Packed, scoring: Scoring) -> bool:
+def _beyond(kernel: str, query: torch.Tensor, packed: Packed, scoring: ScoreOptions) -> bool:
     """The efficient kernel has no window, and its backward pass sizes every row like the longest."""
     assert packed.bounds
     workspace = 4 * len(packed.spans) * packed.bounds[2] * query[0].numel()
@@ -137,7 +137,12 @@ def _beyond(kernel: str, query: torch.Tensor, packed: Packed, scoring: Scoring) 
 
 
 def _all_at_once(
-    kernel: str, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packed: Packed, scoring: Scoring
+    kernel: str,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packed: Packed,
+    scoring: ScoreOptions,
 ) -> Any:
     assert packed.bounds
     if packed.token_of_key is not None:

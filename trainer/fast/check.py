@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from trainer.data.encoding import IGNORED
-from trainer.fast.attention import Scoring, attend_packed
+from trainer.fast.attention import ScoreOptions, attend_packed
 from trainer.fast.layers import liger
 from trainer.fast.packing import pack
 from trainer.internals.trl import chunked_scores
+from trainer.tokenize.encoding import IGNORED
 
 TOKENS = 96
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # of the error's norm
@@ -132,7 +132,7 @@ class Check:
         def attend(
             kernel: str, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
         ) -> list[torch.Tensor]:
-            scorings = (Scoring(window, widths.head**-0.5, 0) for window in {0, 40 * widths.window})
+            scorings = (ScoreOptions(window, widths.head**-0.5, 0) for window in {0, 40 * widths.window})
             return [
                 attend_packed(kernel, query, key, value, packed, scoring, 0)[:real] for scoring in scorings
             ]

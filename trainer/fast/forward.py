@@ -9,15 +9,14 @@ import torch
 from peft import PeftModel
 from trl.trainer.utils import FusedCausalLMOutput
 
-from trainer.data.encoding import IGNORED
 from trainer.fast.attention import ALL_AT_ONCE, keep_rows_apart
 from trainer.fast.head import Head
 from trainer.fast.layers import fuse_layers
-from trainer.fast.linear import take_over_trained_layers
+from trainer.fast.linear import computed_in, take_over_trained_layers
 from trainer.fast.lora import fuse_adapters
 from trainer.fast.packing import Packed, pack
-from trainer.fast.precision import computed_in
 from trainer.internals.trl import chunked_scores
+from trainer.tokenize.encoding import IGNORED
 
 # oneDNN and cuBLAS choose a kernel for each shape that they meet, so shapes should repeat.
 MULTIPLE = 32

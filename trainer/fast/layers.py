@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from trainer.fast.linear import computed_in
 from trainer.fast.lora import call_on_remade
 from trainer.fast.native import call
-from trainer.fast.precision import computed_in
 from trainer.internals.transformers import wrap_rotary_embedding
 
 # Each is x * sigmoid(a * x + b * x**3).

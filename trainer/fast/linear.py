@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from trainer.fast.native import beats_onednn, call
-from trainer.fast.precision import computed_in
 from trainer.internals.deepspeed import is_partitioned
 
 TOKENS, FEATURES = 32, 64  # our kernels take multiples of these
@@ -66,3 +65,9 @@ class _Trained(torch.autograd.Function):
         if takes(d_output, weight):
             return product(d_output, weight, transposed=False), d_weight
         return d_output @ weight.to(x.dtype), d_weight
+
+
+def computed_in(tensor: torch.Tensor) -> torch.dtype:
+    """The type that a matrix product with this tensor would have here."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype

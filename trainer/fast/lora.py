@@ -11,8 +11,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from trainer.fast.adapted import NARROW, Adapted, NarrowAdapted, Remade, is_four_bits
-from trainer.fast.linear import whole_tiles
-from trainer.fast.precision import computed_in
+from trainer.fast.linear import computed_in, whole_tiles
 from trainer.internals.deepspeed import is_partitioned
 
 __all__ = ["NARROW", "call_on_remade", "fuse_adapters"]

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
 else:
     TrlTrainer = object
 
-__all__ = ["GivenKl", "OwnMetrics", "Pretokenized", "Prompt", "SampledByCaller", "TrlTrainer"]
+__all__ = ["GivenKl", "OwnMetrics", "Pretokenized", "PromptTurns", "SampledByCaller", "TrlTrainer"]
 Row = dict[str, Any]
 
 
-class Prompt(list[Row]):
+class PromptTurns(list[Row]):
     """Turns that carry their row's arguments for the chat template through TRL, which has none for a row."""
 
     options: Row
@@ -53,7 +53,7 @@ class SampledByCaller(TrlTrainer):  # type: ignore[misc]
         self._metrics["train" if self.model.training else "eval"]["reward"][-1:] = rewards
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        if not any(isinstance(prompt, Prompt) for prompt in prompts):
+        if not any(isinstance(prompt, PromptTurns) for prompt in prompts):
             return super()._tokenize_prompts(prompts)
         common: Row = self.chat_template_kwargs  # type: ignore[has-type]
         tokens = []

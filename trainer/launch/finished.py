@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer import fingerprints, integrity, variables
+from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.launch import parent
-from trainer.run_folder import RESTORE, RESULT_JSON, RUN_JSON, RunFolder, read_json
+from trainer.location import Location, names_a_run
+from trainer.runs import fingerprints, integrity
+from trainer.runs.folder import RESTORE, RESULT_JSON, RUN_JSON, RunFolder, read_json
 
 Input = tuple[str, str, str]  # its key, its location and the fingerprint that the run recorded
 Mounts = Callable[[str], Path | None]  # gives a location's path, unless it has to be downloaded
@@ -51,7 +53,7 @@ def require_result_not_lost(folder: RunFolder) -> None:
 def require_parent_intact() -> None:
     """Refuses a damaged model of an earlier run, for a script. Our trainer checks its own."""
     parent.mount_chosen()
-    model = variables.mounted(_model()) if _model().startswith("run://") else None
+    model = variables.mounted(_model()) if names_a_run(_model()) else None
     if model and model.with_name(RUN_JSON).exists():
         integrity.require_model_intact(model, RunFolder(model.parent).description())
 
@@ -65,7 +67,7 @@ def script_inputs(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     record: dict[str, dict[str, str]] = {}
     for key in "train", "eval":
         for location in recipe.get("data", {}).get(key, ()):
-            path = variables.mounted(location) if location.startswith(fingerprints.REMOTE) else None
+            path = variables.mounted(location) if Location.parse(location).can_change else None
             if path and path.exists():
                 record.setdefault(f"data.{key}", {})[location] = fingerprints.of_data(path)
     return record
@@ -76,7 +78,7 @@ def _inputs(description: Mapping[str, Any]) -> Iterator[Input]:
     model = _model()
     if weights := description.get(fingerprints.WEIGHTS, {}).get("model"):
         parent.mount_chosen()
-        if "://" in model and variables.mounted(model):
+        if Location.parse(model).is_remote and variables.mounted(model):
             yield "model", model, weights
     yield from recorded_inputs(description)
 
@@ -91,7 +93,7 @@ def _fingerprint(key: str, location: str, path: Path | None, environ: Mapping[st
     if path:
         if not path.exists():
             return None
-        is_model = key == "model" or location.startswith("run://")
+        is_model = key == "model" or names_a_run(location)
         return fingerprints.of_model(path) if is_model else fingerprints.of_data(path)
     command = [sys.executable, "-m", "trainer.sources", key, location]  # which has the clients
     done = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True)

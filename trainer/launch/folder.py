@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import fingerprints, integrity, run_folder, variables
+from trainer import variables
 from trainer.launch.finished import script_inputs
-from trainer.run_folder import RunFolder, read_json
+from trainer.runs import fingerprints, folder, integrity
+from trainer.runs.folder import RunFolder, read_json
 
 
 @dataclass
@@ -25,17 +26,17 @@ class AttemptFolder(RunFolder):
     @property
     def ended(self) -> dict[str, Any] | None:
         """The content of ended.json, if this attempt has ended for good."""
-        return run_folder.ends_attempt(read_json(self.path / run_folder.ENDED_JSON), self.attempt)
+        return folder.ends_attempt(read_json(self.path / folder.ENDED_JSON), self.attempt)
 
     def end(self, reason: str, message: str) -> None:
-        self.write(run_folder.ENDED_JSON, run_folder.ended_record(self.attempt, reason, message))
+        self.write(folder.ENDED_JSON, folder.ended_record(self.attempt, reason, message))
 
     def reopen(self) -> None:
         self.require_lead()
-        (self.path / run_folder.ENDED_JSON).unlink(missing_ok=True)
+        (self.path / folder.ENDED_JSON).unlink(missing_ok=True)
 
     def saved_step(self) -> int:
-        return max(run_folder.complete_steps(self.markers()), default=0)
+        return max(folder.complete_steps(self.markers()), default=0)
 
     def start_script(self, script: str, args: tuple[str, ...]) -> None:
         recipe = json.loads(os.environ.get(variables.RECIPE, "{}"))
@@ -45,7 +46,7 @@ class AttemptFolder(RunFolder):
 
     def script_node(self, node: int) -> str:
         """Returns the name of the file that says that the script has succeeded on one node."""
-        return run_folder.script_done_name(self.attempt, node)
+        return folder.script_done_name(self.attempt, node)
 
     def finish_script(self, node: int, nodes: int) -> None:
         """Records this node's success. The last node to succeed writes the result."""
@@ -54,4 +55,4 @@ class AttemptFolder(RunFolder):
         if done and (files := integrity.checksums(self.model)):
             self.add_to_description({integrity.MODEL_FILES: files})
         if done and not self.finished:
-            self.write(run_folder.RESULT_JSON, {"run": self.run})
+            self.write(folder.RESULT_JSON, {"run": self.run})

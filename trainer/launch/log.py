@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.run_folder import LOG_SUFFIX, log_stem
+from trainer.runs.folder import LOG_SUFFIX, log_stem
 
 PART_BYTES = 4 * 2**20
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from trainer import variables
 from trainer.errors import BadInput, Problem
-from trainer.ranking import ranked, value_of
-from trainer.run_folder import ENDED_JSON, MODEL, PARENT_JSON, RESULT_JSON, RunFolder, read_json
-from trainer.verdict import judged, worse
+from trainer.location import names_a_run
+from trainer.runs.folder import ENDED_JSON, MODEL, PARENT_JSON, RESULT_JSON, RunFolder, read_json
+from trainer.runs.ranking import ranked, value_of
+from trainer.runs.verdict import judged, worse
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def require_no_worse(child: RunFolder) -> None:
     named = [("model", recipe.get("model", "")), *(("rewards", each) for each in recipe.get("rewards", ()))]
     for key, location in named:
         chosen = candidates.model(child.path) if candidates and key == "model" else None
-        if not (location.startswith("run://") and (model := chosen or variables.mounted(location))):
+        if not (names_a_run(location) and (model := chosen or variables.mounted(location))):
             continue
         folder = model.parent
         if why := worse(judged(read_json(folder / RESULT_JSON) or {}, folder)):

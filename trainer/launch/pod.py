@@ -17,7 +17,7 @@ from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
 from trainer.launch.parent import Candidates, require_no_worse
 from trainer.launch.ranks import Ranks
 from trainer.launch.start_records import HEARTBEAT_SECONDS, HEARTBEAT_TIMEOUT_SECONDS, StartRecorder
-from trainer.run_folder import ENDED_JSON, Superseded, storage_fault
+from trainer.runs.folder import ENDED_JSON, Superseded, storage_fault
 
 QUIET_SECONDS = 5  # before a pod says which peers it waits for
 SUPERVISOR_SECONDS = 300  # in which the supervisor has long ended an MPIJob

@@ -20,7 +20,7 @@ from trainer.errors import EXIT_FAILED, EXIT_HALVE, EXIT_INTERRUPTED, EXIT_RECOM
 from trainer.launch import node, parent, requirements
 from trainer.launch.options import Options
 from trainer.launch.working import WorkingDirectory
-from trainer.run_folder import storage_fault
+from trainer.runs.folder import storage_fault
 
 REPORT = re.compile(rb"\x1etunestack rank (\d+) exit (-?\d+)\n")
 

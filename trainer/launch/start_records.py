@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from trainer import run_schema
 from trainer.errors import EXIT_FAILED
 from trainer.launch.folder import AttemptFolder
-from trainer.run_folder import StartRecord, read_json, start_name
+from trainer.runs import schema
+from trainer.runs.folder import StartRecord, read_json, start_name
 
 HEARTBEAT_SECONDS = 10
 HEARTBEAT_TIMEOUT_SECONDS = 45  # after which a start that never recorded its end counts as dead
@@ -36,7 +36,7 @@ def _running(pid: int) -> bool:
 def _read(path: Path) -> StartRecord | None:
     record = read_json(path) or {}
     with suppress(TypeError):
-        return None if run_schema.misfit(record, run_schema.START) else StartRecord(**record)
+        return None if schema.misfit(record, schema.START) else StartRecord(**record)
     return None
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer import variables
-from trainer.run_folder import WORKING, read_json, write_json
+from trainer.runs.folder import WORKING, read_json, write_json
 
 EVERY_SECONDS = 30
 

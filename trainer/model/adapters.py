@@ -14,9 +14,8 @@ from trainer.internals.peft import all_linear_on
 from trainer.model.classes import head_of, towers
 from trainer.model.reward_head import TASK_TYPE
 from trainer.model.tokens import is_tied, tables
-from trainer.recipe import Lora
-from trainer.recipe.layers import EXPERTS, reaches
-from trainer.recipe.training import ALL_LINEAR, target_problems
+from trainer.spec import Lora
+from trainer.spec.training import ALL_LINEAR, EXPERTS, reaches, target_problems
 
 LINEAR = torch.nn.Linear, Conv1D
 ADAPTABLE = *LINEAR, torch.nn.Embedding

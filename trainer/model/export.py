@@ -9,14 +9,14 @@ import torch
 from huggingface_hub import ModelCard
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 
-from trainer import integrity
-from trainer.data.eyes import Eyes
 from trainer.distributed import ranks, sharding
 from trainer.internals.transformers import loading_whole
 from trainer.model.origin import Origin
 from trainer.model.processor import copy_processor
-from trainer.run_folder import MODEL, MODEL_CARD, PROMPTS
+from trainer.runs import integrity
+from trainer.runs.folder import MODEL, MODEL_CARD, PROMPTS
 from trainer.storage.base import RunStorage
+from trainer.tokenize.image_encoder import ImageEncoder
 
 
 def export(
@@ -27,7 +27,7 @@ def export(
     place: RunStorage,
     scratch: Path,
     origin: Origin | None = None,
-    eyes: Eyes | None = None,
+    image_encoder: ImageEncoder | None = None,
     prompts: Path | None = None,
 ) -> integrity.Checksums:
     """Writes the run's `model/` folder, with the processor of `origin`. Every rank must call this."""
@@ -40,8 +40,8 @@ def export(
         tokenizer.save_pretrained(staging)
         if origin:
             copy_processor(origin, staging)
-        if eyes:
-            eyes.save_options(staging)
+        if image_encoder:
+            image_encoder.save_options(staging)
         if prompts:
             shutil.copyfile(prompts, staging / PROMPTS)
         card.save(staging / MODEL_CARD)

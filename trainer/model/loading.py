@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from trainer.datasets.rows import counted, listed
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.internals.bitsandbytes import mend_unpacking_on_cpu
@@ -20,16 +21,14 @@ from trainer.internals.transformers import forget_unused_renamings, loading_whol
 from trainer.model.adapters import new_adapter, plain_adapter
 from trainer.model.classes import loader_for, towers
 from trainer.model.origin import Origin
+from trainer.model.plan import ExecutionPlan
 from trainer.model.reward_head import adapter_for
-from trainer.model.setup import Setup
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
-from trainer.recipe import Lora, Recipe
-from trainer.recipe.layers import reaches
-from trainer.recipe.training import OUTPUT_LAYERS
-from trainer.records.rows import counted, listed
 from trainer.sizing.model_shape import UNPACKED
 from trainer.sources.hub import hub_errors
 from trainer.sources.hub_weights import fetch_weights
+from trainer.spec import Lora, Recipe
+from trainer.spec.training import OUTPUT_LAYERS, reaches
 
 ALL_LINEAR = ("all-linear",)
 ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
@@ -167,12 +166,14 @@ def _misfit(error: Exception) -> str | None:
     return str(error).splitlines()[0] if isinstance(error, ValueError) else None
 
 
-def load_for_training(recipe: Recipe, setup: Setup, origin: Origin) -> tuple[Any, LoraConfig | None]:
+def load_for_training(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> tuple[Any, LoraConfig | None]:
     """Returns the model, and a new adapter's config for TRL. An earlier adapter is trained further."""
-    if origin.loader is not loader_for(origin.config) and not (recipe.trust_remote_code or origin.rates):
+    if origin.loader is not loader_for(origin.config) and not (
+        recipe.trust_remote_code or origin.is_reward_model
+    ):
         ranks.say("as before, the vision tower is left out: the result loads only with AutoModelForCausalLM")
     if recipe.method == "full":
-        model = load_whole(recipe, setup, origin)
+        model = load_whole(recipe, plan, origin)
         if frozen := _frozen(model, origin, recipe):
             ranks.say(f"keeping {', '.join(frozen)} frozen (not the language model)")
         for tower in frozen.values():
@@ -180,7 +181,7 @@ def load_for_training(recipe: Recipe, setup: Setup, origin: Origin) -> tuple[Any
         return model, None
     _check_adapter(recipe.lora, origin)
     expose_bias()
-    pieces, sharded = pieces_of(recipe, origin.source), setup.layout.shards_weights
+    pieces, sharded = pieces_of(recipe, origin.source), plan.layout.shards_weights
     if origin.adapter and are_new(pieces):
         message = (
             f"'{origin.source.name}' is an adapter, which can't take new tokens; `tunestack merge` it first"
@@ -195,7 +196,7 @@ def load_for_training(recipe: Recipe, setup: Setup, origin: Origin) -> tuple[Any
         message = f"'{origin.source.name}' is an adapter, which keeps its layers; `tunestack merge` it first"
         raise BadInput(Problem(message, "images.train_tower"))
     model = load_base(
-        origin, recipe.trust_remote_code, whole=origin.loading > 2, **_options(recipe, setup, setup.dtype)
+        origin, recipe.trust_remote_code, whole=origin.loading > 2, **_options(recipe, plan, plan.dtype)
     )
     if origin.adapter:  # ZeRO-3 wants one type throughout
         model = load_adapter(model, origin, is_trainable=True, autocast_adapter_dtype=not sharded)
@@ -212,9 +213,9 @@ def _frozen(model: Any, origin: Origin, recipe: Recipe) -> dict[str, torch.nn.Mo
     return {name: each for name, each in found.items() if "audio" in name or not recipe.images.train_tower}
 
 
-def load_whole(recipe: Recipe, setup: Setup, origin: Origin) -> Any:
+def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> Any:
     """Loads all weights and merges an earlier adapter. Updates need fp32, of which ZeRO keeps a copy."""
-    options = _options(recipe, setup, setup.dtype if setup.layout.shards_optimizer else torch.float32)
+    options = _options(recipe, plan, plan.dtype if plan.layout.shards_optimizer else torch.float32)
     with loading_whole() if origin.adapter else nullcontext():
         model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
         if origin.adapter:
@@ -234,8 +235,8 @@ def quantisation(dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def _options(recipe: Recipe, setup: Setup, dtype: torch.dtype) -> dict[str, Any]:
-    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": setup.attention}
+def _options(recipe: Recipe, plan: ExecutionPlan, dtype: torch.dtype) -> dict[str, Any]:
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": plan.attention}
     if recipe.method == "qlora":
         options |= {"quantization_config": quantisation(dtype), "device_map": {"": ranks.device()}}
     return options

@@ -17,12 +17,13 @@ from transformers import (
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from trainer.errors import BadInput, Problem
+from trainer.location import BucketPath, Location
 from trainer.model.classes import has_text_class, loader_for
 from trainer.model.reward_head import TASK_TYPE, WithRewardHead, has_head
 from trainer.model.weights import description_beside, require_same_weights
-from trainer.recipe import Recipe
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
+from trainer.spec import Recipe
 
 # The version of the rules for loading, which a run keeps when it resumes. Version 1 didn't record itself. It
 # loaded every model through AutoModelForCausalLM, froze no tower, and left `all-linear` to PEFT.
@@ -55,15 +56,15 @@ class Origin:
         return {"model": self.source, "base": self.base}
 
     @property
-    def rates(self) -> bool:
+    def is_reward_model(self) -> bool:
         """Whether it is loaded as a reward model."""
         return self.loader is WithRewardHead
 
     def for_task(self, recipe: Recipe) -> "Origin":
         """Returns it with the head that the task trains."""
         name, config = self.source.name, self.config
-        if not recipe.task_spec.rates:
-            if not self.rates:
+        if not recipe.task_spec.is_reward_model:
+            if not self.is_reward_model:
                 return self
             message = f"'{name}' is a reward model, which writes no text; name a language model"
         elif type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -84,7 +85,7 @@ class Origin:
         """Records where the adapter's base is, if possible in terms that outlive this pod."""
         if isinstance(model, PeftModel):
             config = model.peft_config["default"]
-            downloaded = self.base.name if self.base.name.startswith("gs://") else None
+            downloaded = self.base.name if isinstance(Location.parse(self.base.name), BucketPath) else None
             config.base_model_name_or_path = self.hub_id or downloaded or str(Path(self.base.path).absolute())
             config.revision = self.base.revision
 
@@ -139,7 +140,7 @@ def find_reward_model(location: str, trust_remote_code: bool) -> Origin:
         origin = find_origin(location, trust_remote_code)
     except BadInput as error:
         raise BadInput(*(replace(problem, key="rewards") for problem in error.problems)) from None
-    if not origin.rates:
+    if not origin.is_reward_model:
         raise BadInput(Problem(f"{location} is no reward model; name a run of task: reward", "rewards"))
     return origin
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, logging
 
 from trainer.distributed.sharding import gathered
-from trainer.recipe.training import OUTPUT_LAYERS
 from trainer.sources.locations import ModelSource
+from trainer.spec.training import OUTPUT_LAYERS
 
 TASK_TYPE = "SEQ_CLS"  # PEFT's
 

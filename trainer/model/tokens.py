@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from trainer.chat.tokenizer import add_tokens, load_plain_tokenizer
 from trainer.distributed.sharding import gathered
 from trainer.model.shards import file_of
-from trainer.recipe import Settings
 from trainer.sources.locations import ModelSource
+from trainer.spec import Settings
 
 Pieces = dict[int, list[int]]
 """For each token's id, the ids that its text had before; for a token that isn't new, its own."""

@@ -5,17 +5,17 @@ from typing import Any
 
 from peft import PeftModel
 
+from trainer.card.saved import Adapter, Prompting, SavedModel
 from trainer.chat.tokenizer import load_plain_tokenizer
+from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.model.loading import load_adapter, load_base, quantisation
 from trainer.model.origin import Origin
-from trainer.model.saved import Adapter, Prompting, SavedModel
-from trainer.model.setup import DTYPES, has_fast_bf16
+from trainer.model.plan import DTYPES, has_fast_bf16
 from trainer.model.shards import file_of
 from trainer.model.tokens import add_rows, are_new, merged, pieces_of
-from trainer.model.vllm import parser_options
-from trainer.recipe import Settings
-from trainer.run_folder import read_json
+from trainer.runs.folder import read_json
+from trainer.spec import Settings
 
 
 def saved_tokenizer(origin: Origin, trust_remote_code: bool) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from trainer import fingerprints
 from trainer.errors import BadInput, Problem
 from trainer.model.shards import file_of
-from trainer.run_folder import MODEL, RUN_JSON, RunFolder, read_json
+from trainer.runs import fingerprints
+from trainer.runs.folder import MODEL, RUN_JSON, RunFolder, read_json
 from trainer.sources.hub_weights import fetch_weights
 from trainer.sources.locations import ModelSource
 

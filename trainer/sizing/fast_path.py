@@ -1,8 +1,8 @@
 """Decides which runs take the fast path, for the pod and the forecast alike."""
 
-from trainer.recipe import Settings
-from trainer.recipe.shardings import SHARDINGS
-from trainer.recipe.tasks import TASKS
+from trainer.spec import Settings
+from trainer.spec.shardings import SHARDINGS
+from trainer.spec.tasks import TASKS
 
 # The model types whose loss and gradients a test holds against the plain path's. None is recurrent:
 # a state would cross from one packed row into the next.
@@ -26,7 +26,7 @@ def why_plain(settings: Settings, family: str | None, images: bool = False) -> s
         return "compute.fast_path is off"
     if images:
         return "the rows have images"
-    if settings.task_spec.rates:
+    if settings.task_spec.is_reward_model:
         return "the fast path doesn't know a reward model's head"
     if settings.trust_remote_code:
         return "the fast path doesn't know a model's own code"

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.recipe.layers import EXPERTS
 from trainer.sizing.model_shape import Matrix, ModelShape, UnknownShape, stored_bits
+from trainer.spec.training import EXPERTS
 
 Weights = Mapping[str, Sequence[int]]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from trainer.recipe.shardings import SHARDINGS
 from trainer.sizing.parameters import can_shard
-from trainer.sizing.speed import Pace, step_time, token_seconds
+from trainer.sizing.speed import Throughput, step_time, token_seconds
+from trainer.spec.shardings import SHARDINGS
 
 if TYPE_CHECKING:
     from trainer.sizing.memory import Footprint
@@ -45,7 +45,7 @@ class Layout:
         return ", ".join([self.sharding, *(name for name, chosen in options.items() if chosen)])
 
 
-def choose_layout(footprint: "Footprint", room: float, pace: Pace) -> Layout:
+def choose_layout(footprint: "Footprint", room: float, pace: Throughput) -> Layout:
     """Returns the fastest layout that `compute` allows and that fits into `room`, or else the smallest."""
 
     def fits(layout: Layout) -> bool:
@@ -84,7 +84,7 @@ def _leanest(footprint: "Footprint") -> Iterator[Layout]:
                 yield Layout(sharding, offload, recompute, compute.micro_batch_size or 1)
 
 
-def _micro_batch_sizes(footprint: "Footprint", layout: Layout, pace: Pace) -> range:
+def _micro_batch_sizes(footprint: "Footprint", layout: Layout, pace: Throughput) -> range:
     if asked := footprint.settings.compute.micro_batch_size:
         return range(asked, asked + 1)
     most = footprint.rows_per_rank

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.recipe import Settings
-from trainer.recipe.tasks import COMPLETION_TOKENS
+from trainer.spec import Settings
+from trainer.spec.tasks import COMPLETION_TOKENS
 
 UNLIMITED = 2**31
 TEXT_ROW_TOKENS = 2048  # Plain text is split into rows of this length, unless train.max_length is set.

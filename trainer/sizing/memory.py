@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainer.recipe import Settings
-from trainer.recipe.tasks import COMPLETION_TOKENS, GROUP_SIZE
-from trainer.recipe.training import USUAL_LENGTH
 from trainer.sizing.fast_path import suits_own_head, why_plain
 from trainer.sizing.layout import Layout as Layout
 from trainer.sizing.layout import choose_layout
 from trainer.sizing.model_shape import ModelShape
 from trainer.sizing.parameters import adapted, copied_parameters, frozen_bytes, trained_parameters
 from trainer.sizing.sampling import SamplingSize
-from trainer.sizing.speed import USUAL_PACE, Pace
+from trainer.sizing.speed import USUAL_PACE, Throughput
+from trainer.spec import Settings
+from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
+from trainer.spec.training import USUAL_LENGTH
 
 MIB = 2**20
 USABLE_SHARE = 0.9  # the rest is left for fragmentation, and for the error of this arithmetic
@@ -71,7 +71,7 @@ class Footprint:
     mean: float | None = None
     """Likewise those of an average row."""
 
-    def choose_layout(self, memory: int, pace: Pace | None = None) -> Layout:
+    def choose_layout(self, memory: int, pace: Throughput | None = None) -> Layout:
         """Returns the fastest layout that `compute` allows and that fits, or else the smallest."""
         return choose_layout(self, memory * USABLE_SHARE, pace or USUAL_PACE[self.on_gpu])
 
@@ -81,7 +81,7 @@ class Footprint:
         length = self.row_tokens(longest) // self.settings.task_spec.sequences
         parts, offloaded = self._states(layout)
         parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(layout, length))
-        parts["loss"] = 0 if self.settings.task_spec.rates else self._loss(layout, tokens)
+        parts["loss"] = 0 if self.settings.task_spec.is_reward_model else self._loss(layout, tokens)
         if tower := self.shape.tower:
             trained, recomputed = self.settings.images.train_tower, layout.gradient_checkpointing
             parts["vision tower"] = tower.activations(tokens, self.width, trained, recomputed)

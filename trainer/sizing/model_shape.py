@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from trainer.recipe import Lora
 from trainer.sizing.images import Tower
+from trainer.spec import Lora
 
 # The families that are built like Llama, each with the defaults in which it differs.
 LLAMA_LIKE: dict[str, dict[str, Any]] = {

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trainer.recipe import Lora, Settings
-from trainer.recipe.layers import reaches
-from trainer.recipe.training import ALL_LINEAR, INPUT_LAYERS, OUTPUT_LAYERS
 from trainer.sizing.model_shape import Matrix, ModelShape
+from trainer.spec import Lora, Settings
+from trainer.spec.training import ALL_LINEAR, INPUT_LAYERS, OUTPUT_LAYERS, reaches
 
 SCALES = 1.032  # what 4-bit weights take with their scales, for each bit of their own
 ROUTERS = "gate", "router"

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from trainer.recipe import Settings
 from trainer.sizing.model_shape import ModelShape
+from trainer.spec import Settings
 
 if TYPE_CHECKING:
     from trainer.sizing.layout import Layout
@@ -20,7 +20,7 @@ HOST_UPDATES = 0.3e9  # parameters a second that a rank's cores update
 
 
 @dataclass(frozen=True)
-class Pace:
+class Throughput:
     """The pod measures this, and the forecast takes it from the catalog."""
 
     flops: float
@@ -30,7 +30,10 @@ class Pace:
     on_spot: bool = False
 
 
-USUAL_PACE = {True: Pace(250e12, 20e9), False: Pace(0.2e12, 1e9)}  # by whether the device is a GPU
+USUAL_PACE = {
+    True: Throughput(250e12, 20e9),
+    False: Throughput(0.2e12, 1e9),
+}  # by whether the device is a GPU
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,13 @@ def forward_flops(shape: ModelShape, lengths: Iterable[float], scored: float) ->
     return 2 * (sum(n * (body + attention * n) for n in lengths) + scored * shape.vocabulary * shape.hidden)
 
 
-def token_seconds(footprint: "Footprint", layout: "Layout", pace: Pace) -> float:
+def token_seconds(footprint: "Footprint", layout: "Layout", pace: Throughput) -> float:
     shape, length = footprint.shape, footprint.mean_tokens / footprint.settings.task_spec.sequences
     times = passes(footprint.settings) + layout.recomputed(shape.layers) / shape.layers
     return times * forward_flops(shape, [length], length) / length / (pace.flops * BUSY)
 
 
-def step_time(footprint: "Footprint", layout: "Layout", pace: Pace) -> StepTime:
+def step_time(footprint: "Footprint", layout: "Layout", pace: Throughput) -> StepTime:
     shape, ranks, width, trained = footprint.shape, footprint.ranks, footprint.width, footprint.trained
     tokens, budget = footprint.rows_per_rank * footprint.mean_tokens, footprint.token_budget(layout)
     micro_batches = math.ceil(

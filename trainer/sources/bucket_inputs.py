@@ -9,18 +9,19 @@ from google.api_core import exceptions
 from google.auth.exceptions import DefaultCredentialsError
 
 from trainer.errors import BadInput, Problem
+from trainer.location import BucketPath
 from trainer.sources.cache import scratch
 from trainer.storage import transfers
 from trainer.storage.client import open_bucket
 
 
-def download(location: str) -> Path:
+def download(location: BucketPath, key: str) -> Path:
     """Downloads the object, or the folder of them, and returns its local path."""
 
     def refuse(message: str) -> BadInput:
-        return BadInput(Problem(message, file=location))
+        return BadInput(Problem(message, file=location.text))
 
-    bucket, _, name = location.removeprefix("gs://").rstrip("/").partition("/")
+    bucket, name = location.bucket, location.name
     if not bucket:
         raise refuse("names no bucket; write gs://BUCKET/PATH")
     inside = f"{name}/" if name else ""

@@ -19,6 +19,7 @@ from filelock import FileLock
 from google.api_core import exceptions
 
 from trainer import variables
+from trainer.location import BucketPath
 from trainer.sources.cache import scratch
 from trainer.storage import transfers
 from trainer.storage.client import PERSISTENTLY, open_bucket, retry_if_damaged
@@ -33,8 +34,8 @@ def fetch(repository: str, commit: str, names: Sequence[str], kind: str = "model
     """Puts these files of a repository into the hub's local cache. Without a bucket it does nothing."""
     if not (url := os.environ.get(variables.HUB_CACHE_URL)):
         return
-    name, _, prefix = url.removeprefix("gs://").partition("/")
-    bucket = open_bucket(name)
+    cache = BucketPath(url)
+    bucket, prefix = open_bucket(cache.bucket), cache.name
     files = [_File(bucket, prefix, kind, repository, commit, each) for each in names]
     scratch().mkdir(parents=True, exist_ok=True)
     with FileLock(scratch() / "hub-cache.lock"), ThreadPoolExecutor(AT_ONCE) as pool:  # One rank does it all.

@@ -11,6 +11,7 @@ from filelock import FileLock
 from huggingface_hub import HfApi
 
 from trainer.errors import BadInput, Problem, suggest
+from trainer.location import HubPath
 from trainer.sources import hub_cache
 from trainer.sources.cache import scratch
 from trainer.sources.data_files import EVAL_SPLITS, format_of, in_split, not_data
@@ -21,8 +22,9 @@ ADDRESS = re.compile(
 )
 
 
-def download(location: str, key: str) -> Path:
+def download(source: HubPath, key: str) -> Path:
     """Returns a folder that holds the files of one split and no others, or the one file that was named."""
+    location = source.text
     address = ADDRESS.fullmatch(location)
     options = dict(parse_qsl(address["query"], keep_blank_values=True)) if address else {}
     if not address or options.keys() - {"config", "split"}:

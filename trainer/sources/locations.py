@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainer import variables
 from trainer.errors import BadInput, Problem
+from trainer.location import Location
 from trainer.sources import archives
 from trainer.sources.hub import hub_errors
 
@@ -21,18 +22,10 @@ class ModelSource:
 
 def local_path(location: str, key: str = "train") -> Path:
     """Returns a location's file or folder, downloaded if need be. `key` picks a default split on the hub."""
-    path = variables.mounted(location)
+    parsed, path = Location.parse(location), variables.mounted(location)
     if path is None:
-        if location.startswith("gs://"):
-            from trainer.sources import bucket_inputs
-
-            return bucket_inputs.download(location)
-        if location.startswith("hf://"):
-            from trainer.sources import hub_datasets
-
-            return hub_datasets.download(location, key)
-        if "://" in location:
-            raise BadInput(Problem("can't be reached from here; use a path, gs:// or hf://", file=location))
+        if parsed.is_remote:
+            return parsed.download(key)
         path = Path(location).expanduser()
     if not path.exists():
         raise BadInput(Problem("there is no such file or folder", file=location))
@@ -41,9 +34,8 @@ def local_path(location: str, key: str = "train") -> Path:
 
 def resolve_model(model: str, revision: str | None = None) -> ModelSource:
     """Finds a model without loading it. `revision`, a resumed run's commit, wins over `id@revision`."""
-    hub_id = model.removeprefix("hf://")
-    is_location = "://" in hub_id or model.startswith(("/", ".", "~"))
-    if variables.mounted(model) or is_location or Path(model).is_dir():
+    on_hub = Location.parse(model).hub_model
+    if not on_hub or variables.mounted(model) or Path(model).is_dir():
         folder = local_path(model)
         if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
             raise BadInput(Problem(f"'{model}' has no config.json; name a saved model's folder", "model"))
@@ -51,8 +43,7 @@ def resolve_model(model: str, revision: str | None = None) -> ModelSource:
 
     from huggingface_hub import errors, hf_hub_download
 
-    hub_id, _, written = hub_id.partition("@")
-    revision = revision or written or None
+    hub_id, revision = on_hub[0], revision or on_hub[1]
     with hub_errors("model", model):
         try:
             config = hf_hub_download(hub_id, "config.json", revision=revision)

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from trainer import fingerprints
-from trainer.recipe import Recipe
-from trainer.recipe.training import names_a_run
+from trainer.location import Location, names_a_run
+from trainer.runs import fingerprints
 from trainer.sources.locations import local_path
+from trainer.spec import Recipe
 
 Inputs = dict[str, dict[str, str]]  # by key, each location's fingerprint
 
@@ -20,7 +20,7 @@ def record_of(recipe: Recipe) -> Inputs:
     record: Inputs = {}
     for key, location in recipe.locations():
         decides = key.startswith("data.") or key == "rewards"
-        if decides and (location.startswith(fingerprints.REMOTE) or names_a_run(location)):
+        if decides and Location.parse(location).is_remote:
             record.setdefault(key, {})[location] = fingerprint_of(key, location)
     return record
 

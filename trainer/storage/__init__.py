@@ -3,7 +3,7 @@
 import os
 
 from trainer import variables
-from trainer.run_folder import RunFolder
+from trainer.runs.folder import RunFolder
 from trainer.storage.base import RunStorage
 from trainer.storage.disk import DiskStorage
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from trainer import activity
-from trainer.run_folder import RunFolder
+from trainer.runs.folder import RunFolder
 
 T = TypeVar("T")
 

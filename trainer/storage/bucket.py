@@ -14,7 +14,8 @@ from google.cloud.storage.exceptions import InvalidResponse
 
 from trainer import activity
 from trainer.internals import google_storage
-from trainer.run_folder import RunFolder
+from trainer.location import BucketPath
+from trainer.runs.folder import RunFolder
 from trainer.storage import expiry, transfers
 from trainer.storage.base import RunStorage
 from trainer.storage.client import PERSISTENTLY, open_bucket, retry_if_damaged
@@ -31,7 +32,7 @@ class BucketStorage(RunStorage):
     def __init__(self, folder: RunFolder, url: str) -> None:
         super().__init__(folder)
         self.url = url
-        name, _, self.prefix = url.removeprefix("gs://").partition("/")
+        name, self.prefix = BucketPath(url).bucket, BucketPath(url).name
         self.objects = self._ask(lambda: open_bucket(name))
         google_storage.on_each_response(self.objects, activity.pulse)  # A slow transfer is no hang.
 

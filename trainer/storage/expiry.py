@@ -6,7 +6,7 @@ Nothing else is given one, so the rule can delete nothing else.
 import datetime
 from typing import Any
 
-from trainer.run_folder import RESUMING
+from trainer.runs.folder import RESUMING
 
 
 def start_clock(bucket: Any, run_folder: str, **options: Any) -> None:

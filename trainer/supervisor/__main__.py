@@ -3,7 +3,7 @@
 import sys
 import time
 
-from trainer.supervisor.api import Api
+from trainer.supervisor.api import KubernetesClient
 from trainer.supervisor.control import supervise
 
-supervise(Api.in_pod(), sys.argv[1], sys.argv[2:], time.time())
+supervise(KubernetesClient.in_pod(), sys.argv[1], sys.argv[2:], time.time())

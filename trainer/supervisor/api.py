@@ -18,14 +18,14 @@ TIMEOUT_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Api:
+class KubernetesClient:
     url: str
     namespace: str
     token: str
     certificate: Path
 
     @classmethod
-    def in_pod(cls) -> Api:
+    def in_pod(cls) -> KubernetesClient:
         host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
         url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
         namespace, token = ((ACCOUNT / name).read_text() for name in ("namespace", "token"))

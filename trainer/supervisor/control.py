@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from urllib.error import HTTPError
 
 from trainer.supervisor import mpijobs, objects, parents, usage
-from trainer.supervisor.api import Api
+from trainer.supervisor.api import KubernetesClient
 from trainer.supervisor.objects import CONFIG_MAPS, KUEUE_WORKLOADS, PODS, RUN_LABEL, Manifest, Resource
 from trainer.supervisor.usage import PEER_SECONDS, Usage
 
@@ -21,7 +21,7 @@ KEPT_ENDINGS = 300  # of runs that it has ended; a ConfigMap holds 1 MiB
 
 
 @dataclass(frozen=True)
-class Run:
+class SupervisedRun:
     resource: Resource
     workload: Manifest
     pods: list[Manifest]
@@ -46,7 +46,7 @@ class Run:
         return objects.deactivated(self.queued) if self.queued else objects.suspended(self.workload)
 
 
-def supervise(api: Api, name: str, operators: Sequence[str], now: float) -> None:
+def supervise(api: KubernetesClient, name: str, operators: Sequence[str], now: float) -> None:
     """Checks every run and acts on it. `name` is that of the supervisor's ConfigMap."""
     stored = api.call("GET", CONFIG_MAPS, name)
     pods = api.items(PODS, RUN_LABEL)
@@ -75,7 +75,7 @@ def supervise(api: Api, name: str, operators: Sequence[str], now: float) -> None
                 _act(api, run, usages[run.name], now)
 
 
-def _runs(api: Api, operators: Sequence[str], pods: list[Manifest]) -> Iterator[Run]:
+def _runs(api: KubernetesClient, operators: Sequence[str], pods: list[Manifest]) -> Iterator[SupervisedRun]:
     queued: dict[str, Manifest] = {}
     with _unless(404):
         for each in api.items(KUEUE_WORKLOADS, objects.KUEUE_OWNER_LABEL) if "kueue" in operators else ():
@@ -86,10 +86,10 @@ def _runs(api: Api, operators: Sequence[str], pods: list[Manifest]) -> Iterator[
                 metadata = workload["metadata"]
                 if not metadata.get("ownerReferences"):
                     own = [pod for pod in pods if pod["metadata"]["labels"][RUN_LABEL] == metadata["name"]]
-                    yield Run(resource, workload, own, queued.get(metadata["uid"]))
+                    yield SupervisedRun(resource, workload, own, queued.get(metadata["uid"]))
 
 
-def _decide(runs: Sequence[Run], earlier: dict[str, Usage], now: float) -> dict[str, Usage]:
+def _decide(runs: Sequence[SupervisedRun], earlier: dict[str, Usage], now: float) -> dict[str, Usage]:
     present = {run.name for run in runs}
     ended = [(name, used) for name, used in earlier.items() if used.reason and name not in present]
     usages = dict(sorted(ended, key=lambda item: item[1].checked)[-KEPT_ENDINGS:])
@@ -118,21 +118,23 @@ def _decide(runs: Sequence[Run], earlier: dict[str, Usage], now: float) -> dict[
     return usages
 
 
-def _note_shortages(api: Api, runs: Sequence[Run], usages: dict[str, Usage]) -> None:
+def _note_shortages(api: KubernetesClient, runs: Sequence[SupervisedRun], usages: dict[str, Usage]) -> None:
     waiting = [run for run in runs if run.name in usages and not all(map(objects.node_of, run.pods))]
     events = api.items(objects.EVENTS, "") if waiting else []
     for run in waiting:
         usages[run.name].shortage = objects.why_no_node(run.name, events) or usages[run.name].shortage
 
 
-def _notes(api: Api, name: str) -> dict[str, str]:
+def _notes(api: KubernetesClient, name: str) -> dict[str, str]:
     """Returns what `stop` and `down` have recorded, in the ConfigMap beside the supervisor's own."""
     with _unless(403, 404):  # The right to read it goes before the last child does.
         return dict(api.call("GET", CONFIG_MAPS, f"{name.removesuffix('supervisor')}ended").get("data", {}))
     return {}
 
 
-def _outcomes(runs: Sequence[Run], usages: dict[str, Usage], notes: dict[str, str]) -> parents.Outcomes:
+def _outcomes(
+    runs: Sequence[SupervisedRun], usages: dict[str, Usage], notes: dict[str, str]
+) -> parents.Outcomes:
     failures = {name: used.message for name, used in usages.items() if used.reason}
     states = {run.name: objects.outcome(run.workload) for run in runs}
     for run in runs:
@@ -146,10 +148,10 @@ def _outcomes(runs: Sequence[Run], usages: dict[str, Usage], notes: dict[str, st
     return parents.Outcomes(states.keys() - finished - failures.keys(), finished, failures, notes, worse)
 
 
-def _healthy(runs: Sequence[Run], usages: dict[str, Usage]) -> dict[str, int]:
+def _healthy(runs: Sequence[SupervisedRun], usages: dict[str, Usage]) -> dict[str, int]:
     """Returns the attempt of each run that a higher `compute.attempt` leaves alone, for plain cdktf."""
 
-    def healthy(run: Run) -> bool:
+    def healthy(run: SupervisedRun) -> bool:
         if (used := usages.get(run.name)) is None:
             return objects.outcome(run.workload) == "finished"
         halted = objects.deactivated(run.queued) and not used.retry_at
@@ -158,7 +160,7 @@ def _healthy(runs: Sequence[Run], usages: dict[str, Usage]) -> dict[str, int]:
     return dict(filter(None, (objects.revision(run.workload) for run in runs if healthy(run))))
 
 
-def _act(api: Api, run: Run, used: Usage, now: float) -> None:
+def _act(api: KubernetesClient, run: SupervisedRun, used: Usage, now: float) -> None:
     with _unless(404, 409):
         if used.reason:
             print(f"Ending {used.run}: {used.message}", file=sys.stderr)
@@ -180,7 +182,7 @@ def _act(api: Api, run: Run, used: Usage, now: float) -> None:
         _revive(api, run)
 
 
-def _revive(api: Api, run: Run) -> None:
+def _revive(api: KubernetesClient, run: SupervisedRun) -> None:
     """Has an MPIJob's operator replace its failed workers, and a launcher that it may be unable to resume."""
     for pod in mpijobs.failed_workers(run.pods):
         print(f"Replacing {pod['metadata']['name']}", file=sys.stderr)
@@ -203,7 +205,7 @@ def _revive(api: Api, run: Run) -> None:
             api.call("DELETE", KUEUE_WORKLOADS, run.queued["metadata"]["name"])
 
 
-def _give_up(api: Api, pod: Manifest) -> None:
+def _give_up(api: KubernetesClient, pod: Manifest) -> None:
     """Deletes a pod and its finalizer, so that its Job replaces it and counts no failure."""
     name, same = pod["metadata"]["name"], {"uid": pod["metadata"]["uid"]}
     print(f"Giving up {name}, because its node {objects.node_of(pod)} is lost", file=sys.stderr)

@@ -21,10 +21,10 @@ from trainer.fast.forward import speed_up
 from trainer.internals.transformers import StartsAtStep, to_device
 from trainer.internals.trl import TrlTrainer
 from trainer.model.origin import Origin
-from trainer.model.setup import Setup
-from trainer.recipe import Recipe
+from trainer.model.plan import ExecutionPlan
 from trainer.sizing.fast_path import suits_own_head
 from trainer.sizing.speed import forward_flops, passes
+from trainer.spec import Recipe
 from trainer.tasks.tally import Part, Tally
 
 Row = dict[str, Any]
@@ -40,7 +40,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepLoader:
     """The loader that transformers' loop is given: the whole run as one pass, less the steps already done."""
 
     dataset: Any
@@ -66,10 +66,12 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     judged_by = "loss"
     """The held-out measure that is tallied by row, and gives the verdict of a run without scores."""
 
-    def __init__(self, recipe: Recipe, setup: Setup, order: RowOrder, steps_done: int, **trl: Any) -> None:
+    def __init__(
+        self, recipe: Recipe, plan: ExecutionPlan, order: RowOrder, steps_done: int, **trl: Any
+    ) -> None:
         super().__init__(**trl)
         self.remove_callback(PrinterCallback)
-        self.recipe, self.setup, self.order, self.steps_done = recipe, setup, order, steps_done
+        self.recipe, self.plan, self.order, self.steps_done = recipe, plan, order, steps_done
         self.step_tokens, self.step_flops, self.stopped_early = 0, 0.0, False
         self.further_metrics: Callable[[], dict[str, float]] = dict
         """Measures what an evaluation reports beside the loss."""
@@ -84,30 +86,30 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
 
             _, options = self.get_optimizer_cls_and_kwargs(self.args)
             self.optimizer_cls_and_kwargs = AdamW8bit, {key: options[key] for key in ("lr", "betas", "eps")}
-        if recipe.method != "full" and not setup.layout.shards_optimizer:
+        if recipe.method != "full" and not plan.layout.shards_optimizer:
             for parameter in self.model.parameters():
                 if parameter.requires_grad:  # in 16 bits, whole layers and QLoRA's would lose small updates
                     parameter.data = parameter.data.float()
-        if setup.native:
+        if plan.native:
             keep_freed_memory()
-        if setup.packed_attention:
-            kernels = setup.packed_attention, setup.native, self.own_head
+        if plan.packed_attention:
+            kernels = plan.packed_attention, plan.native, self.own_head
             multiple = recipe.trl_arguments.get("pad_to_multiple_of")
             temperature = recipe.trl_arguments.get("temperature", 1.0)
             for model in filter(None, (self.model, getattr(self, "ref_model", None))):
                 model = self.accelerator.unwrap_model(model)
-                speed_up(model, *kernels, multiple, temperature, setup.kernels.proven)
-        layers = self.model.get_decoder().modules() if setup.layout.checkpointed_layers else ()
+                speed_up(model, *kernels, multiple, temperature, plan.kernels.proven)
+        layers = self.model.get_decoder().modules() if plan.layout.checkpointed_layers else ()
         self.layers = [layer for layer in layers if isinstance(layer, GradientCheckpointingLayer)]
 
     @property
     def own_head(self) -> bool:
-        has_kernel = self.setup.native or bool(self.setup.kernels.proven)
-        return has_kernel and suits_own_head(self.recipe.task, self.setup.layout.sharding)
+        has_kernel = self.plan.native or bool(self.plan.kernels.proven)
+        return has_kernel and suits_own_head(self.recipe.task, self.plan.layout.sharding)
 
     def create_optimizer(self, *arguments: Any) -> Any:
         optimizer = super().create_optimizer(*arguments)
-        strategy_for(self.setup.layout.sharding).regroup(optimizer)
+        strategy_for(self.plan.layout.sharding).regroup(optimizer)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -122,7 +124,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         raise NotImplementedError
 
     @classmethod
-    def further_arguments(cls, recipe: Recipe, setup: Setup, origin: Origin) -> dict[str, Any]:
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
         """Returns what the task's TRL trainer takes besides the model, its config and the data."""
         return {}
 
@@ -139,7 +141,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         rank, world_size = ranks.rank(), ranks.world_size()
         if self.tally and self.tally.one_by_one:
             split = split_padded(rows, self.length, lambda _: 1, rank, world_size)
-        elif self.setup.packed_attention and (tokens := self.setup.micro_batch_tokens):
+        elif self.plan.packed_attention and (tokens := self.plan.micro_batch_tokens):
             tokens, most = out_of_memory.lowered(tokens), out_of_memory.lowered(self.rows_per_rank)
             split = split_packed(rows, self.length, tokens, most, rank, world_size, even=self.gathers_rows)
         else:
@@ -153,8 +155,8 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
 
     def capacity(self, length: int) -> int:
         """Returns how many rows of this length a device takes at a time."""
-        tokens = self.setup.micro_batch_tokens
-        rows = tokens // length if tokens else self.setup.layout.micro_batch_size
+        tokens = self.plan.micro_batch_tokens
+        rows = tokens // length if tokens else self.plan.layout.micro_batch_size
         return out_of_memory.lowered(min(rows, self.rows_per_rank))
 
     @property
@@ -175,7 +177,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         units, self.step_tokens, self.step_flops = map(
             sum, zip(*ranks.gather([*own, self._flops(batches)]), strict=True)
         )
-        for layer in self.layers[self.setup.layout.checkpointed_layers :]:  # generating switches all on again
+        for layer in self.layers[self.plan.layout.checkpointed_layers :]:  # generating switches all on again
             layer.gradient_checkpointing = False
         loss = 0.0
         for batch in batches:
@@ -192,13 +194,13 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
 
     @property
     def _could_recompute(self) -> bool:
-        layout = self.setup.layout
+        layout = self.plan.layout
         in_every_layer = layout.gradient_checkpointing and not layout.checkpointed_layers
         return not in_every_layer and self.recipe.compute.gradient_checkpointing is None
 
     def _flops(self, batches: list[MicroBatch]) -> float:
         """Counts what training on these needs: nothing for recomputation, padding, filler or sampling."""
-        if not (footprint := self.setup.footprint):
+        if not (footprint := self.plan.footprint):
             return 0
         flops = 0.0
         for batch in batches:
@@ -265,14 +267,14 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
             unwrap_model_for_generation(
                 self.model_wrapped,
                 self.accelerator,
-                gather_deepspeed3_params=self.setup.gather_to_generate,
+                gather_deepspeed3_params=self.plan.gather_to_generate,
                 gradient_checkpointing_kwargs=self.args.activation_checkpointing_kwargs,
             ) as model,
         ):
             yield model
 
-    def get_train_dataloader(self) -> Steps:
-        return Steps(self.train_dataset, self.order, self.steps_done, lambda: self.stopped_early)
+    def get_train_dataloader(self) -> StepLoader:
+        return StepLoader(self.train_dataset, self.order, self.steps_done, lambda: self.stopped_early)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self.state.epoch = self.state.global_step / self.order.steps_per_epoch

@@ -6,7 +6,7 @@ from trl import DPOConfig, DPOTrainer
 
 from trainer.internals.trl import Pretokenized
 from trainer.model.origin import Origin
-from trainer.recipe import Recipe
+from trainer.spec import Recipe
 from trainer.tasks.base import Row
 from trainer.tasks.reference import WithReference
 

@@ -10,19 +10,19 @@ import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from trainer.chat.parser import ResponseParser
-from trainer.data.encoding import TEMPLATE_ARGUMENTS
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import MicroBatchRows, split_padded
 from trainer.errors import BadInput, Problem
-from trainer.internals.trl import Prompt, SampledByCaller
+from trainer.inference.sampling.sampler import Sampler
+from trainer.inference.scoring.user_functions import load_rewards
+from trainer.internals.trl import PromptTurns, SampledByCaller
 from trainer.model.origin import Origin
-from trainer.model.setup import Setup
-from trainer.recipe import Recipe
-from trainer.recipe.tasks import COMPLETION_TOKENS, GROUP_SIZE
-from trainer.sampling.sampler import Sampler
+from trainer.model.plan import ExecutionPlan
+from trainer.spec import Recipe
+from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
 from trainer.tasks.base import MicroBatch, Row, Task
 from trainer.tasks.reward_model import RewardModel
-from trainer.tasks.rewards import load_rewards
+from trainer.tokenize.encoding import TEMPLATE_ARGUMENTS
 
 MEANS_OVER_TOKENS = {"bnpo", "cispo", "dapo", "vespo"}  # the other losses are means over completions
 
@@ -30,7 +30,7 @@ MEANS_OVER_TOKENS = {"bnpo", "cispo", "dapo", "vespo"}  # the other losses are m
 def _prompt_of(row: Row) -> Any:
     if not row.get(TEMPLATE_ARGUMENTS):
         return row["prompt"]
-    prompt = Prompt(row["prompt"])
+    prompt = PromptTurns(row["prompt"])
     prompt.options = row[TEMPLATE_ARGUMENTS]
     return prompt
 
@@ -38,14 +38,14 @@ def _prompt_of(row: Row) -> Any:
 class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
     judged_by = "reward"
 
-    def __init__(self, recipe: Recipe, setup: Setup, *arguments: Any, **trl: Any) -> None:
-        gathers = recipe.trl_arguments.get("ds3_gather_for_generation", setup.gather_to_generate)
+    def __init__(self, recipe: Recipe, plan: ExecutionPlan, *arguments: Any, **trl: Any) -> None:
+        gathers = recipe.trl_arguments.get("ds3_gather_for_generation", plan.gather_to_generate)
         trl["args"].ds3_gather_for_generation = gathers
-        setup = replace(setup, gather_to_generate=gathers or setup.gather_to_generate)
-        super().__init__(recipe, setup, *arguments, **trl)
-        model, eager = self.accelerator.unwrap_model(self.model), setup.packed_attention == "eager"
-        prepack = bool(setup.sampling and setup.sampling.prepacks)
-        sampler = Sampler(model, self.generation_config, self.eos_token_ids, setup.dtype, eager, prepack)
+        plan = replace(plan, gather_to_generate=gathers or plan.gather_to_generate)
+        super().__init__(recipe, plan, *arguments, **trl)
+        model, eager = self.accelerator.unwrap_model(self.model), plan.packed_attention == "eager"
+        prepack = bool(plan.sampling and plan.sampling.prepacks)
+        sampler = Sampler(model, self.generation_config, self.eos_token_ids, plan.dtype, eager, prepack)
         if reason := self._why_trl_samples(sampler, gathers):
             ranks.say(f"sampling with TRL's sampler, which is slower: {reason}")
         self.sampler = None if reason else sampler
@@ -55,11 +55,11 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         self.parser = ResponseParser(self.processing_class)
 
     def _why_trl_samples(self, sampler: Sampler, gathers: bool) -> str | None:
-        if not self.setup.packed_attention:
+        if not self.plan.packed_attention:
             return "ours needs the fast path"
-        if self.setup.layout.shards_weights and not gathers:
+        if self.plan.layout.shards_weights and not gathers:
             return "ours needs room for the whole model on each device (trl.ds3_gather_for_generation)"
-        return sampler.why_not(self.setup.longest)
+        return sampler.why_not(self.plan.longest)
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
@@ -77,8 +77,8 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         )
 
     @classmethod
-    def further_arguments(cls, recipe: Recipe, setup: Setup, origin: Origin) -> dict[str, Any]:
-        load_model = partial(RewardModel, recipe=recipe, precision=setup.precision)
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
+        load_model = partial(RewardModel, recipe=recipe, precision=plan.precision)
         return {"reward_funcs": load_rewards(recipe.rewards, load_model)}
 
     def length(self, row: Row) -> int:
@@ -120,8 +120,8 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         return batches
 
     def _sampled_at_once(self, length: int) -> int:
-        assert self.setup.sampling
-        rows = self.setup.sampling.rows(length, own=bool(self.sampler))
+        assert self.plan.sampling
+        rows = self.plan.sampling.rows(length, own=bool(self.sampler))
         return out_of_memory.lowered(min(rows, self.rows_per_rank))
 
     def _sample(self, rows: list[Row]) -> None:

@@ -8,15 +8,15 @@ import torch
 from trl import KTOConfig, KTOTrainer
 from trl.trainer.utils import use_adapter
 
-from trainer.data.encoding import IGNORED
 from trainer.distributed import out_of_memory, ranks
 from trainer.internals.transformers import to_device
 from trainer.internals.trl import GivenKl, Pretokenized
 from trainer.model.origin import Origin
-from trainer.recipe import Recipe
 from trainer.sizing.lengths import positions_of
+from trainer.spec import Recipe
 from trainer.tasks.base import MicroBatch, Row
 from trainer.tasks.reference import WithReference
+from trainer.tokenize.encoding import IGNORED
 
 
 class Kto(WithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[misc]

@@ -4,14 +4,14 @@ from typing import Any
 
 from trainer.model.loading import load_whole
 from trainer.model.origin import Origin
-from trainer.model.setup import Setup
-from trainer.recipe import Recipe
+from trainer.model.plan import ExecutionPlan
+from trainer.spec import Recipe
 from trainer.tasks.base import Task
 
 
 class WithReference(Task):
     @classmethod
-    def further_arguments(cls, recipe: Recipe, setup: Setup, origin: Origin) -> dict[str, Any]:
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
         if recipe.method != "full":
             return {}  # the reference is the same model, with the adapter as it was
-        return {"ref_model": load_whole(recipe, setup, origin).requires_grad_(False)}
+        return {"ref_model": load_whole(recipe, plan, origin).requires_grad_(False)}

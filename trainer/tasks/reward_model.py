@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
+from trainer.card.card import settings_of
 from trainer.chat import Refused
-from trainer.data.encoding import Encoder
+from trainer.datasets.messages import Message
+from trainer.datasets.rows import BrokenRow
+from trainer.datasets.schemas import Example
+from trainer.datasets.turns import turn
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import split_padded
 from trainer.errors import BadInput, Problem
 from trainer.internals.transformers import loading_whole
-from trainer.model.card import settings_of
 from trainer.model.origin import find_reward_model
 from trainer.model.trained import load_to_generate, saved_tokenizer
-from trainer.recipe import Recipe
-from trainer.records.messages import Message
-from trainer.records.rows import BrokenRow
-from trainer.records.shapes import Example
-from trainer.records.turns import turn
-from trainer.run_folder import RunFolder
+from trainer.runs.folder import RunFolder
+from trainer.spec import Recipe
+from trainer.tokenize.encoding import Encoder
 
 BATCH_TOKENS = 4096
 

@@ -8,12 +8,12 @@ import torch
 from peft import PeftModel
 from trl import SFTConfig, SFTTrainer
 
-from trainer.data.encoding import IGNORED
 from trainer.distributed import ranks
 from trainer.fast.forward import pack_for
 from trainer.model.origin import Origin
-from trainer.recipe import Recipe
+from trainer.spec import Recipe
 from trainer.tasks.base import MicroBatch, Row, Task
+from trainer.tokenize.encoding import IGNORED
 
 
 class Sft(Task, SFTTrainer):  # type: ignore[misc]
@@ -36,7 +36,7 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
 
     def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
         """Packs the rows while they are still on the host, if the loss needs nothing of TRL's."""
-        batches, attention, args = super().micro_batches(rows), self.setup.packed_attention, self.args
+        batches, attention, args = super().micro_batches(rows), self.plan.packed_attention, self.args
         if not attention or args.loss_type != "nll":
             return batches
         packs = (pack_for(attention, args.pad_to_multiple_of, each.inputs, args.device) for each in batches)
@@ -63,7 +63,7 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
         """Passes TRL only the labelled positions on a CPU, where it would score them all."""
         if "packed" in inputs:
             return self._packed_loss(model, inputs)
-        if ranks.on_gpu() or self.setup.packed_attention:
+        if ranks.on_gpu() or self.plan.packed_attention:
             return super().compute_loss(model, inputs)
         targets = inputs.pop("labels")[:, 1:]
         labelled = targets != IGNORED

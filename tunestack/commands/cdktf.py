@@ -7,8 +7,7 @@ from pathlib import Path
 
 import typer
 
-from stacks.import_path import ours_first
-from stacks.toolchain import CDKTF, TERRAFORM, search_path
+from stacks.toolchain.programs import CDKTF, TERRAFORM, ours_first, search_path
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 

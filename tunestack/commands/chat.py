@@ -34,8 +34,8 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a run's model on this machine."""
-    from tunestack.using.chatting import answer, begin, converse
-    from tunestack.using.finished import one_run
+    from tunestack.results.chat import answer, begin, converse
+    from tunestack.results.finished import one_run
 
     require_train_extra()
     finished = one_run(run)

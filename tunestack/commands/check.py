@@ -16,13 +16,13 @@ from stacks.config.run import Run
 from stacks.workloads.workload import Workload
 from stacks.workspace import Workspace
 from trainer.errors import BadInput, Problem
-from trainer.recipe.training import chosen_keys
+from trainer.spec.training import chosen_keys
 from tunestack.commands.options import Json
 
 if TYPE_CHECKING:
-    from tunestack.forecast.models import Models
-    from tunestack.forecast.run import Forecast
-    from tunestack.forecast.work import Work
+    from tunestack.plan.forecast.models import Models
+    from tunestack.plan.forecast.run import Forecast
+    from tunestack.plan.forecast.work import Work
 
 
 def check(
@@ -40,10 +40,10 @@ def check(
             print(json.dumps({"errors": [asdict(problem) for problem in error.problems]}))
         raise
 
-    from tunestack.forecast import diagnosis
-    from tunestack.forecast.models import Models
-    from tunestack.forecast.run import Forecast
-    from tunestack.forecast.targets import wrong_targets
+    from tunestack.plan.forecast import diagnosis
+    from tunestack.plan.forecast.models import Models
+    from tunestack.plan.forecast.run import Forecast
+    from tunestack.plan.forecast.targets import wrong_targets
 
     models = Models(offline=offline, runs=workspace.runs())
     forecasts: list[Forecast] = []
@@ -84,8 +84,8 @@ def check(
 
 def _local_work(run: Run, models: "Models") -> "Work | None":
     """Raises BadInput for what is wrong with the rows."""
-    from tunestack.forecast.models import NoForecast
-    from tunestack.forecast.work import work_of
+    from tunestack.plan.forecast.models import NoForecast
+    from tunestack.plan.forecast.work import work_of
 
     if not (run.experiment.uses_trainer and run.recipe):
         return None
@@ -110,7 +110,7 @@ def _describe(forecast: "Forecast") -> dict[str, Any]:
 
 
 def _show(forecasts: "list[Forecast]", local: list[Run], works: "dict[str, Work]") -> None:
-    from tunestack.forecast import words
+    from tunestack.plan.forecast import words
 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     for forecast in forecasts:

@@ -40,12 +40,12 @@ def data(
 
     from trainer.chat.tokenizer import load_tokenizer
     from trainer.chat.untrained import config_of
-    from trainer.data.account import account
-    from trainer.recipe import defaults
-    from trainer.recipe.training import chosen_in_words
-    from trainer.run_rows import RunRows
     from trainer.sizing.lengths import width_of
     from trainer.sources.locations import resolve_model
+    from trainer.spec import defaults
+    from trainer.spec.training import chosen_in_words
+    from trainer.tokenize.account import account
+    from trainer.train.rows import RunRows
     from tunestack.data_view import view
 
     recipe, source = run.recipe, resolve_model(run.recipe.model)

@@ -15,7 +15,7 @@ def doctor(env: EnvironmentName, as_json: Json = False) -> None:
     """Ask Google or the cluster what would stop a deploy's runs: billing, roles, quota. It only reads."""
     workspace = Workspace.load(Path.cwd(), only=env)
 
-    from tunestack.doctor.examine import examine, failures, line
+    from tunestack.plan.doctor.examine import examine, failures, line
 
     findings = examine(workspace.target(env), workspace.runs(env))
     if as_json:

@@ -30,9 +30,8 @@ def export(
     accept_worse: AcceptWorse = False,
 ) -> None:
     """Write a run's model as a GGUF file, with a Modelfile for Ollama, check it, and print its path."""
-    from tunestack.using.finished import one_run, quiet_libraries
-    from tunestack.using.gguf.outputs import Outputs
-    from tunestack.using.worse import require_no_worse
+    from tunestack.results.finished import one_run, quiet_libraries, require_no_worse
+    from tunestack.results.gguf.outputs import Outputs
 
     require_train_extra()
     finished = one_run(run)
@@ -44,7 +43,7 @@ def export(
     outputs = Outputs.choose(finished, output, quantize)
     quiet_libraries()
     with redirect_stdout(sys.stderr):  # What a library prints would be taken for the result.
-        from tunestack.using.gguf.export import export_gguf
+        from tunestack.results.gguf.export import export_gguf
 
         {"gguf": export_gguf}[format](finished, outputs, quantize, base, max_rows)
     print(outputs.model)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trainer.run_folder import run_path
+from trainer.runs.folder import run_path
 from tunestack.commands.options import EnvironmentName, RunName
 
 
@@ -21,8 +21,8 @@ def fetch(
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Fetch these too.")] = False,
 ) -> None:
     """Copy a run's folder from the bucket or the claim to this machine, and print its path."""
-    from tunestack.watch.fetch import Fetch
-    from tunestack.watch.find import RunFinder
+    from tunestack.runs.fetch import Fetch
+    from tunestack.runs.find import RunFinder
 
     with RunFinder(Path.cwd(), env, ask_cluster=False) as place:
         runs, fetches = place.find_with_claim([run]), []

@@ -15,8 +15,8 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run is over.")] = False,
 ) -> None:
     """Print the output of all ranks: from the pods, or from the run folder once they are gone."""
-    from tunestack.watch.find import RunFinder
-    from tunestack.watch.logs import logs
+    from tunestack.runs.find import RunFinder
+    from tunestack.runs.logs import logs
 
     with RunFinder(Path.cwd(), env) as place:
         for line in logs(place.only(run, place.find_with_claim([run], useful=lambda _: True)), follow=follow):

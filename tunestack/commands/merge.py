@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from trainer.errors import BadInput, Problem
-from trainer.run_folder import MERGED
+from trainer.runs.folder import MERGED
 from tunestack.commands.extra import require_train_extra
 from tunestack.commands.options import MovedBase, RunName
-from tunestack.watch.find import local_folders
+from tunestack.runs.find import local_folders
 
 if TYPE_CHECKING:
-    from tunestack.using.finished import FinishedRun
+    from tunestack.results.finished import FinishedRun
 
 
 def merge(
@@ -28,9 +28,8 @@ def merge(
     ] = None,
 ) -> None:
     """Fold a run's adapter into its base model, check the result, and print its path."""
-    from tunestack.using.finished import FinishedRun, one_run
-    from tunestack.using.merging import merge_run
-    from tunestack.using.serving import serving_hint
+    from tunestack.results.finished import FinishedRun, one_run
+    from tunestack.results.merge import merge_run, serving_hint
 
     require_train_extra()
     folders = local_folders(run)

@@ -29,10 +29,10 @@ def plan(
     from tunestack.deploy import state
     from tunestack.deploy.planning import plan_all
     from tunestack.deploy.up import look_ahead
-    from tunestack.doctor.examine import examine
-    from tunestack.forecast.diagnosis import refusals
-    from tunestack.forecast.run import forecasts_in
-    from tunestack.review.markdown import Review
+    from tunestack.plan.doctor.examine import examine
+    from tunestack.plan.forecast.diagnosis import refusals
+    from tunestack.plan.forecast.run import forecasts_in
+    from tunestack.plan.review.markdown import Review
     from tunestack.terraform import synthesized
 
     if not offline and state.stranded(root, target):

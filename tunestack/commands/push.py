@@ -20,9 +20,8 @@ def push(
     accept_worse: AcceptWorse = False,
 ) -> None:
     """Upload a run's model and its card to the Hugging Face Hub, and print its address."""
-    from tunestack.using.finished import one_run
-    from tunestack.using.push import push_run
-    from tunestack.using.worse import require_no_worse
+    from tunestack.results.finished import one_run, require_no_worse
+    from tunestack.results.push import push_run
 
     finished = one_run(run)
     if not accept_worse:

@@ -15,9 +15,9 @@ def report(
     output: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("report.html"),
 ) -> None:
     """Write one self-contained HTML page that compares runs, and print its path."""
-    from tunestack.report.page import page
-    from tunestack.watch.find import RunFinder
-    from tunestack.watch.overview import overview
+    from tunestack.results.report.page import page
+    from tunestack.runs.find import RunFinder
+    from tunestack.runs.overview import overview
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--output: '{output}' isn't a page's name; end it in .html")

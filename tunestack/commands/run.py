@@ -11,11 +11,10 @@ from stacks.workspace import Workspace
 from trainer.errors import EXIT_INTERRUPTED, BadInput
 from tunestack.commands.extra import require_train_extra
 from tunestack.commands.options import ExperimentName, Overrides
-from tunestack.local.ancestors import require_current_ancestors
 from tunestack.local.paths import run_folder
-from tunestack.local.pipeline import run_first, unfinished_ancestors
+from tunestack.local.pipeline import require_current_ancestors, run_first, unfinished_ancestors
 from tunestack.local.rehearsal import rehearse
-from tunestack.watch.local_results import closing_lines
+from tunestack.runs.local_results import closing_lines
 
 
 def run(

@@ -8,7 +8,7 @@ import typer
 
 from tunestack.commands.extra import require_train_extra
 from tunestack.commands.options import RunName
-from tunestack.watch.find import local_folders
+from tunestack.runs.find import local_folders
 
 
 def score(
@@ -30,7 +30,7 @@ def score(
 ) -> None:
     """Score a finished run's answers before and after training, and write its predictions."""
     require_train_extra()
-    from tunestack.using.scoring import plan_scoring
+    from tunestack.results.score import plan_scoring
 
     for each in [plan_scoring(folder, data, scores or [], max_rows, system) for folder in local_folders(run)]:
         with redirect_stdout(sys.stderr):  # what a library or a score prints would be taken for the result

@@ -26,7 +26,7 @@ def set_value(
             f"'{name}' isn't among the secrets of {env}; {suggest(name, target.environment.secrets)}"
         )
 
-    from stacks import secrets
+    from stacks.cloud import secrets
 
     secrets.store(target, name, secrets.read_value(name))
     print(f"{name} is set in {env}.")

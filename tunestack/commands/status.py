@@ -11,8 +11,8 @@ from trainer.errors import BadInput
 from tunestack.commands.options import RUN_HELP, Json, Where
 
 if TYPE_CHECKING:
-    from tunestack.watch.find import Found
-    from tunestack.watch.overview import Overview
+    from tunestack.runs.find import RunHandle
+    from tunestack.runs.overview import Overview
 
 
 def status(
@@ -29,10 +29,10 @@ def status(
     ] = False,
 ) -> None:
     """Show each run's state, progress, held-out results, verdict and cost, and why it waits. Rank sweeps."""
-    from tunestack.watch.find import RunFinder
-    from tunestack.watch.status import needs_folder
-    from tunestack.watch.table import table
-    from tunestack.watch.until_ended import exit_code, until_ended
+    from tunestack.runs.find import RunFinder
+    from tunestack.runs.status import needs_folder
+    from tunestack.runs.table import table
+    from tunestack.runs.until_ended import exit_code, until_ended
 
     if as_json and as_markdown:
         raise BadInput("--json and --markdown are two formats; choose one")
@@ -45,7 +45,7 @@ def status(
     if env and not place.cluster:
         typer.echo(f"{env} is down; this is what its bucket says.", err=True)
     if not wait and place.cluster and any(live.active for live in place.deployed.values()):
-        from tunestack.watch.supervision import warning
+        from tunestack.runs.supervision import warning
 
         if message := warning(place.cluster):
             typer.echo(f"warning: {message}", err=True)
@@ -56,7 +56,7 @@ def status(
             f"{env} has no runs." if env else "There are no runs under runs/; --env looks in an environment."
         )
     elif as_markdown:
-        from tunestack.watch.markdown import markdown
+        from tunestack.runs.markdown import markdown
 
         print(markdown(shown.statuses, shown.sweeps))
     else:
@@ -66,7 +66,7 @@ def status(
         raise typer.Exit(exit_code(list(zip(shown.runs, (now.state for now in shown.statuses), strict=True))))
 
 
-def _read(found: "list[Found]") -> "Overview":
-    from tunestack.watch.overview import overview
+def _read(found: "list[RunHandle]") -> "Overview":
+    from tunestack.runs.overview import overview
 
     return overview(found)

@@ -7,11 +7,11 @@ from tunestack.commands.options import EnvironmentName, RunNames
 
 def stop(runs: RunNames, env: EnvironmentName) -> None:
     """Let a run's ranks save, and end it. It stays stopped until compute.attempt is raised."""
-    from tunestack.watch.find import RunFinder
+    from tunestack.runs.find import RunFinder
 
     found = RunFinder(Path.cwd(), env).find(runs)
 
-    from tunestack.watch.stop import stop
+    from tunestack.runs.stop import stop
 
     for outcome in stop(found):
         print(outcome)

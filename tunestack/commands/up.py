@@ -33,9 +33,9 @@ def up(
     target = workspace.target(env)
 
     from tunestack.deploy.up import is_up, up
-    from tunestack.doctor.examine import preflight
-    from tunestack.forecast.run import ceilings_in, forecasts_in
-    from tunestack.watch.retraining import refuse_retraining
+    from tunestack.plan.doctor.examine import preflight
+    from tunestack.plan.forecast.run import ceilings_in, forecasts_in
+    from tunestack.runs.retraining import refuse_retraining
 
     if if_up and not is_up(root, target):
         print(f"{env} is down, and stays down.")

@@ -2,8 +2,8 @@
 
 import time
 
+from stacks.cloud.kubernetes_api import NODES, Cluster
 from stacks.config.environment import SYSTEM_POOL
-from stacks.kubernetes_api import NODES, Cluster
 from stacks.workloads.placement import POOL_LABEL
 from trainer.supervisor import objects
 from trainer.supervisor.objects import PODS, Manifest

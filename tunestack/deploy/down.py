@@ -4,9 +4,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from stacks.cloud.kubernetes_api import Cluster
 from stacks.config.operators import NAMESPACE_RESOURCE
 from stacks.config.target import IN_CLUSTER, Target
-from stacks.kubernetes_api import Cluster
 from stacks.lifecycle import draining, guards, installation, removal
 from stacks.lifecycle.order import DELETE_OTHERS, STEP
 from stacks.lifecycle.ownership import Ownership, listing
@@ -17,8 +17,8 @@ from tunestack.deploy import leftovers, runs, state
 from tunestack.deploy.busy import why_busy
 from tunestack.deploy.prompts import answer, confirm
 from tunestack.deploy.up import deployed_cluster
-from tunestack.review import kept
-from tunestack.terraform import Stack, synthesized
+from tunestack.plan.review import kept
+from tunestack.terraform import StackFolder, synthesized
 
 State = Mapping[str, Mapping[str, object]]  # each resource's attributes, by address
 
@@ -56,7 +56,7 @@ def down(
 
 
 def _leave_existing_cluster(
-    cluster: Cluster, stacks: Mapping[str, Stack], stored: Mapping[str, State]
+    cluster: Cluster, stacks: Mapping[str, StackFolder], stored: Mapping[str, State]
 ) -> str:
     """Destroys both stacks, and what their state lacks. Returns a line on the operators that are kept."""
     _destroy(stacks["workloads"], stored["workloads"])
@@ -81,7 +81,7 @@ def _leave_existing_cluster(
 def _delete_cluster(
     target: Target,
     cluster: Cluster | None,
-    stacks: Mapping[str, Stack],
+    stacks: Mapping[str, StackFolder],
     stored: Mapping[str, State],
     *,
     purge: bool,
@@ -138,7 +138,7 @@ def _ask(
         raise SystemExit("That isn't its name. Nothing was changed.")
 
 
-def _destroy(stack: Stack, stored: State) -> None:
+def _destroy(stack: StackFolder, stored: State) -> None:
     if not stored:
         return
     print(f"Destroying {stack.name}", file=sys.stderr)

@@ -2,12 +2,12 @@
 
 import sys
 
+from stacks.cloud.kubernetes_api import TIMEOUT, Cluster
 from stacks.config.target import ENVIRONMENT_LABEL
-from stacks.kubernetes_api import TIMEOUT, Cluster
 from stacks.lifecycle import draining
 from stacks.lifecycle.releases import releases_in
 from trainer.supervisor.objects import CONFIG_MAPS
-from tunestack.terraform import Plan, Stack
+from tunestack.terraform import Plan, StackFolder
 
 _READERS = {
     "kubernetes_config_map_v1": "read_namespaced_config_map",
@@ -16,7 +16,7 @@ _READERS = {
 }
 
 
-def adopt(cluster: Cluster, stack: Stack, plan: Plan) -> bool:
+def adopt(cluster: Cluster, stack: StackFolder, plan: Plan) -> bool:
     """Clears the way for what the plan creates. Returns whether that made the plan stale."""
     imported = False
     for change in plan.changes:
@@ -30,7 +30,7 @@ def adopt(cluster: Cluster, stack: Stack, plan: Plan) -> bool:
         elif change.type in _READERS and change.action == "create":
             metadata = change.after["metadata"][0]
             names = [metadata[key] for key in ("name", "namespace") if metadata.get(key)]
-            with cluster.asking(unless=[404]):
+            with cluster.translate_errors(unless=[404]):
                 found = getattr(cluster.core, _READERS[change.type])(*names, _request_timeout=TIMEOUT)
                 if (found.metadata.labels or {}).get(ENVIRONMENT_LABEL) == cluster.target.name:
                     print(f"Taking over {names[0]} from an earlier deploy", file=sys.stderr)

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from google.api_core.exceptions import NotFound
 
-from stacks import buckets
+from stacks.cloud import buckets
+from stacks.config.purpose import Lookup
 from stacks.config.target import IN_CLUSTER, Target
-from stacks.purpose import Lookup
 from trainer.storage.client import PATIENTLY
-from tunestack.terraform import Plan, Stack
+from tunestack.terraform import Plan, StackFolder
 
 
-def plan_all(stacks: Mapping[str, Stack], *, new: bool, reads_data: bool = True) -> dict[str, Plan]:
+def plan_all(stacks: Mapping[str, StackFolder], *, new: bool, reads_data: bool = True) -> dict[str, Plan]:
     """Plans the stacks. With `new` nothing is looked up; `base` never is, as its plan may add to it."""
     lookups: list[Lookup] = [] if new else ["cluster"]
 
@@ -31,6 +31,6 @@ def plan_all(stacks: Mapping[str, Stack], *, new: bool, reads_data: bool = True)
 
 def may_read_data(target: Target) -> bool:
     """Tells whether the caller may read the uploaded files. The review workflow's account may not."""
-    with buckets.asking(target.bucket), suppress(NotFound):
+    with buckets.translate_errors(target.bucket), suppress(NotFound):
         return bool(buckets.bucket(target.bucket).test_iam_permissions(["storage.objects.get"], **PATIENTLY))
     return True

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stacks.kubernetes_api import Cluster
+from stacks.cloud.kubernetes_api import Cluster
 from stacks.workloads import keys
 from stacks.workloads.placement import POOL_LABEL
 from trainer.supervisor import objects
-from tunestack.terraform import Plan, Stack
+from tunestack.terraform import Plan, StackFolder
 
 _NODE_SETTINGS = "node_config", "node_locations"
 
@@ -32,7 +32,7 @@ class Deployed:
         return [cls(f["release"], f["run"], f["attempt"], f["pool"]) for f in facts if "release" in f]
 
 
-def healthy(cluster: Cluster, stack: Stack, states: Mapping[str, str]) -> dict[str, int]:
+def healthy(cluster: Cluster, stack: StackFolder, states: Mapping[str, str]) -> dict[str, int]:
     """Returns, by its settings, the attempt of each run that is finished, or active and able to start.
 
     The first release's workloads don't state theirs, so those go by their name, and by the state's attempt.

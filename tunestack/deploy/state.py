@@ -5,11 +5,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from stacks import buckets
+from stacks.cloud import buckets
 from stacks.config.target import Target
 from trainer.errors import BadInput
 from trainer.storage.client import PATIENTLY
-from tunestack.terraform import Stack
+from tunestack.terraform import StackFolder
 
 KEPT_VERSIONS = 50
 
@@ -17,7 +17,7 @@ KEPT_VERSIONS = 50
 def bucket_is_missing(target: Target) -> bool:
     if not (name := target.environment.state_bucket):
         return False
-    with buckets.asking(name, "roles/storage.bucketViewer"):
+    with buckets.translate_errors(name, "roles/storage.bucketViewer"):
         return not buckets.bucket(name).exists(**PATIENTLY)
 
 
@@ -33,7 +33,7 @@ def create_bucket(target: Target) -> None:
     bucket.iam_configuration.uniform_bucket_level_access_enabled = True
     bucket.iam_configuration.public_access_prevention = "enforced"
     bucket.add_lifecycle_delete_rule(number_of_newer_versions=KEPT_VERSIONS)
-    with buckets.asking(bucket.name, "roles/storage.admin"):
+    with buckets.translate_errors(bucket.name, "roles/storage.admin"):
         bucket.create(project=target.project, location=target.region, **PATIENTLY)
 
 
@@ -49,7 +49,7 @@ def stranded(root: Path, target: Target) -> dict[str, Path]:
     }
 
 
-def move_to_bucket(root: Path, target: Target, stacks: Mapping[str, Stack]) -> None:
+def move_to_bucket(root: Path, target: Target, stacks: Mapping[str, StackFolder]) -> None:
     """Pushes local state to the bucket. Terraform refuses to overwrite another state there."""
     for part, file in stranded(root, target).items():
         print(f"Moving {file.name} into the state bucket", file=sys.stderr)

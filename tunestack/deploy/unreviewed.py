@@ -3,8 +3,8 @@
 `up` must plan a stack again once those before it are applied, and the world may have changed since it asked.
 """
 
-from stacks.errors import CloudError
-from tunestack.terraform import Change, Plan
+from stacks.cloud.errors import CloudError
+from tunestack.terraform import Plan, ResourceChange
 
 # What starts a run, or a bill by the hour.
 STARTS = ("helm_release.run_", "google_container_", "google_filestore_instance.")
@@ -14,7 +14,7 @@ def require_reviewed(reviewed: Plan, fresh: Plan, *, again: bool = False) -> Non
     """Raises if `fresh` goes beyond `reviewed`. `again` allows for what our own try left half made."""
     shown = {change.address: change.action for change in reviewed.changes}
 
-    def allowed(change: Change) -> bool:
+    def allowed(change: ResourceChange) -> bool:
         was = shown.get(change.address)
         if change.type == "terraform_data":  # a step, or the record of a release that is judged itself
             return True

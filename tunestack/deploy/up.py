@@ -6,23 +6,23 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from stacks import secrets
+from stacks.cloud import secrets
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubernetes_api import Cluster, connect
+from stacks.config.purpose import HEALTHY, STORED_KEYS
 from stacks.config.target import IN_CLUSTER, Target
-from stacks.errors import CloudError
-from stacks.kubernetes_api import Cluster, connect
 from stacks.lifecycle.webhooks import NOT_READY
-from stacks.purpose import HEALTHY, STORED_KEYS
 from trainer.errors import BadInput
 from tunestack.deploy import leftovers, runs, state
 from tunestack.deploy.expiry import expire_checkpoints
 from tunestack.deploy.planning import may_read_data, plan_all
 from tunestack.deploy.prompts import confirm
 from tunestack.deploy.unreviewed import require_reviewed
-from tunestack.doctor.findings import Finding
-from tunestack.forecast.diagnosis import refusals
-from tunestack.forecast.run import Forecast
-from tunestack.review.markdown import Review
-from tunestack.terraform import Plan, Stack, synthesized
+from tunestack.plan.doctor.findings import Finding
+from tunestack.plan.forecast.diagnosis import refusals
+from tunestack.plan.forecast.run import Forecast
+from tunestack.plan.review.markdown import Review
+from tunestack.terraform import Plan, StackFolder, synthesized
 
 # The stacks wait for the webhooks. One may still drop out afterwards, and Helm has then undone the release.
 PAUSES_SECONDS = (10, 30)
@@ -89,7 +89,7 @@ def is_up(root: Path, target: Target) -> bool:
         return any(stack.resources() for part, stack in stacks.items() if part != "base")
 
 
-def look_ahead(target: Target, stacks: Mapping[str, Stack]) -> tuple[dict[str, Plan], dict[str, str]]:
+def look_ahead(target: Target, stacks: Mapping[str, StackFolder]) -> tuple[dict[str, Plan], dict[str, str]]:
     """Returns every stack's plan, and the runs that they would interrupt."""
     cluster = deployed_cluster(target, stacks)
     states = cluster.workloads() if cluster else {}
@@ -102,7 +102,7 @@ def look_ahead(target: Target, stacks: Mapping[str, Stack]) -> tuple[dict[str, P
     return plans, runs.interrupted(plans, states)
 
 
-def deployed_cluster(target: Target, stacks: Mapping[str, Stack]) -> Cluster | None:
+def deployed_cluster(target: Target, stacks: Mapping[str, StackFolder]) -> Cluster | None:
     """Connects to the cluster only if the state has one, since a new project's API is still off."""
     if target.on_gke and not any(
         name.startswith("google_container_cluster.") for name in stacks["cluster"].resources()
@@ -111,7 +111,7 @@ def deployed_cluster(target: Target, stacks: Mapping[str, Stack]) -> Cluster | N
     return connect(target)
 
 
-def apply(stack: Stack, plan: Plan, cluster: Cluster | None) -> None:
+def apply(stack: StackFolder, plan: Plan, cluster: Cluster | None) -> None:
     """Applies a plan, and retries if a webhook isn't ready. `cluster` is the one it deploys into."""
     reviewed = plan
     if cluster and leftovers.adopt(cluster, stack, plan):

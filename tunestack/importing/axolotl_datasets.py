@@ -2,12 +2,11 @@
 
 import re
 
-from trainer.records.instructions import TRAINS
-from trainer.records.turns import CONTENT_KEYS, ROLE_KEYS, ROLES
+from trainer.datasets.instructions import TRAINS
+from trainer.datasets.turns import CONTENT_KEYS, ROLE_KEYS, ROLES
 from tunestack.importing.axolotl_prompts import Wording, wording
 from tunestack.importing.draft import Draft
-from tunestack.importing.entries import SPLIT_TEXTS, Entry, set_entries, set_system
-from tunestack.importing.hub import hub_location
+from tunestack.importing.entries import SPLIT_TEXTS, Entry, hub_location, set_entries, set_system
 from tunestack.importing.tool_config import ToolConfig
 from tunestack.importing.trl import FILE_LOADERS
 

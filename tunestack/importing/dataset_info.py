@@ -4,9 +4,9 @@ from pathlib import Path
 
 from stacks.config.document import Document
 from trainer.errors import BadInput, Problem, suggest
+from trainer.location import Location
 from tunestack.importing.draft import Draft
-from tunestack.importing.entries import Entry, set_entries
-from tunestack.importing.hub import hub_location
+from tunestack.importing.entries import Entry, hub_location, set_entries
 from tunestack.importing.sharding import json_object, side_file
 from tunestack.importing.tool_config import Launch, ToolConfig
 
@@ -58,7 +58,7 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None, plain_text: 
                 entry = draft.track(Document(found[0], {name: info[name]})).block(name)
                 columns = entry.values.get("columns")
                 path = _location(entry, folder, ours)
-                if "://" not in path and isinstance(columns, dict) and "images" in columns:
+                if not Location.parse(path).is_remote and isinstance(columns, dict) and "images" in columns:
                     with_images.append(path)
                 entries[ours].append({"path": path, "columns": _columns(entry, plain_text)} | _sample(entry))
             else:

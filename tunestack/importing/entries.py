@@ -1,6 +1,7 @@
 """Writes a tool's data sets, and their system prompt, into the `data` block in its shortest form."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import ToolConfig
@@ -38,3 +39,13 @@ def set_system(text: str | None, key: str, config: ToolConfig, draft: Draft) -> 
         config.note(key, "not carried over: data.system needs a chat template; put the text in data.prompt")
     else:
         draft.set("data.system", text, config, key)
+
+
+def hub_location(path: str, config: str | None, split: str, key: str = "train") -> str:
+    """Returns the location, without the options that are at their default."""
+    options = {
+        "config": config != "default" and config,
+        "split": (split, key) != ("train", "train") and split,
+    }
+    query = urlencode({name: value for name, value in options.items() if value})
+    return f"hf://{path}?{query}" if query else f"hf://{path}"

@@ -1,9 +1,10 @@
 """Converts LLaMA-Factory's training YAML."""
 
+import re
 from pathlib import Path
 
 from trainer.errors import BadInput
-from tunestack.importing import adapters, dataset_info, entries, images, training_arguments
+from tunestack.importing import adapters, dataset_info, entries, training_arguments
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 
@@ -57,7 +58,7 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None) -> None:
     config.rename("moe_aux_loss_coef", "router_aux_loss_coef")
     config.rename("early_stopping_steps", "early_stopping_patience")
     training_arguments.convert(launch, draft, learning_rate=5e-5)
-    images.convert(config, draft)
+    _convert_images(config, draft)
 
 
 def _method(config: ToolConfig, draft: Draft) -> None:
@@ -78,3 +79,22 @@ def _method(config: ToolConfig, draft: Draft) -> None:
     targets = config.names("lora_target")
     draft.set("lora.targets", "all-linear" if targets in ([], ["all"]) else targets, config, "lora_target")
     adapters.options(config, draft, "use_dora", "use_rslora", "additional_target")
+
+
+COUNTS_PIXELS = re.compile(r"qwen[\d._-]*vl|qwen3[._]5", re.I)  # the models whose processor has such limits
+LIMITS = {"image_max_pixels": "max_pixels", "image_min_pixels": "min_pixels"}
+
+
+def _convert_images(config: ToolConfig, draft: Draft) -> None:
+    """Converts them. The model must be set already."""
+    trains_tower = not config.take("freeze_vision_tower", bool, True)
+    draft.set("images.train_tower", trains_tower or None, config, "freeze_vision_tower")
+    key = "freeze_multi_modal_projector"
+    if config.maybe(key, bool) == trains_tower:
+        state = "trained" if trains_tower else "frozen"
+        config.leave(key, f"the projector is {state} with the tower; see images.train_tower")
+    if config.take("freeze_language_model", bool, False):
+        config.leave("freeze_language_model", "the language model is always trained")
+    if COUNTS_PIXELS.search(draft.get("model")):
+        limits = {ours: n for theirs, ours in LIMITS.items() if (n := config.maybe(theirs, int))}
+        draft.set("images.processor", limits or None, config, "image_max_pixels")

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatch
 
-from trainer.recipe.trl import SET_BY
+from trainer.spec.trl import SET_BY
 
 _REASONS = {
     "results go to the run folder": "output_dir overwrite_output_dir logging_dir",

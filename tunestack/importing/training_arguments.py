@@ -4,8 +4,8 @@ import math
 
 from pydantic import ValidationError
 
-from trainer.ranking import LOSS, REWARD
-from trainer.recipe import trl as trl_block
+from trainer.runs.ranking import LOSS, REWARD
+from trainer.spec import trl as trl_block
 from tunestack.importing import sharding
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig

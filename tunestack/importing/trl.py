@@ -2,9 +2,8 @@
 
 from tunestack.importing import adapters, training_arguments
 from tunestack.importing.draft import Draft
-from tunestack.importing.entries import Entry, set_entries, set_system
+from tunestack.importing.entries import Entry, hub_location, set_entries, set_system
 from tunestack.importing.environment import carry_variable
-from tunestack.importing.hub import hub_location
 from tunestack.importing.tool_config import Launch, ToolConfig
 
 LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6}

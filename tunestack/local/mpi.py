@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from stacks.toolchain import Tool, search_path
+from stacks.toolchain.programs import Tool, search_path
 from trainer.errors import BadInput
 from trainer.launch import ssh
 from tunestack.local.operators import LocalPod

@@ -2,13 +2,35 @@
 
 import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import trainer
 from stacks.config.run import Run
 from trainer.errors import BadInput
 from trainer.launch.parent import Candidates, began_with
-from trainer.run_folder import MODEL, RESULT_JSON, RunFolder, run_path
+from trainer.location import Location, RunResult
+from trainer.runs.folder import MODEL, RESULT_JSON, RunFolder, run_path
+
+
+@dataclass(frozen=True)
+class WorkspaceMounts:
+    """The folders of a workspace that stand in for a pod's storage. A bucket has none, and is downloaded."""
+
+    root: Path
+
+    def in_bucket(self, bucket: str, path: str) -> None:
+        return None
+
+    def on_nfs(self, path: str) -> str:
+        return str(self.root / "nfs" / path)
+
+    def model_of(self, run: str) -> str:
+        return str(self.root / run_path(run) / MODEL)
+
+    def path_of(self, location: str) -> Path | None:
+        path = Location.parse(location).mounted(self)
+        return Path(path) if path else None
 
 
 def run_folder(run: Run) -> Path:
@@ -44,25 +66,25 @@ def local_candidates(run: Run) -> Candidates | None:
 
 
 def local_paths(run: Run, folder: Path | None = None, *, to_train: bool = True) -> dict[str, str]:
-    """Returns TUNESTACK_PATHS for this machine. The workspace's `nfs/` stands in for the NFS share.
+    """Returns TUNESTACK_PATHS for this machine.
 
     `folder` is the run's, if it isn't in the usual place. A child's says which parent it began with.
     Reward models are needed only `to_train`.
     """
     paths = {location: found.path for location, found in run.inputs.items()}
+    mounts, folder = WorkspaceMounts(run.root), folder or run_folder(run)
     for location in run.locations:
-        scheme, _, rest = location.partition("://")
-        if scheme == "nfs":
-            paths[location] = run.root / "nfs" / rest
-        elif location in run.experiment.reward_models:
-            if to_train:
-                parent = run.reward_parents.get(location)
-                paths[location] = run.root / run_path(parent.runs[0].id if parent else rest) / MODEL
-        elif scheme == "run" and (candidates := local_candidates(run)):
-            paths[location] = _parent_model(candidates, folder or run_folder(run))
-        elif scheme == "run":  # A child that was rebuilt from its folder has no `parent`, only its record.
-            earlier = began_with(folder or run_folder(run)) if run.experiment.parent_name else None
-            paths[location] = run.root / run_path(earlier or rest) / MODEL
+        if location in run.experiment.reward_models and not to_train:
+            continue
+        if parent := run.reward_parents.get(location):
+            paths[location] = Path(mounts.model_of(parent.runs[0].id))
+        elif location == run.experiment.model and (candidates := local_candidates(run)):
+            paths[location] = _parent_model(candidates, folder)
+        elif location == run.experiment.model and run.experiment.parent_name:
+            # A child that was rebuilt from its folder has no `parent`, only its record.
+            paths[location] = Path(mounts.model_of(began_with(folder) or run.experiment.parent_name))
+        elif path := mounts.path_of(location):
+            paths[location] = path
     missing = [_missing(location, path) for location, path in paths.items() if not path.exists()]
     if missing:
         raise BadInput(*missing)
@@ -80,8 +102,8 @@ def _parent_model(candidates: Candidates, child: Path) -> Path:
 
 
 def _missing(location: str, path: Path) -> str:
-    scheme, _, rest = location.partition("://")
-    if scheme != "run":
+    parsed = Location.parse(location)
+    if not isinstance(parsed, RunResult):
         return f"{location} is read from {path} on this machine, which doesn't exist; copy the data there"
-    fix = f"run `tunestack run {rest.partition('/')[0]}` first, or `tunestack fetch {rest} --env ENV`"
+    fix = f"run `tunestack run {parsed.experiment}` first, or `tunestack fetch {parsed.path} --env ENV`"
     return f"{location} hasn't finished on this machine ({path} doesn't exist); {fix}"

@@ -1,12 +1,16 @@
-"""Runs on this machine the unfinished runs that an experiment starts from, before the experiment itself."""
+"""Runs on this machine the unfinished runs that an experiment starts from, and checks the finished ones."""
 
+import os
 import sys
 from collections.abc import Sequence
 
 from stacks.config.run import Run
 from stacks.workspace import Workspace
-from trainer.run_folder import RunFolder
-from tunestack.local.paths import run_folder
+from trainer.launch.finished import recorded_inputs, require_same_inputs
+from trainer.location import Location
+from trainer.runs.folder import RUN_JSON, RunFolder, read_checked
+from trainer.runs.schema import DESCRIPTION
+from tunestack.local.paths import WorkspaceMounts, run_folder
 from tunestack.local.rehearsal import rehearse
 
 
@@ -28,3 +32,13 @@ def run_first(workspace: Workspace, ancestors: Sequence[Run], environment: str |
             print(f"The parent {run.id} didn't finish, so nothing starts from it.", file=sys.stderr)
             return code
     return 0
+
+
+def require_current_ancestors(runs: Sequence[Run]) -> None:
+    """Refuses one whose remote data has changed. The child itself checks its parent's model."""
+    ancestors = {each.id: each for run in runs for each in run.ancestors}
+    for run in ancestors.values():
+        if (folder := RunFolder(run_folder(run), run.id)).finished:
+            description = read_checked(folder.path / RUN_JSON, DESCRIPTION)
+            remote = [each for each in recorded_inputs(description) if Location.parse(each[1]).can_change]
+            require_same_inputs(folder, remote, WorkspaceMounts(run.root).path_of, os.environ)

@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from stacks.config.catalog import catalog
-from stacks.toolchain import OPENTOFU, TERRAFORM, Tool
+from stacks.toolchain.programs import OPENTOFU, TERRAFORM, Tool
 from tests.fixtures.cluster import LOOPBACK_ONLY, ROOT
 from tunestack.deploy.planning import plan_all
-from tunestack.terraform import Stack
+from tunestack.terraform import StackFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("deploy_tools")]
 
@@ -96,7 +96,7 @@ def deployable(workspace):
 @pytest.fixture(scope="module")
 def plans(workspace):
     folders = sorted(synthesize(workspace, "offline", TUNESTACK_PURPOSE="offline").iterdir())
-    return plan_all({folder.name: Stack(folder, offline=True) for folder in folders}, new=True)
+    return plan_all({folder.name: StackFolder(folder, offline=True) for folder in folders}, new=True)
 
 
 def planned(plans, stack, kind):
@@ -206,7 +206,7 @@ def test_on_a_shared_vpc_nothing_of_the_network_is_ours(tmp_path):
     (tmp_path / "environments/dev.yaml").write_text(yaml.safe_dump(keys))
     folder = synthesize(tmp_path, "offline", TUNESTACK_PURPOSE="offline")
     plans = plan_all(
-        {part: Stack(folder / f"dev-{part}", offline=True) for part in ("base", "cluster")}, new=True
+        {part: StackFolder(folder / f"dev-{part}", offline=True) for part in ("base", "cluster")}, new=True
     )
     assert not [c.address for plan in plans.values() for c in plan.changes if "google_compute_" in c.type]
     [cluster] = planned(plans, "cluster", "google_container_cluster").values()

@@ -1,7 +1,7 @@
 import pytest
 
 from stacks.config.credentials import in_arguments, is_credential
-from tunestack.review.runs import RunChange, Version
+from tunestack.plan.review.runs import RunChange, Version
 
 HUB_TOKEN = "hf_" + "aB3" * 11
 

@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
+from stacks.cloud.kubernetes_api import connect
 from stacks.config.environment import WORKLOAD_OPERATORS
 from stacks.config.operators import APIS
 from stacks.config.target import ENVIRONMENT_LABEL
-from stacks.kubernetes_api import connect
 from stacks.lifecycle import installation
 from stacks.lifecycle.ownership import Ownership
 from stacks.workspace import Workspace

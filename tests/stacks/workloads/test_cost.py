@@ -9,8 +9,8 @@ import pytest
 from stacks.workspace import Workspace
 from tests.fixtures.workspace import DEV, ROOT
 from trainer.errors import BadInput
-from tunestack.forecast import words
-from tunestack.forecast.run import ceilings_in
+from tunestack.plan.forecast import words
+from tunestack.plan.forecast.run import ceilings_in
 
 UNPRICED = {"t4": {"capacity": "spot"}}
 

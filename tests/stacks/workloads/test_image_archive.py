@@ -8,16 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from stacks.claim import upload as claim_upload
+from stacks.cloud.claim import upload as claim_upload
 from stacks.workloads import volumes
 from tests.fixtures.images import png
 from tests.fixtures.workspace import pod_specs
 from trainer import variables
-from trainer.recipe.inputs import require_unchanged
-from trainer.records.files import listing
-from trainer.records.image_files import image_files
-from trainer.records.reader import RowReader
+from trainer.datasets.files import listing
+from trainer.datasets.image_files import image_files
+from trainer.datasets.reader import RowReader
 from trainer.sources.locations import local_path
+from trainer.spec.inputs import require_unchanged
 from tunestack.terraform import synthesized
 
 
@@ -97,7 +97,7 @@ def test_an_existing_clusters_claim_gets_the_one_archive(workspace, monkeypatch,
         written.append(shutil.copyfile(source, folder / name))
 
     claim = SimpleNamespace(name="results", holds=lambda *_: False, write=copy)
-    monkeypatch.setattr("stacks.claim.pod.opened", lambda *_: nullcontext(claim))
+    monkeypatch.setattr("stacks.cloud.claim.pod.opened", lambda *_: nullcontext(claim))
     monkeypatch.setattr("kubernetes.config.new_client_from_config", lambda *_: None)
     (found,) = workspace.load(env="dev").inputs.values()
     assert volumes.through_the_claim(workspace.target(), found)

@@ -1,66 +1,67 @@
-"""The command of a pod whose image is pinned, run against a trainer that lacks what the experiment uses."""
+"""The command of a pod whose image is pinned, run against trainers of several releases."""
 
+import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
-from tests.fixtures.workspace import DEV, ROOT, pod_specs
+from tests.fixtures.workspace import DEV, pod_specs
+from trainer import PROTOCOL, variables
+from trainer.launch.options import Options
+from trainer.spec import Recipe
+from trainer.spec.tasks import TASKS
 from tunestack.local.kubelet import expand
 
 
 @pytest.fixture
 def start(workspace):
-    """The older trainer has neither of two modules, and its launcher only says that it has started."""
+    """The image's launcher only says that it has started."""
     workspace.write("environments/dev.yaml", DEV | {"image": "example.com/trainer:1"})
-    old = workspace.root / "image"
-    shutil.copytree(
-        ROOT / "trainer", old / "trainer", ignore=shutil.ignore_patterns("requirements.*", "neighbours.*")
-    )
-    (old / "trainer/launch/__main__.py").write_text("import sys; print('launched', *sys.argv[1:])")
+    workspace.write("image/trainer/launch.py", "import sys; print('launched', *sys.argv[1:])")
+    workspace.script("pass", args=["--attempt=x"], data={"train": "data/rows.jsonl"})
 
-    def start(**later_keys):
+    def start(protocol):
+        workspace.write("image/trainer/__init__.py", f"PROTOCOL = {protocol}" if protocol else "")
         [container] = pod_specs(workspace.render("compute={pool: cpu, kind: job, attempt: 2}"))[0][
             "containers"
         ]
         own = {entry["name"]: entry.get("value", "") for entry in container["env"]}
-        own["TUNESTACK_RECIPE"] = json.dumps(json.loads(own["TUNESTACK_RECIPE"]) | later_keys)
         own |= {"TUNESTACK_OUTPUT": str(workspace.root / "out")}
         words = [expand(word, own) for word in container["command"][1:] + container["args"]]
-        return subprocess.run(
-            [sys.executable, *words], cwd=old, env=os.environ | own, capture_output=True, text=True
-        )
+        command, image = [sys.executable, *words], workspace.root / "image"
+        return subprocess.run(command, cwd=image, env=os.environ | own, capture_output=True, text=True)
 
     return start
 
 
-def test_an_experiment_without_a_new_key_reaches_the_launcher(workspace, start):
-    workspace.write("helper.py", "")
-    workspace.script("import helper", args=["--attempt=x"], data={"train": "data/rows.jsonl"})
-    assert start().stdout.endswith("--attempt=2 --script=program.py --arg=--attempt=x\n")
-    workspace.write("reward.py", "pass")
-    workspace.experiment(task="grpo", rewards="reward.py:a")
-    assert start().stdout.startswith("launched --via=torchrun")
+@pytest.mark.parametrize("protocol", [PROTOCOL, PROTOCOL + 1])
+def test_an_image_that_is_new_enough_reaches_the_launcher(start, protocol):
+    said = start(protocol).stdout
+    assert said.startswith("launched --via=torchrun")
+    assert said.endswith("--attempt=2 --script=program.py --arg=--attempt=x\n")
 
 
-@pytest.mark.parametrize(
-    ("keys", "later_keys", "named"),
-    [
-        ({"script": "helper.py", "requirements": "helper.py"}, {}, "requirements"),
-        ({"task": "grpo", "rewards": "reward.py:a"}, {}, "rewards (with the modules beside them)"),
-        ({}, {"train": {"later": 1}, "method": "later"}, "method, train.later"),
-        ({}, {"trl": {"later": 1}}, "trl.later"),
-    ],
-)
-def test_a_key_that_the_image_lacks_ends_the_attempt_with_its_name(workspace, start, keys, later_keys, named):
-    workspace.write("helper.py", "\n")
-    workspace.write("reward.py", "import helper")
-    workspace.experiment(**keys)
-    done = start(**later_keys)
+def test_an_older_image_ends_the_attempt_unless_the_run_has_finished(workspace, start):
+    done = start(PROTOCOL - 1)
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.startswith(f"error: {named}: the environment's `image` is too old for this; build it")
+    assert done.stderr.startswith("error: the environment's `image` is too old for this release; build it")
     ended = json.loads((workspace.root / "out/ended.json").read_text())
     assert ended["attempt"] == 2 and ended["message"] in done.stderr
+    workspace.write("out/result.json", "{}")
+    assert start(PROTOCOL - 1).stdout.startswith("launched")
+
+
+def test_the_protocol_is_raised_with_what_a_manifest_can_tell_a_pod():
+    schema = Recipe.model_json_schema()
+    told = [
+        *(key for block in (schema, *schema["$defs"].values()) for key in block.get("properties", ())),
+        *(f"{task}.{key}" for task, spec in TASKS.items() for key in spec.trl_arguments),
+        *(value for name, value in vars(variables).items() if name.isupper()),
+        *(field.name for field in fields(Options)),
+    ]
+    digest = hashlib.sha256(" ".join(sorted(told)).encode()).hexdigest()[:12]
+    assert (PROTOCOL, digest) == (1, "1cd4109e6791"), "raise trainer.PROTOCOL, and then pin both here"

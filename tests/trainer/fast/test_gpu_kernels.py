@@ -15,8 +15,8 @@ from trl.kernels import chunked_logprob
 from tests.fixtures.triton_kernels import ARCHITECTURES
 from trainer.distributed import cuda
 from trainer.fast import attention, check
+from trainer.inference.sampling.replay import Replays
 from trainer.model.kernels import prove_kernels
-from trainer.sampling.replay import Replays
 
 TRLS = {"_forward_kernel", "_backward_kernel"}
 LIGERS = {"_triton_rope_strided", "_rms_norm_forward_kernel", "_rms_norm_backward_kernel"}

@@ -17,13 +17,13 @@ from tests.fixtures.cluster import eventually
 from trainer.launch.folder import AttemptFolder
 from trainer.launch.ranks import combined_exit_code
 from trainer.launch.start_records import StartRecorder
-from trainer.run_folder import write_json
+from trainer.runs.folder import write_json
 
 WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"
 HASTY = "import trainer.launch.start_records as m; m.HEARTBEAT_SECONDS, m.HEARTBEAT_TIMEOUT_SECONDS = 0.1, 1"
 # Once the file `broken` exists, the launcher can write no JSON.
 FAILING = """
-import errno, os, trainer.run_folder as module
+import errno, os, trainer.runs.folder as module
 def write(path, content, real=module.write_json):
     if os.path.exists('broken'):
         raise OSError(errno.{0}, os.strerror(errno.{0}))

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 from tests.fixtures.cluster import Site, control_plane, eventually
-from tunestack.terraform import Stack
+from tunestack.terraform import StackFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.deploys, pytest.mark.usefixtures("deploy_tools")]
 
@@ -111,7 +111,7 @@ def test_a_secret_must_have_a_value_and_the_value_goes_nowhere_else(site, tmp_pa
     # A plan needs no lock, so a reviewer gets one while a deploy holds it.
     with (tmp_path / "terraform.dev-workloads.tfstate").open("r+") as state:
         fcntl.lockf(state, fcntl.LOCK_EX)
-        plan = Stack(tmp_path / "cdktf.out/stacks/dev-workloads").plan()
+        plan = StackFolder(tmp_path / "cdktf.out/stacks/dev-workloads").plan()
     assert plan.resources
     with zipfile.ZipFile(plan.file) as saved:
         seen += [saved.read(name) for name in saved.namelist()]

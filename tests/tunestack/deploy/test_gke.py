@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
+from stacks.cloud.errors import CloudError
 from stacks.config.target import Target
-from stacks.errors import CloudError
 from stacks.workspace import Workspace
 from tests.e2e.real_site import DEPLOY, DESTROY, DOWN, UP
 from tests.fixtures import other_team

@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from stacks.secrets import MOST_BYTES, read_value
+from stacks.cloud.secrets import MOST_BYTES, read_value
 from trainer.errors import BadInput
 
 

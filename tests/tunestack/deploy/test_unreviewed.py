@@ -2,16 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from stacks.errors import CloudError
+from stacks.cloud.errors import CloudError
 from tunestack.deploy.unreviewed import require_reviewed
-from tunestack.terraform import Change, Plan
+from tunestack.terraform import Plan, ResourceChange
 
 RUN, POOL = "helm_release.run_x", "google_container_node_pool.pool_l4"
 GRANT = "google_storage_bucket_iam_member.trainer_bucket"
 
 
 def plan(address, action):
-    return Plan(Path(), [Change(address, address.partition(".")[0], action, {}, {})])
+    return Plan(Path(), [ResourceChange(address, address.partition(".")[0], action, {}, {})])
 
 
 @pytest.mark.parametrize(

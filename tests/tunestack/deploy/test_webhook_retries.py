@@ -3,19 +3,19 @@ from unittest.mock import Mock
 
 import pytest
 
-from stacks.errors import CloudError
+from stacks.cloud.errors import CloudError
 from tunestack.deploy import up
-from tunestack.terraform import Change, Plan, Stack
+from tunestack.terraform import Plan, ResourceChange, StackFolder
 
 
 def plan(name):
-    return Plan(Path(name), [Change("helm_release.run", "helm_release", "create", {}, {})])
+    return Plan(Path(name), [ResourceChange("helm_release.run", "helm_release", "create", {}, {})])
 
 
 @pytest.fixture
 def stack(monkeypatch):
     monkeypatch.setattr(up, "PAUSES_SECONDS", (0, 0))
-    return Mock(Stack, plan=lambda: plan("fresh"))
+    return Mock(StackFolder, plan=lambda: plan("fresh"))
 
 
 @pytest.mark.parametrize(

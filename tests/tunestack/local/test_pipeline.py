@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.fixtures.run_folders import save, scored_files
-from trainer.run_folder import write_json
+from trainer.runs.folder import write_json
 from tunestack.local.paths import local_paths, run_folder
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stacks.toolchain import Tool
+from stacks.toolchain.programs import Tool
 from tests.fixtures.workspace import DEV
 from tunestack.commands.init import STARTER, init
 

@@ -1,0 +1,251 @@
+"""Connects to an environment's Kubernetes API, and reads and changes the runs' objects there."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import urllib3
+from kubernetes import client, config
+
+from stacks.cloud import google_api
+from stacks.cloud.errors import CloudError
+from stacks.cloud.kubeconfig import kubeconfig
+from stacks.config.target import Target
+from trainer.errors import BadInput, Problem
+from trainer.supervisor import mpijobs, objects, usage
+from trainer.supervisor.objects import RUN_LABEL, Manifest, Resource
+from trainer.supervisor.usage import Usage
+
+TIMEOUT = (5, 60)
+NODES, NAMESPACES = ("", "v1", "nodes"), ("", "v1", "namespaces")
+CLAIMS, VOLUMES = ("", "v1", "persistentvolumeclaims"), ("", "v1", "persistentvolumes")
+CRON_JOBS, DEPLOYMENTS = ("batch", "v1", "cronjobs"), ("apps", "v1", "deployments")
+RUNTIMES = ("trainer.kubeflow.org", "v1alpha1", "trainingruntimes")
+_CORE = {  # as the client's methods spell them
+    "configmaps": "config_map",
+    "namespaces": "namespace",
+    "nodes": "node",
+    "persistentvolumeclaims": "persistent_volume_claim",
+    "persistentvolumes": "persistent_volume",
+    "pods": "pod",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A client for the cluster that an environment is deployed to."""
+
+    target: Target
+    api: client.ApiClient
+
+    @property
+    def core(self) -> client.CoreV1Api:
+        return client.CoreV1Api(self.api)
+
+    def run_workloads(self, selector: str = RUN_LABEL) -> Iterator[tuple[Resource, Manifest]]:
+        """Yields the runs' workloads, without the objects that an operator made from them."""
+        for operator, resource in objects.WORKLOADS.items():
+            used = operator in (None, *self.target.environment.operators)
+            for workload in self.listed(resource, selector, needed=used):
+                if not workload["metadata"].get("ownerReferences"):
+                    yield resource, workload
+
+    def workloads(self) -> dict[str, str]:
+        """Returns the state of each release that has a workload: active, finished or failed."""
+        usages = self.usages()
+        return {
+            workload["metadata"]["labels"][RUN_LABEL]: (
+                "failed" if self.why_halted(workload, usages) else objects.outcome(workload)
+            )
+            for _, workload in self.run_workloads()
+        }
+
+    def why_halted(self, workload: Manifest, usages: Mapping[str, Usage]) -> str | None:
+        """Returns why a workload will never go on, though its controller hasn't said that it has failed."""
+        name = workload["metadata"]["name"]
+        if objects.outcome(workload) != "active":
+            return None
+        if objects.suspended(workload):
+            given_back = name in usages and usages[name].retry_at
+            if not given_back and objects.deactivated(self.queued(workload)):
+                return "its Workload in Kueue is deactivated, so it won't start"
+        elif workload.get("kind") == "MPIJob" and not self.target.environment.supervisor.enabled:
+            for worker in mpijobs.failed_workers(
+                self.listed(objects.PODS, f"{RUN_LABEL}={name}", needed=False)
+            ):
+                return f"its worker {worker['metadata']['name']} has failed, and no supervisor replaces it"
+        return None
+
+    def queued(self, workload: Manifest) -> Manifest | None:
+        """Returns its Workload in Kueue."""
+        selector = f"{objects.KUEUE_OWNER_LABEL}={workload['metadata']['uid']}"
+        return next(iter(self.listed(objects.KUEUE_WORKLOADS, selector, needed=False)), None)
+
+    def deployed_attempt(self, release: str) -> int:
+        """Returns the attempt in a sweep's file at the last deploy. A healthy run has kept a lower one."""
+        return int(json.loads(self.config_map(self.target.supervisor).get("attempts", "{}")).get(release, 1))
+
+    def usages(self) -> dict[str, Usage]:
+        """Returns the supervisor's records, by release."""
+        return usage.decode(self.config_map(self.target.supervisor))
+
+    def listed(
+        self, resource: Resource, selector: str, *, needed: bool = True, namespace: str | None = None
+    ) -> list[Any]:
+        """Lists objects; none if the type is missing, or if we may not look and the type isn't `needed`.
+
+        The `namespace` is the runs', unless one is given. An empty one stands for the whole cluster.
+        """
+        where = self.target.namespace if namespace is None else namespace
+        with self.translate_errors(unless=[404] if needed else [403, 404]):
+            return list(self._call("list", resource, where, label_selector=selector)["items"])
+        return []
+
+    def delete(self, resource: Resource, manifest: Manifest, **options: Any) -> None:
+        metadata = manifest["metadata"]
+        options |= {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
+        with self.translate_errors(unless=[404, 409]):
+            self._call("delete", resource, metadata.get("namespace"), name=metadata["name"], body=options)
+
+    def get(self, resource: Resource, name: str, namespace: str = "") -> Manifest | None:
+        with self.translate_errors(unless=[404]):
+            return dict(self._call("get" if resource[0] else "read", resource, namespace, name=name))
+        return None
+
+    def create(self, resource: Resource, manifest: Manifest) -> None:
+        """Creates an object, unless it exists."""
+        with self.translate_errors(unless=[409]):
+            self._call("create", resource, manifest["metadata"].get("namespace"), body=manifest)
+
+    def refusal(self, resource: Resource, manifest: Manifest) -> str | None:
+        """Returns why the server wouldn't create an object, after a dry run through its webhooks."""
+        with self.translate_errors():
+            try:
+                namespace = manifest["metadata"].get("namespace")
+                self._call("create", resource, namespace, body=manifest, dry_run="All")
+            except client.ApiException as error:
+                return _reason(error)
+        return None
+
+    def set_metadata(self, resource: Resource, manifest: Manifest, **fields: Any) -> None:
+        self.patch(resource, manifest, {"metadata": fields})
+
+    def patch(self, resource: Resource, manifest: Manifest, body: Manifest) -> None:
+        """Merges `body` into an object, if it is still there."""
+        metadata = manifest["metadata"]
+        with self.translate_errors(unless=[404]):
+            self._call("patch", resource, metadata.get("namespace"), name=metadata["name"], body=body)
+
+    def kinds(self, group: str, version: str) -> list[Resource]:
+        """Returns the types that the cluster serves in that version of an API group."""
+        with self.translate_errors(unless=[404]):
+            api = client.CustomObjectsApi(self.api)
+            served = api.get_api_resources(group, version, _request_timeout=TIMEOUT).resources
+            return [(group, version, each.name) for each in served if "/" not in each.name]
+        return []
+
+    def served_kinds(self, groups: Collection[str]) -> set[tuple[str, str]]:
+        """Returns the group and the name of each kind that the cluster serves, in any version."""
+        api = client.CustomObjectsApi(self.api)
+        with self.translate_errors():
+            return {
+                (group.name, each.kind)
+                for group in client.ApisApi(self.api).get_api_versions(_request_timeout=TIMEOUT).groups
+                if group.name in groups
+                for version in group.versions
+                for each in api.get_api_resources(
+                    group.name, version.version, _request_timeout=TIMEOUT
+                ).resources
+            }
+
+    def remove_finalizers(self, resource: Resource, manifest: Manifest) -> None:
+        """Removes the finalizers that Kubernetes and Kueue put on an object of ours, and no others."""
+        metadata = manifest["metadata"]
+        with self.translate_errors(unless=[404, 409, 422]):
+            if change := objects.without_finalizers(manifest):
+                self._call("patch", resource, metadata.get("namespace"), name=metadata["name"], body=change)
+
+    def give_up(self, pod: Manifest) -> None:
+        """Removes a pod whose kubelet will never confirm its end."""
+        metadata = pod["metadata"]
+        print(f"Giving up {metadata['name']}, whose node doesn't answer", file=sys.stderr)
+        self.delete(objects.PODS, pod, gracePeriodSeconds=0)
+        left = self.get(objects.PODS, metadata["name"], metadata["namespace"])
+        if left and left["metadata"]["uid"] == metadata["uid"]:
+            self.remove_finalizers(objects.PODS, left)
+
+    def _call(self, verb: str, resource: Resource, namespace: str | None, **arguments: Any) -> Any:
+        """Sends one request. The client's methods for custom objects serve every type that has a group."""
+        group, version, plural = resource
+        arguments |= {"_request_timeout": TIMEOUT} | ({"namespace": namespace} if namespace else {})
+        if group:
+            method = f"{verb}_{'namespaced' if namespace else 'cluster'}_custom_object"
+            api = client.CustomObjectsApi(self.api)
+            return getattr(api, method)(group=group, version=version, plural=plural, **arguments)
+        method = f"{verb}_namespaced_{_CORE[plural]}" if namespace else f"{verb}_{_CORE[plural]}"
+        if hasattr(self.core, f"{method}_for_all_namespaces"):
+            method += "_for_all_namespaces"
+        if verb == "patch":  # The default would merge lists, and so never shorten one.
+            arguments["_content_type"] = "application/merge-patch+json"
+        return getattr(self.core, method)(_preload_content=False, **arguments).json()
+
+    def config_map(self, name: str) -> dict[str, str]:
+        """Returns a ConfigMap's data, which is empty if it doesn't exist."""
+        with self.translate_errors(unless=[404]):
+            found = self._call("read", objects.CONFIG_MAPS, self.target.namespace, name=name)
+            return dict(found.get("data", {}))
+        return {}
+
+    def merge(self, kind: str, name: str, body: dict[str, Any]) -> None:
+        """Sets some keys of a `config_map` or a `secret` in the runs' namespace, creating it if need be."""
+        namespace, body = self.target.namespace, body | {"metadata": {"name": name}}
+        with self.translate_errors(unless=[409]):
+            getattr(self.core, f"create_namespaced_{kind}")(namespace, body, _request_timeout=TIMEOUT)
+            return
+        with self.translate_errors():
+            getattr(self.core, f"patch_namespaced_{kind}")(name, namespace, body, _request_timeout=TIMEOUT)
+
+    @contextlib.contextmanager
+    def translate_errors(self, unless: Sequence[int] = ()) -> Iterator[None]:
+        """Turns a failed request into one line. An answer with a status in `unless` just ends the block."""
+        host = self.api.configuration.host
+        try:
+            yield
+        except client.ApiException as error:
+            if error.status not in unless:
+                fix = "; check your credentials and roles" if error.status in (401, 403) else ""
+                message = f"the cluster at {host} answered {error.status} {error.reason}"
+                raise CloudError(f"{message} ({_reason(error)}){fix}", error.status) from None
+        except urllib3.exceptions.HTTPError:
+            raise CloudError(f"can't reach the cluster at {host}; check that it is up") from None
+
+
+def _reason(error: client.ApiException) -> str:
+    """Returns the server's own words."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return " ".join(json.loads(error.body)["message"].split())
+    return str(error.reason)
+
+
+def connect(target: Target) -> Cluster | None:
+    """Returns the environment's cluster, or None if its GKE cluster is missing or has no address yet."""
+    settings = client.Configuration()
+    settings.retries = 1
+    if existing := target.environment.existing_cluster:
+        try:
+            config.load_kube_config(kubeconfig(), context=existing.context, client_configuration=settings)
+        except config.ConfigException:
+            message = f"{kubeconfig()} has no context '{existing.context}'; correct it, or set KUBECONFIG"
+            raise BadInput(Problem(message, "existing_cluster.context", target.name)) from None
+        return Cluster(target, client.ApiClient(settings))
+    path = f"projects/{target.project}/locations/{target.region}/clusters/{target.prefix}"
+    found = google_api.find("container", path) or {}
+    endpoint = found.get("controlPlaneEndpointsConfig", {}).get("dnsEndpointConfig", {}).get("endpoint")
+    if not endpoint or found["status"] in ("PROVISIONING", "STOPPING", "ERROR"):
+        return None
+    settings.host = f"https://{endpoint}"
+    bearer = f"Bearer {google_api.access_token()}"
+    return Cluster(target, client.ApiClient(settings, header_name="Authorization", header_value=bearer))

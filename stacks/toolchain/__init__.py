@@ -1,0 +1,1 @@
+"""Installs the programs that tunestack runs, and loads CDKTF's bindings."""

@@ -1,0 +1,100 @@
+"""The forecast, which reads files, and the pod, which builds the class, count the true parameters."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from peft import get_peft_model
+from transformers import AutoConfig
+
+from tests.fixtures.architectures import FAMILIES, family_config, plain_loader
+from trainer.model.adapters import new_adapter
+from trainer.model.classes import towers
+from trainer.model.plan import shape_in_pod
+from trainer.sizing import fast_path, model_shape
+from trainer.sizing.fast_path import why_plain
+from trainer.sizing.parameters import trained_parameters
+from trainer.spec import Settings
+from tunestack.plan.forecast.model_files import Folder
+from tunestack.plan.forecast.stored import measure
+
+pytestmark = pytest.mark.models
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 401,
+}
+OTHERS = {
+    "qwen2_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 32,
+        "num_key_value_heads": 2,
+    },
+}
+LORAS = (
+    {},
+    {"dropout": 0.1},
+    {"targets": ["q_proj", "down_proj"]},
+    {"targets": ["up_proj"]},
+    {"dora": True, "modules_to_save": ["lm_head"]},
+)
+
+
+def built(family):
+    config = (
+        AutoConfig.for_model(family, **SMALL | OTHERS[family])
+        if family in OTHERS
+        else family_config(family, 401)
+    )
+    return plain_loader(config).from_config(config)
+
+
+def stored(folder):
+    return measure(json.loads((folder / "config.json").read_text()), Folder(folder))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+def test_the_forecast_counts_a_familys_parameters_exactly(family, tmp_path):
+    model = built(family)
+    model.save_pretrained(tmp_path, max_shard_size=200_000)
+    shape, size = stored(tmp_path)
+    assert shape.parameters == model.num_parameters()
+    assert size == pytest.approx(4 * model.num_parameters(), rel=1e-3)
+    beside = sum(weight.numel() for tower in towers(model).values() for weight in tower.parameters())
+    experts = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
+    assert shape.active_parameters == shape.parameters - beside - experts // 2  # two of four are used
+    assert trained_parameters(Settings(method="full"), shape) == shape.parameters - beside
+    in_pod = shape_in_pod(model.config, False)
+    assert vars(in_pod) | {"matrices": None, "linears": None} == vars(shape) | {
+        "matrices": None,
+        "linears": None,
+    }
+    for lora in LORAS if family not in ("gpt2", "gpt_neox", "phi3") else LORAS[:2]:
+        settings = Settings(lora=lora)
+        with torch.device("meta"):
+            empty = built(family)
+            count, _ = get_peft_model(empty, new_adapter(settings.lora, empty)).get_nb_trainable_parameters()
+        assert [trained_parameters(settings, each) for each in (shape, in_pod)] == [count, count], lora
+
+
+def test_the_manuals_table_says_what_each_tested_family_has():
+    manual = (Path(__file__).parents[3] / "docs/reference/models.md").read_text()
+    rows = re.findall(r"(?m)^\| [^|]+ \| `(\w+)` \|(.*)\| (yes|no) \| the (config|headers) \|$", manual)
+    assert sorted(family for family, *_ in rows) == sorted(FAMILIES)
+    for family, has, fast, counted in rows:
+        with torch.device("meta"):
+            model = built(family)
+        names = " ".join(name for name, _ in model.named_parameters())
+        parts = {"experts": ".experts." in names, "recurrence": "A_log" in names, "vision": towers(model)}
+        assert has.strip() == ", ".join(part for part, present in parts.items() if present), family
+        assert (fast == "yes") == (not why_plain(Settings(), family)), family
+        assert (counted == "config") == (family in model_shape.FAMILIES), family
+        assert not (parts["recurrence"] and fast == "yes")
+    others = re.findall(r"`(\w+)`", re.search(r"(?s)These take the fast path too.*?Any other", manual)[0])
+    assert sorted(others) == sorted(set(fast_path.FAMILIES) - set(FAMILIES))

@@ -1,0 +1,128 @@
+"""Writes a model card: the held-out results, a snippet and a command that run the model, and its settings."""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+from pydantic import ValidationError
+
+from trainer.card import vllm
+from trainer.card.results import results_section
+from trainer.card.saved import ADAPTER_CONFIG, Adapter, Prompting, SavedModel
+from trainer.card.snippet import snippet
+from trainer.location import Location
+from trainer.runs.folder import MODEL, RESULT_JSON, ROWS, RUN_JSON, TRAINED_BY_US, read_json
+from trainer.spec import Recipe, Settings
+
+SETTINGS = "## Settings, apart from the defaults"
+LEAST_ROOM = 512  # tokens for the snippet's answer, unless the run sets a limit
+WITHHELD = "(not published)"
+A_PLACE = re.compile(r"(\.{0,2}|~)/|(?!hf:)\w+://")
+ParsersFor = Callable[
+    [Mapping[str, Any]], list[str]
+]  # gives vLLM's parser options for a template's arguments
+
+
+def card_for(saved: SavedModel, steps: int | None, result: Mapping[str, Any] | None = None) -> ModelCard:
+    """`result` is that of result.json."""
+    recipe, result = saved.recipe, result or {}
+    kind = "image-text-to-text" if saved.vision else "text-generation"
+    data = ModelCardData(
+        base_model=saved.hub_id,
+        library_name="peft" if saved.adapter else "transformers",
+        pipeline_tag="text-classification" if recipe.task_spec.is_reward_model else kind,
+        tags=["tunestack", recipe.task, recipe.method],
+    )
+    parts = [
+        f"---\n{data.to_yaml()}\n---",
+        f"# A fine-tuned {'adapter' if saved.adapter else 'model'}",
+        f"{TRAINED_BY_US} for {steps} steps." if steps else f"{TRAINED_BY_US}.",
+        *results_section(result),
+        "## Use",
+        snippet_block(saved, result),
+    ]
+    if not recipe.task_spec.is_reward_model:
+        asked = f"With vLLM, in which requests name the model `{vllm.NAME}`:"
+        parts += ["## Serve", asked, f"```sh\n{vllm.commands(saved)}\n```"]
+    parts += [SETTINGS, settings_block(recipe, saved.hub_id)]
+    return ModelCard("\n\n".join(parts) + "\n")
+
+
+def snippet_block(saved: SavedModel, result: Mapping[str, Any]) -> str:
+    room = saved.recipe.eval.max_new_tokens or max(result.get("max_new_tokens", 0), LEAST_ROOM)
+    return f"```python\n{snippet(saved, room)}\n```"
+
+
+def settings_block(recipe: Settings, hub_id: str | None) -> str:
+    """Names no file, folder or bucket, since a card gets published."""
+    places = {place for _, place in recipe.locations()} if isinstance(recipe, Recipe) else set()
+    private = {
+        place for place in places if not Location.parse(place).is_public and place.partition("@")[0] != hub_id
+    }
+
+    def public(value: Any, free_form: bool) -> Any:
+        if isinstance(value, dict):
+            return {key: public(each, free_form or key == "trl") for key, each in value.items()}
+        if isinstance(value, list):
+            return [public(each, free_form) for each in value]
+        if not isinstance(value, str):
+            return value
+        if value in private or (free_form and A_PLACE.match(value)):
+            return WITHHELD
+        file, _, function = value.rpartition(":")
+        return f"{WITHHELD}:{function}" if file in private else value
+
+    settings = public(recipe.model_dump(mode="json", exclude_defaults=True), False)
+    return textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    ", lambda _: True)
+
+
+def settings_of(description: Mapping[str, Any]) -> Settings:
+    """Returns the settings in a run.json. A script's run may name no model and no data."""
+    stated = description.get("recipe", {})
+    try:
+        return Recipe.model_validate(stated)
+    except ValidationError:
+        known = "task", "method", "trust_remote_code"
+        return Settings.model_validate({key: stated[key] for key in known if key in stated})
+
+
+def saved_in(
+    model: Path,
+    hub_id: str | None,
+    chat: bool,
+    merged: bool,
+    vision: bool,
+    parsers_for: ParsersFor | None = None,
+) -> SavedModel:
+    """Describes the folder `model` by what its run records, or its merged form. It may belong to no run."""
+    described = _of_run(model, RUN_JSON)
+    recipe, config = settings_of(described), None if merged else read_json(model / ADAPTER_CONFIG)
+    prompting = Prompting.of(recipe, model.with_name(ROWS) if described else model / ROWS)
+    parsers = parsers_for(prompting.template_arguments) if parsers_for else []
+    adapter, precision = Adapter(config) if config else None, described.get("precision", "fp32")
+    return SavedModel(recipe, precision, hub_id, adapter, prompting, chat, vision, parsers)
+
+
+def card_of_run(
+    model: Path,
+    hub_id: str | None,
+    chat: bool,
+    merged: bool,
+    vision: bool = False,
+    parsers_for: ParsersFor | None = None,
+    precision: str | None = None,
+) -> ModelCard:
+    """`precision` is that of the merged weights, if it isn't the run's."""
+    result = _of_run(model, RESULT_JSON)
+    steps = result.get("best", {}).get("step") or result.get("steps")
+    saved = saved_in(model, hub_id, chat, merged, vision, parsers_for)
+    return card_for(replace(saved, precision=precision or saved.precision), steps, result)
+
+
+def _of_run(model: Path, name: str) -> dict[str, Any]:
+    return (read_json(model.with_name(name)) if model.name == MODEL else None) or {}

@@ -1,0 +1,1 @@
+"""Has a model answer prompts, and scores its answers."""

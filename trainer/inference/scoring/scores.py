@@ -1,0 +1,141 @@
+"""Applies the built-in scores and the user's functions to a model's answers."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+from trainer.chat.answer import Answer
+from trainer.chat.parser import ResponseParser
+from trainer.errors import BadInput, Problem
+from trainer.inference.scoring.budget import loops
+from trainer.inference.scoring.built_in import SCORES, Unusable, same_calls
+from trainer.inference.scoring.user_functions import load_functions
+from trainer.spec.evaluation import score_name
+from trainer.tokenize.questions import Question
+
+KEY = "eval.scores"
+Values = list[float | None]  # A function returns None for a row that it doesn't apply to.
+
+
+@dataclass
+class Scored:
+    """The answers of one model, with each score's value for each of them."""
+
+    answers: list[Answer]
+    longest: int
+    """The most tokens that one of them has."""
+    values: dict[str, Values] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    """Why a score has no values."""
+
+    def mean(self, name: str, rows: Sequence[int]) -> float | None:
+        scored = self.values.get(name)
+        values = [value for row in rows if scored and (value := scored[row]) is not None]
+        return fmean(values) if values else None
+
+    def require_complete(self) -> None:
+        if self.errors:
+            raise BadInput(*(Problem(message, KEY) for message in self.errors.values()))
+
+
+class Scorer:
+    def __init__(self, scores: Sequence[str], questions: list[Question], tokenizer: Any) -> None:
+        """Raises BadInput for a function that can't be loaded, or references that a score can't use."""
+        self.questions, self.parser = questions, ResponseParser(tokenizer)
+        self.names = [score_name(score) for score in scores]
+        own = [score for score in scores if score not in SCORES]
+        self._functions = dict(zip(map(score_name, own), load_functions(own, KEY), strict=True))
+        built_in = [name for name in self.names if name not in self._functions]
+        self.score([[] for _ in questions], built_in).require_complete()
+
+    def of_rows(self, rows: Sequence[int]) -> "Scorer":
+        other = copy.copy(self)
+        other.questions = [self.questions[row] for row in rows]
+        return other
+
+    def score(self, completions: Sequence[list[int]], names: Sequence[str] | None = None) -> Scored:
+        """Takes each answer's tokens, which end in a stop token unless it ran out of room.
+
+        A score that fails is left out, with its error, so that it can't cost a trained model.
+        """
+        references = [self.parser.reference(str(question.reference or "")) for question in self.questions]
+        answers, outputs = [], []
+        for question, ids, reference in zip(self.questions, completions, references, strict=True):
+            stopped = bool(ids) and ids[-1] in self.parser.stop_ids
+            outputs.append(ids[:-1] if stopped else ids)
+            answer = self.parser.parse(question.prompt_ids, outputs[-1], stopped, question.tools, reference)
+            answers.append(replace(answer, loops=answer.cut_off and loops(ids)))
+        scored = Scored(answers, max(map(len, completions), default=0))
+        for name in self.names if names is None else names:
+            try:
+                if name in self._functions:
+                    scored.values[name] = self._own(name, answers, outputs)
+                else:
+                    scored.values[name] = self._built_in(name, answers, references)
+            except Unusable as error:
+                scored.errors[name] = f"{name} {error}"
+            except (Exception, SystemExit) as error:
+                scored.errors[name] = f"{name} raised {error!r}"
+        return scored
+
+    def _built_in(self, name: str, answers: list[Answer], references: list[Answer]) -> Values:
+        """Each built-in score judges a turn with calls by those, and gives 0 to a call that isn't wanted."""
+        rows = list(zip(self.questions, answers, references, strict=True))
+        calling = {question.row for question, _, reference in rows if reference.tool_calls}
+        values: Values = []
+        for question, answer, reference in rows:
+            where = f"can't be used: the answer of held-out row {question.row + 1}"
+            if question.misreading:
+                fix = "set another data.chat_template, or score it with a function of your own"
+                raise Unusable(f"{where}, as the chat template writes it: {question.misreading}; {fix}")
+            try:
+                if question.reference is None:
+                    raise Unusable("is missing")
+                if reference.tool_calls:
+                    values.append(same_calls(answer.tool_calls, reference.tool_calls))
+                else:
+                    value = SCORES[name](answer.content, reference.content)
+                    values.append(0.0 if answer.tool_calls else value)
+            except Unusable as error:
+                if question.row not in calling:  # Such a row is scored by its calls alone.
+                    raise Unusable(f"{where} {error}; correct the row, or choose another score") from None
+                values.append(None)
+        return values
+
+    def _own(self, name: str, answers: list[Answer], outputs: list[list[int]]) -> Values:
+        """Calls the function as TRL calls a reward function, with each row's last answer."""
+        tokenizer = self.parser.tokenizer
+        last = [index for index, question in enumerate(self.questions) if question.is_last]
+        questions = [self.questions[index] for index in last]
+        texts = [tokenizer.decode(outputs[index], skip_special_tokens=True).strip() for index in last]
+        columns = dict.fromkeys(column for question in questions for column in question.columns)
+        given = {column: [question.columns.get(column) for question in questions] for column in columns}
+        given.pop("prompt", None)
+        given.setdefault("reference", [question.reference for question in questions])
+        values = self._functions[name](
+            prompts=[question.prompt for question in questions],
+            completions=[
+                text if isinstance(self.questions[index].prompt, str) else [answers[index].completion(text)]
+                for index, text in zip(last, texts, strict=True)
+            ],
+            completion_ids=[tokenizer.encode(text, add_special_tokens=False) for text in texts],
+            **given,
+        )
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != len(last):
+            raise Unusable(f"must return a list of {len(last)} numbers, one for each completion")
+        numbers = dict(zip(last, map(_as_number, values), strict=True))
+        return [numbers.get(index) for index in range(len(answers))]
+
+
+def _as_number(value: Any) -> float | None:
+    value = value.item() if hasattr(value, "item") else value
+    if value is None or value != value:
+        return None
+    if not isinstance(value, Real) or math.isinf(value):
+        raise Unusable(f"must return finite numbers or None, not {value!r:.60}")
+    return float(value)

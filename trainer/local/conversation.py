@@ -1,0 +1,147 @@
+"""Holds a conversation with a model, and streams each answer as it is generated."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import BatchFeature, GenerationConfig
+from transformers.generation.streamers import BaseStreamer
+
+from trainer.chat import ChatTemplate, Message, Refused
+from trainer.chat.answer import Answer
+from trainer.chat.parser import ResponseParser
+from trainer.chat.tokenizer import adds_bos
+from trainer.datasets.images import Picture
+from trainer.datasets.messages import IMAGE
+from trainer.datasets.rows import BrokenRow
+from trainer.distributed import ranks
+from trainer.errors import BadInput, Problem
+from trainer.model.stops import set_up_generation
+from trainer.tokenize.image_encoder import ImageEncoder
+
+
+class Conversation:
+    """Without a chat template there are no turns: the model continues each text on its own."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        options: dict[str, Any],
+        new_tokens: int,
+        temperature: float,
+        image_encoder: ImageEncoder | None = None,
+    ) -> None:
+        """`options` are the run's arguments for the chat template."""
+        set_up_generation(model, tokenizer)
+        self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
+        self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.parser = ResponseParser(tokenizer)
+        self.history: list[Message] = []
+        self.image_encoder, self.attached = image_encoder, list[Picture]()
+        self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self.new_tokens = new_tokens
+        self.stops = model.generation_config.eos_token_id
+        self.sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+
+    def attach(self, file: Path) -> None:
+        """Adds an image to the next question."""
+        if not (self.image_encoder and self.template):
+            raise BadInput(Problem("this model takes no images", file=str(file)))
+        if not file.is_file():
+            raise BadInput(Problem("there is no such file", file=str(file)))
+        try:
+            picture = Picture(str(file), Picture(str(file), file=file).read())
+            self.image_encoder.keep(picture)
+        except BrokenRow as error:
+            raise BadInput(str(error)) from None
+        self.attached.append(picture)
+
+    def answer(self, text: str, show: Callable[[Answer], None]) -> Answer:
+        """Passes to `show` as much of the answer as is certain, after each token."""
+        asked: Message = {"role": "user", "content": IMAGE * len(self.attached) + text}
+        if self.attached:
+            asked["images"], self.attached = self.attached, []
+        prompt = self._fitting_prompt(asked)
+        config = GenerationConfig(
+            max_new_tokens=min(self.new_tokens, self.positions - len(prompt)),
+            do_sample=bool(self.sampling),
+            repetition_penalty=1.0,
+            use_cache=True,
+            disable_compile=True,
+            eos_token_id=self.stops,
+            pad_token_id=self.stops[0],
+            **self.sampling,
+        )
+        streamer = _Streamer(lambda ids: show(self.parser.so_far(prompt, ids)), self.stops)
+        tokens = torch.tensor([prompt], device=ranks.device())
+        pictures = _pictures([*self.history, asked])
+        seen = (
+            self.image_encoder.inputs(tokens, [[self.image_encoder.keep(each)[0] for each in pictures]])
+            if self.image_encoder and pictures
+            else {}
+        )
+        with torch.no_grad():
+            self.model.generate(
+                input_ids=tokens,
+                attention_mask=torch.ones_like(tokens),
+                generation_config=config,
+                streamer=streamer,
+                **BatchFeature(seen).to(ranks.device(), dtype=self.model.dtype),
+            )
+        answer = self.parser.parse(prompt, streamer.ids, streamer.stopped)
+        if self.template:
+            self.history += [asked, {"role": "assistant", "content": answer.text}]
+        return answer
+
+    def _fitting_prompt(self, asked: Message) -> list[int]:
+        """Forgets the oldest turns until there is room for an answer."""
+        room = self.positions - min(self.new_tokens, self.positions // 2)
+        while len(prompt := self._prompt(asked)) > room and self.history:
+            del self.history[:2]
+            ranks.say("the model's context is full, so the oldest question and answer are left out")
+        if len(prompt) >= self.positions:
+            raise BadInput(
+                f"the prompt has {len(prompt):,} tokens, and the model only {self.positions:,} positions; "
+                "shorten it"
+            )
+        return prompt
+
+    def _prompt(self, asked: Message) -> list[int]:
+        text = asked["content"]
+        if self.template:
+            try:
+                turns = [{key: turn[key] for key in ("role", "content")} for turn in [*self.history, asked]]
+                text = self.template.write(turns, [], self.options, prompt=True).text
+                if self.image_encoder and (pictures := _pictures([*self.history, asked])):
+                    text = self.image_encoder.expand(text, pictures).text
+            except (Refused, BrokenRow) as error:
+                raise BadInput(f"the chat template can't write this turn: {error}; reword it") from None
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        bos = self.tokenizer.bos_token_id
+        lacks_bos = not self.template and adds_bos(self.tokenizer) and tokens[:1] != [bos]
+        return [bos, *tokens] if lacks_bos else tokens
+
+
+def _pictures(turns: list[Message]) -> list[Picture]:
+    return [picture for turn in turns for picture in turn.get("images", ())]
+
+
+class _Streamer(BaseStreamer):
+    """Gathers an answer's tokens, without the prompt's and the stop token."""
+
+    def __init__(self, changed: Callable[[list[int]], None], stops: list[int]) -> None:
+        self.changed, self.stops = changed, stops
+        self.ids: list[int] = []
+        self.stopped = False
+
+    def put(self, value: torch.Tensor) -> None:
+        if value.dim() == 1:  # The prompt comes first, as a batch of one row.
+            self.stopped = int(value) in self.stops
+            if not self.stopped:
+                self.ids.append(int(value))
+                self.changed(self.ids)
+
+    def end(self) -> None:
+        pass

@@ -1,0 +1,205 @@
+"""Defines the `data` block of an experiment."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from trainer.errors import suggest
+from trainer.spec.prompt import Prompt
+from trainer.spec.section import Count, Section
+
+NAMED_TEMPLATES = ("chatml", "none", "plain")
+MAX_WEIGHT = 100
+
+Text = Annotated[str, Field(min_length=1)]
+Locations = Annotated[
+    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+
+
+def _names_an_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no encoding {name!r}; write one such as cp1252 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[Text, AfterValidator(_names_an_encoding)]
+
+
+def _one_or_several(value: Any) -> Any:
+    """Checks the value here, since a union's own errors would speak of each of its members."""
+    names = value if isinstance(value, list | tuple) else [value]
+    if value is not None and not (names and all(isinstance(name, str) and name.strip() for name in names)):
+        raise ValueError("must be a column's name, or a list of them")
+    if len(names) > len({"_".join(str(name).lower().split()) for name in names}):
+        raise ValueError("lists a column twice; remove one")
+    return value
+
+
+class Columns(Section):
+    """Which column holds each part of a row. Parts left out are found by their usual names."""
+
+    prompt: Text | None = None
+    input: Text | None = None
+    """Added to the prompt after a blank line."""
+    completion: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
+    """A list of columns becomes one JSON object, with these names as its keys."""
+    system: Text | None = None
+    history: Text | None = None
+    """Earlier turns, as [question, answer] pairs."""
+    messages: Text | None = None
+    tools: Text | None = None
+    text: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
+    images: Text | None = None
+    """For sft: an image, or a list of them."""
+    label: Text | None = None
+    """For kto: whether the answer is good."""
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        if self.text and len(self.model_dump(exclude_none=True)) > 1:
+            raise ValueError("text is a whole row; remove it or the other columns")
+        if self.messages and (self.prompt or self.input):
+            raise ValueError("messages holds the prompt already; remove it, or prompt and input")
+        return self
+
+
+_HOLD_THE_PROMPT = "prompt", "input", "messages", "text"
+
+
+def _refuse_two_prompts(prompt: str | None, columns: Columns | None) -> None:
+    if prompt and (part := next((part for part in _HOLD_THE_PROMPT if getattr(columns, part, None)), None)):
+        raise ValueError(f"prompt and columns.{part} both give the prompt; remove columns.{part}, or prompt")
+
+
+class Source(Section):
+    """An entry of `data.train` or `data.eval` with settings of its own."""
+
+    path: Text
+    weight: Annotated[float, Field(gt=0, le=MAX_WEIGHT)] = 1
+    """How often an epoch has each of its rows: 3 repeats them, and 0.5 samples half."""
+    columns: Columns | None = None
+    """In place of `data.columns`."""
+    prompt: Prompt | None = None
+    """In place of `data.prompt`."""
+    max_rows: Count | None = None
+    """Read only its first rows."""
+    encoding: Encoding | None = None
+    """In place of `data.encoding`."""
+
+    @model_validator(mode="after")
+    def _one_prompt(self) -> Self:
+        _refuse_two_prompts(self.prompt, self.columns)
+        return self
+
+
+def weighted_count(rows: int, weight: float) -> int:
+    """Returns a source's number of rows in an epoch, which is at least one."""
+    return max(1, round(rows * weight)) if rows else 0
+
+
+def _entries(value: Any) -> Any:
+    """An entry with nothing but a path is that path, so both spellings make one run."""
+    entries = [value] if isinstance(value, str | dict | Source) else value
+    if not isinstance(entries, list | tuple):
+        return entries
+    return [_entry(entry, number) for number, entry in enumerate(entries, 1)]
+
+
+def _entry(entry: Any, number: int) -> str | Source:
+    if not isinstance(entry, str | dict | Source):
+        raise ValueError(f"entry {number} must be a location, or a block with `path`")
+    try:
+        source = Source.model_validate({"path": entry} if isinstance(entry, str) else entry)
+    except ValidationError as failure:  # a union's own errors would speak of each of its members
+        raise ValueError(f"entry {number}: {'; '.join(map(_mistake, failure.errors()))}") from None
+    return source.path if source == Source(path=source.path) else source
+
+
+def _mistake(error: Any) -> str:
+    if not error["loc"]:
+        return str(error["msg"]).removeprefix("Value error, ")
+    *block, name = error["loc"]
+    if error["type"] == "extra_forbidden":
+        return f"unknown key '{name}'; {suggest(name, (Columns if block else Source).model_fields)}"
+    message = "is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(map(str, error['loc']))} {message.replace('Input should', 'must')}"
+
+
+Entries = Annotated[tuple[str | Source, ...], BeforeValidator(_entries)]
+
+
+class Data(Section):
+    train: Annotated[Entries, Field(min_length=1)]
+    """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, or a list of them. An entry
+    may be `{path, weight, columns, prompt, max_rows, encoding}`."""
+    eval: Entries = ()
+    """Rows to evaluate on, in the same forms, without weights."""
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of the training rows to hold out for evaluation instead."""
+    columns: Columns = Columns()
+    """Only where the shape isn't a common one."""
+    prompt: Prompt | None = None
+    """Each row's prompt, as a text with `{column}` in it. `{{` and `}}` are literal braces."""
+    encoding: Encoding | None = None
+    """Of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
+    max_rows: Count | None = None
+    """Read only the first rows of `train`, over all its files."""
+    chat_template: Text | None = None
+    """A Jinja file, Jinja text, `chatml`, `plain` or `none`. Omitted: the model's own."""
+    system: Text | None = None
+    """A system prompt for the rows that have none. It becomes the default of the saved chat template."""
+    train_on: Literal["all", "last"] = "all"
+    """Which of a conversation's answers are trained."""
+    ignore_columns: Locations = ()
+    """Columns to leave out of every row, such as images or labels, and keys of turns that have no effect."""
+
+    @model_validator(mode="after")
+    def _one_source_of_evaluation(self) -> Self:
+        _refuse_two_prompts(self.prompt, self.columns)
+        if self.eval and self.eval_fraction:
+            raise ValueError("set either eval or eval_fraction, not both")
+        if any(source.weight != 1 for source in self.sources("eval")):
+            raise ValueError("an entry of eval takes no weight; remove it")
+        if self.system and not self.system.strip():
+            raise ValueError("system is blank; write the prompt, or remove it")
+        if self.system and self.chat_template == "none":
+            raise ValueError("system needs a chat template; remove it, or chat_template: none")
+        return self
+
+    def sources(self, key: str) -> list[Source]:
+        """Returns the entries of `train` or `eval`, each in its long form."""
+        return [Source(path=entry) if isinstance(entry, str) else entry for entry in getattr(self, key)]
+
+    def columns_of(self, source: Source) -> Columns:
+        """Returns an entry's columns. Its own prompt replaces those of `data.columns` that hold one."""
+        if source.prompt and not source.columns:
+            return self.columns.model_copy(update=dict.fromkeys(_HOLD_THE_PROMPT))
+        return source.columns or self.columns
+
+    def prompt_of(self, source: Source) -> str | None:
+        """Returns an entry's prompt. `data.prompt` doesn't apply if the entry's own columns hold one."""
+        if any(getattr(source.columns, part, None) for part in _HOLD_THE_PROMPT):
+            return None
+        return source.prompt or self.prompt
+
+    def encoding_of(self, source: Source) -> str | None:
+        return source.encoding or self.encoding
+
+    @property
+    def chat_template_file(self) -> str | None:
+        template = self.chat_template
+        if not template or template in NAMED_TEMPLATES or "{{" in template or "{%" in template:
+            return None
+        return template
+
+    def locations(self) -> Iterator[tuple[str, str]]:
+        """Yields each key that names a file or folder, with the location."""
+        yield from ((key, source.path) for key in ("train", "eval") for source in self.sources(key))
+        if self.chat_template_file:
+            yield "chat_template", self.chat_template_file

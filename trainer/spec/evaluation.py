@@ -1,0 +1,77 @@
+"""Defines the `eval` block: when a run is evaluated, its scores, and which step it keeps."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from trainer.errors import suggest
+from trainer.runs.ranking import LOSS, REWARD
+from trainer.spec.section import Count, Section
+
+BUILT_IN_SCORES = "exact_match", "contains", "number", "json", "rouge_l"
+PREDICTION_KEYS = "prompt", "reference", "before", "after"
+PREDICTION_DETAILS = "row", "before_message", "after_message"
+PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
+
+
+def score_name(score: str) -> str:
+    """Returns a built-in score's own name, or the FUNCTION of `FILE.py:FUNCTION`."""
+    return score.rpartition(":")[2]
+
+
+def _names_a_score(score: str) -> str:
+    file, _, function = score.rpartition(":")
+    if not (score in BUILT_IN_SCORES or (file.endswith(".py") and function.isidentifier())):
+        fix = suggest(score, [*BUILT_IN_SCORES, "FILE.py:FUNCTION"])
+        raise ValueError(f"there is no score '{score}'; {fix}")
+    if function in (LOSS, REWARD, *PREDICTION_KEYS, *PREDICTION_DETAILS, *PREDICTION_MARKS):
+        raise ValueError(f"a score can't be named '{function}', which the results use; rename the function")
+    return score
+
+
+class Eval(Section):
+    every_steps: Count | None = None
+    """Omitted: after each epoch. There is always an evaluation before training and one at its end."""
+    scores: Annotated[
+        tuple[Annotated[str, AfterValidator(_names_a_score)], ...],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = ()
+    """Any of `exact_match`, `contains`, `number`, `json`, `rouge_l`, and your own as `FILE.py:FUNCTION`."""
+    max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
+    """How many held-out rows are answered and scored. They are a sample by a hash."""
+    max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """The longest answer to score. Omitted: room to finish, up to 1,024 tokens, or 4,096 with reasoning."""
+    best: str | None = None
+    """`loss`, `reward` or a score. The result is then the best evaluated step, and not the last."""
+    patience: Count | None = None
+    """Stop after so many evaluations in a row without a better `best`, or else held-out loss or reward."""
+
+    @model_validator(mode="after")
+    def _scores_are_distinct(self) -> Self:
+        names = [score_name(score) for score in self.scores]
+        if self.best not in (None, LOSS, REWARD, *names, *BUILT_IN_SCORES) and ":" not in str(self.best):
+            known = dict.fromkeys([LOSS, REWARD, *names, *BUILT_IN_SCORES])
+            raise ValueError(f"best: there is no score '{self.best}'; {suggest(str(self.best), known)}")
+        names = [score_name(_names_a_score(score)) for score in self.all_scores]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two scores are named '{twice}'; remove or rename one")
+        return self
+
+    @property
+    def all_scores(self) -> tuple[str, ...]:
+        """`scores`, and the one that only `best` names."""
+        known = None, LOSS, REWARD, *self.scores, *map(score_name, self.scores)
+        return self.scores if self.best in known else (*self.scores, str(self.best))
+
+    @property
+    def deciding_score(self) -> str | None:
+        return next((score for score in self.all_scores if self.best in (score, score_name(score))), None)
+
+    def result_keys(self) -> dict[str, Any]:
+        """Returns the keys that decide which step a run ends with. Without `best` or `patience`, none do."""
+        if not (self.best or self.patience):
+            return {}
+        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"scores"})
+        if score := self.deciding_score:
+            return keys | {"best": score_name(score), "scores": [score]}
+        return {key: value for key, value in keys.items() if key not in ("max_rows", "max_new_tokens")}

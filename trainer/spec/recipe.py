@@ -1,0 +1,194 @@
+"""Defines the recipe, which is everything that the trainer is told about a run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import JsonValue
+
+from trainer.errors import Problem
+from trainer.location import names_a_run
+from trainer.runs.ranking import LOSS, REWARD
+from trainer.spec import defaults
+from trainer.spec import trl as trl_block
+from trainer.spec.data import Data, Text
+from trainer.spec.evaluation import Eval, score_name
+from trainer.spec.section import Section
+from trainer.spec.shardings import SHARDINGS
+from trainer.spec.tasks import TASKS, TRACKING, TaskName, TaskSpec
+from trainer.spec.training import (
+    INPUT_LAYERS,
+    OUTPUT_LAYERS,
+    Checkpoint,
+    Execution,
+    Images,
+    Lora,
+    Rewards,
+    Tokens,
+    Train,
+)
+
+CODE_KEYS = "script", "rewards", "eval.scores"  # These name Python files, which bring their neighbours.
+
+
+class Settings(Section):
+    """What a recipe and an experiment have in common."""
+
+    task: TaskName = "sft"
+    rewards: Rewards = ()
+    """For grpo: the reward functions, each as `FILE.py:FUNCTION`, and reward models, as `run://NAME`."""
+    requirements: Text | None = None
+    """A pip requirements file, installed in each pod before the script, rewards or scores are loaded."""
+    method: Literal["lora", "qlora", "full"] = "lora"
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model. Only for models whose authors you trust."""
+    special_tokens: Tokens = ()
+    """Texts that each become one token. Their rows in the embeddings and the output layer are trained."""
+    lora: Lora = Lora()
+    images: Images = Images()
+    train: Train = Train()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    compute: Execution = Execution()
+    trl: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+    """Further arguments of TRL's config for the task."""
+
+    @property
+    def task_spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
+    def learning_rate(self) -> float:
+        """The stated one, or else the one for rows that haven't been read."""
+        return self.train.learning_rate or defaults.choose(self, None, None)["learning_rate"]
+
+    def with_train(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy in which these keys of `train` are set."""
+        return self.model_copy(update={"train": Train.model_validate({**self.train.model_dump(), **values})})
+
+    @property
+    def stopping_criterion(self) -> str:
+        """What `eval.best` and `eval.patience` go by: `loss`, `reward` or a score's name."""
+        return score_name(self.eval.best or (REWARD if self.task_spec.samples else LOSS))
+
+    @property
+    def ranking_criterion(self) -> str:
+        """What a sweep is ranked by: `eval.best`, the first score, or else the held-out loss or reward."""
+        by_score = self.eval.scores and not self.eval.best
+        return score_name(self.eval.scores[0]) if by_score else self.stopping_criterion
+
+    @property
+    def trains_token_rows(self) -> bool:
+        """Whether an adapter holds single rows of the embeddings, which rules out sharded weights."""
+        saved = {name.rpartition(".")[2] for name in self.lora.modules_to_save}
+        whole = saved & set(INPUT_LAYERS) and saved & set(OUTPUT_LAYERS)
+        return bool(self.special_tokens) and self.method != "full" and not whole
+
+    @property
+    def reward_models(self) -> list[str]:
+        return list(filter(names_a_run, self.rewards))
+
+    @property
+    def estimates_kl(self) -> bool:
+        """Whether each prompt is also scored with another row's answer, as KTO's own loss needs."""
+        return self.task_spec.rows == "unpaired" and self.trl.get("loss_type", "kto") == "kto"
+
+    @property
+    def trl_arguments(self) -> dict[str, Any]:
+        """The `trl` block in TRL's own types. The settings must be free of problems."""
+        return {name: trl_block.typed(self.task, name, value) for name, value in self.trl.items()}
+
+
+class Recipe(Settings):
+    model: str
+    data: Data
+
+    def locations(self) -> Iterator[tuple[str, str]]:
+        """Yields each key that names a file, a folder or a model, with the location as the user wrote it."""
+        yield "model", self.model
+        yield from ((f"data.{key}", location) for key, location in self.data.locations())
+        yield from (("rewards", r if names_a_run(r) else r.rpartition(":")[0]) for r in self.rewards)
+        scores = (score.rpartition(":")[0] for score in self.eval.all_scores)
+        yield from (("eval.scores", file) for file in scores if file)
+        if self.requirements:
+            yield "requirements", self.requirements
+
+    def result_keys(self) -> dict[str, Any]:
+        """Returns the keys that decide the result, less those at their default. They make the run's id."""
+        keys = self.model_dump(
+            mode="json",
+            exclude_defaults=True,
+            exclude={
+                **dict.fromkeys(("checkpoint", "compute", "eval", "trust_remote_code"), True),
+                "trl": set(TRACKING),
+            },
+        )
+        keys["eval"] = self.eval.result_keys()
+        if self.train.max_steps:
+            keys["train"].pop("epochs", None)
+        return {key: value for key, value in keys.items() if value != {}}
+
+    def problems(self) -> Iterator[Problem]:
+        """Yields a problem for keys that are valid alone, but not together."""
+        if self.method == "full" and self.lora != Lora():
+            yield Problem("has no effect with method: full; remove one of them", "lora")
+        yield from self._eval_problems()
+        if self.data.train_on != "all" and self.task_spec.rows != "completion":
+            yield Problem(f"has no effect with task: {self.task}; remove it", "data.train_on")
+        entries = (source for key in ("train", "eval") for source in self.data.sources(key))
+        named = self.data.columns, *(source.columns for source in entries)
+        if self.task_spec.rows != "unpaired" and any(columns and columns.label for columns in named):
+            yield Problem(f"has no effect with task: {self.task}; remove it", "data.columns.label")
+        if self.task_spec.rows != "completion" and self.images != Images():
+            yield Problem(f"has no effect with task: {self.task}; remove it", "images")
+        if self.task_spec.rows != "completion" and any(columns and columns.images for columns in named):
+            yield Problem("only task: sft trains on images; remove it", "data.columns.images")
+        if self.estimates_kl and self.train.global_batch_size == 1:
+            yield Problem(
+                "must be at least 2, since KTO compares the rows of a step", "train.global_batch_size"
+            )
+        sharding = SHARDINGS.get(self.compute.sharding)
+        if sharding and self.compute.offload and not sharding.shards_optimizer:
+            yield Problem("needs sharding zero2, zero3 or auto", "compute.offload")
+        if sharding and self.method == "qlora" and sharding.shards_weights:
+            message = f"{self.compute.sharding} can't shard 4-bit weights; use ddp, or method: lora"
+            yield Problem(message, "compute.sharding")
+        elif sharding and self.trains_token_rows and sharding.shards_weights:
+            message = (
+                f"{self.compute.sharding} can't train single rows for special_tokens; use zero2, "
+                "or set lora.modules_to_save: [embed_tokens, lm_head]"
+            )
+            yield Problem(message, "compute.sharding")
+        if self.task_spec.samples and not self.rewards:
+            yield Problem(
+                f"task: {self.task} needs reward functions, such as [rewards.py:correct]", "rewards"
+            )
+        if not self.task_spec.samples and self.rewards:
+            yield Problem(f"has no effect with task: {self.task}; set task: grpo, or remove it", "rewards")
+        wrong_arguments = list(trl_block.problems(self.task, self.trl))
+        yield from wrong_arguments or self._trl_problems()
+
+    def _eval_problems(self) -> Iterator[Problem]:
+        if self.eval != Eval() and not (self.data.eval or self.data.eval_fraction):
+            yield Problem("there is nothing to evaluate; set data.eval or data.eval_fraction", "eval")
+        if self.task_spec.is_reward_model and self.eval.all_scores:
+            message = "a reward model writes no answers to score, and its accuracy is reported; remove it"
+            yield Problem(message, "eval.scores" if self.eval.scores else "eval.best")
+        for key in "max_rows", "max_new_tokens":
+            if getattr(self.eval, key) != getattr(Eval(), key) and not self.eval.all_scores:
+                yield Problem("has no effect without eval.scores; add them, or remove it", f"eval.{key}")
+        if self.eval.best == (LOSS if self.task_spec.samples else REWARD):
+            other = REWARD if self.task_spec.samples else LOSS
+            message = f"task: {self.task} has no useful {self.eval.best}; use {other} or a score"
+            yield Problem(message, "eval.best")
+
+    def _trl_problems(self) -> Iterator[Problem]:
+        arguments = self.trl_arguments
+        losses = (
+            arguments.get("loss_type", ["sigmoid"]) if "loss_weights" in self.task_spec.trl_arguments else []
+        )
+        for name, weighed in ("reward_weights", self.rewards), ("loss_weights", losses):
+            if name in arguments and len(arguments[name]) != len(weighed):
+                yield Problem(f"needs one weight for each of {', '.join(weighed)}", f"trl.{name}")
+        if "sft" in losses and self.compute.micro_batch_size != 1:
+            message = "the sft loss is a mean over a micro-batch's tokens; set compute.micro_batch_size: 1"
+            yield Problem(message, "trl.loss_type")

@@ -1,0 +1,411 @@
+"""Encodes one example as the token columns that its task's trainer takes."""
+
+from __future__ import annotations
+
+import copy
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trainer.chat import ChatTemplate, Refused, built_in, reasoning
+from trainer.chat.renderer import RenderedChat
+from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
+from trainer.chat.tokenizer import adds_bos, stop_token_ids, token_id
+from trainer.chat.writer import REGROUPING, REWRITES
+from trainer.datasets.messages import IMAGE, Message, shared_length
+from trainer.datasets.rows import BrokenRow, DroppedRow, Row, column_name
+from trainer.datasets.schemas import Example
+from trainer.sizing.lengths import UNLIMITED
+from trainer.spec.tasks import TASKS
+from trainer.tokenize.image_encoder import HASHES, ExpandedText, HasImages, ImageEncoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+IGNORED = -100
+NO_ANSWER = "no answer, or an empty one"
+NO_PROMPT = "an empty prompt"
+PROMPT_TOO_LONG = "a prompt that fills train.max_length"
+ANSWER_TOO_LONG = "an answer that ends beyond train.max_length"
+NO_PLACE_FOR_TOOLS = "tools and template arguments have no effect without a chat template"
+CHARACTERS_PER_TOKEN = 32  # far above any language's mean; only a first guess at how much text to tokenize
+# TRL gives these a meaning of its own, or passes arguments of these names to the reward functions.
+RESERVED = {"prompts", "completions", "completion_ids", "trainer_state", "image", "images", "environment"}
+TEMPLATE_ARGUMENTS = "template_arguments"  # the column of a GRPO row that has its own
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    """Of the whole text, or of a start of it that is longer than `max_length`."""
+    reach: int
+    """How many characters the first `max_length` tokens cover."""
+    between: Callable[[int, int], slice]
+    """The tokens that overlap a span of characters."""
+
+
+class AskedTurn(NamedTuple):
+    """A turn of the assistant, with the prompt that asks for it."""
+
+    prompt_ids: list[int]
+    prompt: str | list[Message]
+    answer: Message | None
+    options: Row
+    trained: tuple[str, str] | None = None
+    """The text before the turn and the turn's own, as the template writes them for training."""
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        task: str,
+        max_length: int = UNLIMITED,
+        train_on: str = "all",
+        options: dict[str, Any] | None = None,
+        image_encoder: ImageEncoder | None = None,
+    ) -> None:
+        """`options` are the run's arguments for the chat template. A row's own win over them.
+
+        Without `eyes`, a row with images raises `HasImages`.
+        """
+        self.image_encoder = image_encoder
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._train_on, self._options = train_on, options or {}
+        self._kind, self._samples = TASKS[task].rows, TASKS[task].samples
+        self._is_reward_model = TASKS[task].is_reward_model
+        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self._stand_in = has_stand_in_template(tokenizer)
+        self.bos = [int(tokenizer.bos_token_id)] if adds_bos(tokenizer) else []
+        self._eos_id = int(tokenizer.eos_token_id)
+        self._stops = set(stop_token_ids(tokenizer))
+        self._inner: dict[int, bool] = {}
+        """The tokens within a turn that may end one too, and whether they do so in place of a stop."""
+        if template := self._template:
+            for token in template.inner_tokens.intersection(template.turn_ends + template.call_ends):
+                self._inner[token_id(tokenizer, token)] = token in template.turn_ends
+        self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        tokenizer.encode("")  # turns off the truncation and padding that a tokenizer.json may be saved with
+        self.forms: set[str] = set()
+        """How rows were written so far: "templated", "joined" or both."""
+        self.prompt_lengths: set[int] = set()
+        """Those of the rows so far that are stored without their tokens."""
+        self._by_length = {max_length: self}
+
+    def up_to(self, max_length: int) -> Encoder:
+        """Returns the same encoder, but for the length at which it cuts rows."""
+        if max_length not in self._by_length:
+            self._by_length[max_length] = other = copy.copy(self)
+            other._max_length = max_length
+        return self._by_length[max_length]
+
+    def encode(self, example: Example, record: Row) -> tuple[Row, bool]:
+        """Returns the row, and whether it was cut."""
+        if example.images and not self.image_encoder:
+            raise HasImages
+        try:
+            return _BY_KIND[self._kind](self, example, record)
+        except Refused as error:
+            raise BrokenRow(
+                f"the chat template refuses it ({error}); mend it, or set data.chat_template"
+            ) from None
+        except UnicodeEncodeError as error:
+            raise BrokenRow(f"holds half a character, {error.object[error.start]!a}; remove it") from None
+
+    def _completion(self, example: Example, _: Row) -> tuple[Row, bool]:
+        answer = _trimmed(example.answer, example)
+        if self._train_on == "last":
+            answer = [*_as_context(answer[:-1]), answer[-1]]
+        asked = [message for message in example.prompt + answer[:-1] if message["role"] != "system"]
+        if asked and not any(map(_says_something, asked)):
+            raise DroppedRow(NO_PROMPT)
+        if template := self._template_for(example):
+            (conversation,) = _write(template, example, [(_as_context(example.prompt) + answer, False)])
+            seen = self._seen(example, conversation)
+            tokens, bos = self._tokens(seen.text), []
+            spans = list(map(seen.moved, template.spans(conversation, tokens.reach)))
+            complete = len(spans) >= sum(_is_trained(message) for message in conversation.messages)
+        else:
+            prompt = _joined(example.prompt)
+            text = prompt + _joined(answer)
+            seen = self._seen(example, RenderedChat([], text, lambda *_: text))
+            tokens, spans, complete = self._tokens(text, whole=not prompt), [(len(prompt), len(text))], True
+            bos = self._missing_bos(tokens.ids)
+        trained = [tokens.between(*span) for span in spans]
+        # What follows the last answer's end token can't affect the loss.
+        ids = tokens.ids[: trained[-1].stop] if trained and complete else tokens.ids
+        labels = [IGNORED] * len(ids)
+        for span in trained:
+            labels[span] = ids[span]
+        for span in trained[:-1] if self._inner else ():
+            self._teach_to_stop(labels, span.stop)
+        if complete and ids and ids[-1] not in (self._stops if template else [self._eos_id]):
+            ids, labels = [*ids, self._eos_id], [*labels, self._eos_id]
+        ids, labels = bos + ids, ([IGNORED] * len(bos) if example.prompt else bos) + labels
+        if (kept := labels[1 : self._max_length]).count(IGNORED) == len(kept):
+            raise DroppedRow(PROMPT_TOO_LONG)
+        end = min(len(ids), self._max_length)
+        while example.images and labels[end - 1] == IGNORED:  # so that no image is cut through
+            end -= 1
+        row: Row = {"input_ids": ids[:end], "labels": labels[:end]}
+        if self.image_encoder:
+            row[HASHES] = [name for name, at in seen.images if tokens.between(at, at + 1).start < end]
+        return row, len(ids) > self._max_length
+
+    def _teach_to_stop(self, labels: list[int], end: int) -> None:
+        """An earlier turn may end in a token that is no stop, as gpt-oss's do. Its target becomes a stop."""
+        if labels[end - 1] in self._inner:
+            replaces = self._inner[labels[end - 1]]
+            labels[end - 1 if replaces else end] = self._eos_id
+
+    def _seen(self, example: Example, conversation: RenderedChat) -> ExpandedText:
+        """Writes out the tokens of those of the row's images that the conversation has."""
+        if not self.image_encoder:
+            return ExpandedText(conversation.text)
+        count = sum(message["content"].count(IMAGE) for message in conversation.messages)
+        return self.image_encoder.expand(conversation.text, example.images[:count])
+
+    def _preference(self, example: Example, _: Row) -> tuple[Row, bool]:
+        row, cut = self._compared(example, {"chosen_ids": example.answer, "rejected_ids": example.rejected})
+        if cut and self._is_reward_model:  # A reward is read off the answer's last token.
+            raise DroppedRow(ANSWER_TOO_LONG)
+        return row, cut
+
+    def _unpaired(self, example: Example, _: Row) -> tuple[Row, bool]:
+        row, cut = self._compared(example, {"completion_ids": example.answer})
+        return row | {"label": example.good}, cut
+
+    def _compared(self, example: Example, columns: dict[str, list[Message]]) -> tuple[Row, bool]:
+        """Returns `prompt_ids`, and the tokens of the answer that each column is given."""
+        sides = [_trimmed(answer, example) for answer in columns.values()]
+        answers = (message for side in sides for message in side if message["role"] == "assistant")
+        if not all(map(_is_trained, answers)):
+            whole = "chosen and rejected are compared" if len(sides) > 1 else "an answer is judged"
+            raise BrokenRow(f"{whole} whole, so move a masked turn into the prompt")
+        if not any(_says_something(message) for message in example.prompt):
+            raise DroppedRow(NO_PROMPT)
+        prompt, *encoded = self.prompt_and_answers(example, sides)
+        if (room := self._max_length - len(prompt)) <= 0:
+            raise DroppedRow(PROMPT_TOO_LONG)
+        row = {column: ids[:room] for column, ids in zip(columns, encoded, strict=True)}
+        return {"prompt_ids": prompt, **row}, max(map(len, encoded)) > room
+
+    def prompt_and_answers(self, example: Example, sides: list[list[Message]]) -> list[list[int]]:
+        """Makes the tokens that TRL's DPOTrainer would, down to the text after the end token."""
+        if template := self._template_for(example):
+            each = [(example.prompt + side, not side) for side in ([], *sides)]
+            texts = [conversation.text for conversation in _write(template, example, each)]
+        else:
+            texts = [_joined(example.prompt) + _joined(side) for side in ([], *sides)]
+        whole = [self._tokens(text, whole=True).ids for text in texts]
+        if not template:
+            whole = [self._missing_bos(ids) + ids for ids in whole]
+        shared = shared_length(*whole)
+        answers = (ids[shared:] for ids in whole[1:])
+        ended = ([*ids, self._eos_id] if self._stops.isdisjoint(ids) else ids for ids in answers)
+        return [whole[0][:shared], *ended]
+
+    def _prompt(self, example: Example, record: Row) -> tuple[Row, bool]:
+        """TRL tokenizes the prompt itself. The columns differ in type from row to row, so they go as JSON."""
+        messages = example.prompt + example.answer
+        reference = None
+        while messages and messages[-1]["role"] == "assistant":
+            reference = calls_as_text([messages.pop()])[0]["content"]
+        if not any(_says_something(message) for message in messages):
+            raise DroppedRow(NO_PROMPT)
+        prompt: str | list[Message]
+        own: Row = {}
+        if template := self._template_for(example):
+            if example.tools:  # TRL takes no tools from a row
+                messages = tools_in_system_turn(messages, example.tools)
+            own = example.options
+            options = self._options | own
+            (conversation,) = _write(
+                template, replace(example, tools=[], options=options), [(messages, True)]
+            )
+            prompt, text = template.in_dialect(conversation.messages), conversation.text
+        else:
+            prompt = text = _joined(messages)
+        if len(self.forms) > 1:
+            raise BrokenRow("GRPO can't mix conversations with bare prompts; set data.chat_template: plain")
+        if (length := len(self._tokens(text, whole=True).ids)) >= self._max_length:
+            raise DroppedRow(PROMPT_TOO_LONG)
+        self.prompt_lengths.add(length)
+        row = {
+            "reference": reference,
+            **columns_of(record),
+            "prompt": prompt,
+            **({TEMPLATE_ARGUMENTS: own} if own else {}),
+        }
+        return {"json": json.dumps(row, default=_as_json)}, False
+
+    def asked_turns(self, example: Example) -> list[AskedTurn]:
+        """Returns each turn that calls a tool, and the row's last answer. Plain text has none.
+
+        Of a row that is cut, it takes those that begin within `max_length`.
+        """
+        messages, template = example.prompt + example.answer, self._template_for(example)
+        if not (template or example.prompt):
+            return []
+        if self._samples:  # The prompt is the one that TRL samples from.
+            row = json.loads(self._prompt(example, {})[0]["json"])
+            answer = {"role": "assistant", "content": row["reference"]} if row["reference"] else None
+            ids = sample_ids(row, self._tokenizer, self._options)
+            return [AskedTurn(ids, row["prompt"], answer, self._options | example.options)]
+        if not template:
+            prompt = _joined(example.prompt)
+            ids = self._tokens(prompt, whole=True).ids
+            return [AskedTurn(self._missing_bos(ids) + ids, prompt, messages[-1], {})]
+        messages = _as_context(example.prompt) + example.answer
+        if any("tool_calls" in message for message in messages):
+            (written,) = _write(template, example, [(messages, False)])
+            for name in filter(REGROUPING.__contains__, written.form):
+                messages = REWRITES[name](messages)
+
+        def trained(turn: int) -> tuple[str, str]:
+            return template.last_turn(messages[: turn + 1], example.tools, example.options)
+
+        def ids_before(turn: int) -> list[int]:
+            try:
+                (conversation,) = _write(template, example, [(messages[:turn], True)])
+            except Refused:  # Some turns can be written only for training.
+                conversation = RenderedChat(messages[:turn], trained(turn)[0], lambda *_: "")
+            return self._tokens(self._seen(example, conversation).text, whole=True).ids
+
+        def asked(turn: int) -> AskedTurn:
+            prompt = [{k: v for k, v in message.items() if k != "weight"} for message in messages[:turn]]
+            found = AskedTurn(ids_before(turn), prompt, messages[turn], example.options)
+            with suppress(Refused):  # A template may take a turn only once others follow it.
+                return found._replace(trained=trained(turn))
+            return found
+
+        turns = [
+            n for n, message in enumerate(messages) if n and _is_trained(message) and _says_something(message)
+        ]
+        turns = turns[: bisect_left(turns, self._max_length, key=lambda turn: len(ids_before(turn)))]
+        earlier = turns[:-1] if self._train_on != "last" else []
+        calling = [n for n in earlier if "<tool_call>" in calls_as_text([messages[n]])[0]["content"]]
+        return [asked(turn) for turn in calling + turns[-1:]]
+
+    def _template_for(self, example: Example) -> ChatTemplate | None:
+        joined = example.template == "never" or (example.template == "optional" and self._stand_in)
+        template = None if joined else self._template
+        if example.images and (self._stand_in or not template):
+            raise BrokenRow("has images, which need a chat template that places them; set data.chat_template")
+        self.forms.add("templated" if template else "joined")
+        if not template and (example.tools or example.options):
+            example.remarks.notes.append(NO_PLACE_FOR_TOOLS)
+        return template
+
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if ids[:1] == self.bos else self.bos
+
+    def _tokens(self, text: str, whole: bool = False) -> Tokens:
+        """Tokenizes without adding special tokens: a template writes its BOS, and must not get a second."""
+        text.encode()
+        if self._backend is None:
+            return self._tokens_without_offsets(text)
+        size = CHARACTERS_PER_TOKEN * (self._max_length + 64)
+        encoding = self._backend.encode(text[:size], add_special_tokens=False)
+        while size < len(text) and len(encoding) < self._max_length + 64:
+            size *= 4
+            encoding = self._backend.encode(text[:size], add_special_tokens=False)
+        if whole:  # which needs no offsets
+            return Tokens(encoding.ids, len(text), lambda *_: slice(0, len(encoding)))
+        offsets = encoding.offsets
+
+        def between(start: int, end: int) -> slice:
+            first = bisect_right(offsets, start, key=itemgetter(1)) if start else 0
+            last = bisect_left(offsets, end, key=itemgetter(0)) if end < len(text) else len(offsets)
+            return slice(first, last)
+
+        reach = offsets[self._max_length - 1][1] if len(offsets) > self._max_length else len(text)
+        return Tokens(encoding.ids, reach, between)
+
+    def _tokens_without_offsets(self, text: str) -> Tokens:
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+        def tokens_before(character: int) -> int:
+            start = self._tokenizer.encode(text[:character], add_special_tokens=False, verbose=False)
+            return shared_length(ids, start)
+
+        return Tokens(ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end)))
+
+
+_BY_KIND = {
+    "completion": Encoder._completion,
+    "preference": Encoder._preference,
+    "unpaired": Encoder._unpaired,
+    "prompt": Encoder._prompt,
+}
+
+
+def sample_ids(row: Row, tokenizer: PreTrainedTokenizerBase, options: Row) -> Any:
+    """Tokenizes a prompt-only row as TRL does. `options` are the run's arguments for the chat template."""
+    if isinstance(row["prompt"], str):
+        return tokenizer.encode(row["prompt"])
+    options = options | (row.get(TEMPLATE_ARGUMENTS) or {})
+    return tokenizer.apply_chat_template(
+        row["prompt"], add_generation_prompt=True, return_dict=False, **options
+    )
+
+
+def columns_of(record: Row) -> Row:
+    """Returns what reward and score functions get of a record: each column by its written and plain name."""
+    columns = {name: value for key, value in record.items() for name in (column_name(key), key.strip())}
+    return {name: value for name, value in columns.items() if name not in RESERVED}
+
+
+def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return str(tokenizer.chat_template).startswith(built_in.STAND_IN)
+
+
+def _write(
+    template: ChatTemplate, example: Example, each: list[tuple[list[Message], bool]]
+) -> list[RenderedChat]:
+    conversations, notes = template.writer.write(each, example.tools, example.options), example.remarks.notes
+    notes += [note for conversation in conversations for note in conversation.notes]
+    notes += [
+        f"the template has no argument {key[:40]!r}" for key in example.options if not template.reads(key)
+    ]
+    return conversations
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, BrokenRow):
+        raise BrokenRow(f"a column {value}, or list it in data.ignore_columns")
+    return str(value)
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [{**m, "weight": 0} if m["role"] == "assistant" else m for m in messages]
+
+
+def _says_something(message: Message) -> bool:
+    return message["role"] != "system" and bool(message["content"].strip() or "tool_calls" in message)
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _trimmed(answer: list[Message], example: Example) -> list[Message]:
+    """Cuts the answer after the last turn that there is something to learn from."""
+    for index in reversed(range(len(answer))):
+        if _is_trained(answer[index]) and _says_something(answer[index]):
+            if answer[index + 1 :]:
+                example.remarks.notes.append("the turns after the last trained answer are left out")
+            return answer[: index + 1]
+    raise DroppedRow(NO_ANSWER)
+
+
+def _joined(messages: list[Message]) -> str:
+    if len(messages) > 1 or any("tool_calls" in message for message in messages):
+        raise BrokenRow("a conversation needs a chat template; remove data.chat_template: none")
+    if messages and any(messages[0].get(key) for key in reasoning.KEYS):
+        why, answer = reasoning.split(messages[0])
+        return why.join(reasoning.TAGS) + answer
+    return str(messages[0]["content"]) if messages else ""

@@ -1,0 +1,167 @@
+"""Streams the encoded rows into Arrow files, holding one batch of each in memory."""
+
+import hashlib
+import json
+import marshal
+import sys
+import time
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from trainer.datasets import split
+from trainer.datasets.files import DataFile
+from trainer.datasets.reader import RowReader
+from trainer.datasets.rows import BrokenRow, DroppedRow, Row
+from trainer.datasets.schemas import Example
+from trainer.errors import Problem
+from trainer.tokenize.encoding import ANSWER_TOO_LONG, PROMPT_TOO_LONG, Encoder
+from trainer.tokenize.held_out import HeldOutRows
+from trainer.tokenize.image_encoder import HASHES, HasImages
+from trainer.tokenize.rules import EQUAL_WHEN_CUT, RowRules
+
+IDS = pa.list_(pa.int32())
+_SCHEMAS = {
+    "completion": pa.schema({"input_ids": IDS, "labels": IDS}),
+    "preference": pa.schema({"prompt_ids": IDS, "chosen_ids": IDS, "rejected_ids": IDS}),
+    "unpaired": pa.schema({"prompt_ids": IDS, "completion_ids": IDS, "label": pa.bool_()}),
+    "prompt": pa.schema({"json": pa.string()}),
+}
+BATCH_BYTES = 2**18  # of rows as Python lists, which take far more memory than in Arrow
+BATCHES_AT_ONCE = 16  # are written as one, since opening the file reads some of each
+PROGRESS_SECONDS = 10
+
+
+class RowFile:
+    """An Arrow file of rows, which is written as they come."""
+
+    def __init__(self, path: Path, kind: str, images: bool) -> None:
+        self._schema = _SCHEMAS[kind]
+        if images:
+            self._schema = self._schema.append(pa.field(HASHES, pa.list_(pa.string())))
+        self._sequences = [
+            name for name in self._schema.names if name.endswith("_ids") and name != "prompt_ids"
+        ]
+        self._stream = pa.ipc.new_stream(str(path), self._schema)
+        self._batch: list[Row] = []
+        self._converted: list[pa.RecordBatch] = []
+        self._size = 0
+        self.rows = self.tokens = self.longest = 0
+        """`longest` is of one sequence. Rows that are stored as JSON have no tokens yet."""
+        self.digest = hashlib.sha256()
+        self.columns: dict[str, None] = {}
+        """The names inside the rows that are stored as JSON."""
+
+    def add(self, row: Row) -> None:
+        written = marshal.dumps(row, 2)  # Later versions depend on which objects are shared.
+        self.digest.update(written)
+        if "json" in row:
+            self.columns |= dict.fromkeys(json.loads(row["json"]))
+        for column in self._sequences:
+            length = len(row[column]) + len(row.get("prompt_ids", ()))
+            self.tokens, self.longest = self.tokens + length, max(self.longest, length)
+        self._batch.append(row)
+        self.rows += 1
+        self._size += len(written)
+        if self._size > BATCH_BYTES:
+            self._convert()
+            if len(self._converted) == BATCHES_AT_ONCE:
+                self._flush()
+
+    def close(self) -> None:
+        self._convert()
+        self._flush()
+        self._stream.close()
+
+    def _convert(self) -> None:
+        self._converted.append(pa.RecordBatch.from_pylist(self._batch, self._schema))
+        self._batch, self._size = [], 0
+
+    def _flush(self) -> None:
+        self._stream.write_batch(pa.concat_batches(self._converted))
+        self._converted = []
+
+
+class RowWriter:
+    """Sends the rows of `data.train` or `data.eval` each to its side, and gathers what is wrong with them."""
+
+    def __init__(
+        self, key: str, rules: RowRules, encoder: Encoder, sides: dict[str, RowFile], held_out: HeldOutRows
+    ) -> None:
+        self._key, self._rules, self._encoder = key, rules, encoder
+        self._sides, self._held_out = sides, held_out
+        self._reader = RowReader(rules.recipe.data, rules.recipe.task, key)
+        self.counts, self.problems = self._reader.counts, self._reader.problems
+        self.trained = [0] * len(rules.recipe.data.sources(key))
+        """The training rows of each entry."""
+        self.prompts = array("Q")
+        """Of the training side. Dropped rows are among them, so `train.max_length` doesn't change them."""
+        self.written_prompts = array("Q")
+        """The same with the words of `data.prompt`, as another file may hold them."""
+        self.split = 0
+        """How many texts have become several rows."""
+
+    def write(self, files: list[DataFile]) -> None:
+        counts, reported = self.counts, time.monotonic()
+        for file in files:
+            for line, record, example in self._reader.examples(file):
+                try:
+                    self._add(example, record, file)
+                except BrokenRow as error:
+                    self._reader.broken(error, file, line)
+                except HasImages:
+                    raise HasImages(file.name, line) from None
+                except DroppedRow as reason:
+                    counts.dropped[str(reason)] = counts.dropped.get(str(reason), 0) + 1
+                    counts.first_dropped.setdefault(str(reason), f"{file.name}:{line}")
+                else:
+                    if example.remarks.notes or example.remarks.unused:
+                        self._reader.note(example, file, line)
+                if time.monotonic() - reported > PROGRESS_SECONDS:
+                    reported = time.monotonic()
+                    print(f"data.{self._key}: {counts.read:,} rows so far", file=sys.stderr)
+        counts.unused = self._reader.unused()
+        if not self.problems:
+            self.problems += self._problems_of_the_whole()
+
+    def _add(self, example: Example, record: Row, file: DataFile) -> None:
+        counts, prompt = self.counts, split.prompt_hash(example)
+        held_out = self._key == "eval" or self._rules.is_held_out(prompt, counts.read)
+        if not held_out:
+            self.prompts.append(prompt)
+            if example.asked is not None:
+                self.written_prompts.append(split.prompt_hash(example, as_written=True))
+        rows, cut = self._rules.encode(self._encoder, example, record, held_out)
+        for row in rows:
+            self._sides["eval" if held_out else "train"].add(row)
+        if held_out:
+            self._held_out.add(prompt, counts.read, example, record, len(rows))
+        else:
+            self.trained[file.entry] += len(rows)
+        counts.cut += cut
+        counts.bad += not example.good
+        counts.images += len(rows[0].get(HASHES, ()))
+        self.split += len(rows) > 1
+
+    def _problems_of_the_whole(self) -> Iterator[Problem]:
+        counts, fraction = self.counts, self._rules.recipe.data.eval_fraction
+        yield from self._reader.problems_of_the_whole()
+        held_out = counts.read - len(self.prompts)
+        if not counts.read:
+            return
+        if fraction and held_out in (0, counts.read) and sum(counts.dropped.values()) < counts.read:
+            yield split.empty_side(counts.read, held_out)
+        elif not self._sides[self._key].rows:
+            yield self._none_left("row")
+        elif fraction and not self._sides["eval"].rows:
+            yield self._none_left("held-out row")
+
+    def _none_left(self, what: str) -> Problem:
+        dropped, first = self.counts.dropped, self.counts.first_dropped
+        reasons = "; ".join(f"{n:,} for {why} (first: {first[why]})" for why, n in dropped.items())
+        too_long = {PROMPT_TOO_LONG, ANSWER_TOO_LONG, EQUAL_WHEN_CUT} & dropped.keys()
+        fix = "raise train.max_length" if too_long else "mend the rows"
+        fix += ", or make the images smaller with images.processor" if self._encoder.image_encoder else ""
+        return Problem(f"no {what} is left, all were dropped: {reasons}; {fix}", f"data.{self._key}")

@@ -1,0 +1,1 @@
+"""Tells what a deploy would do before it is paid for: the forecast, the preflight checks and the review."""

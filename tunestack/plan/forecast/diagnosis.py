@@ -1,0 +1,107 @@
+"""Gathers the warnings and the refusals of an environment's runs, for `check`, the review and `up` alike."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from stacks.config.parents import why_unlike
+from stacks.config.run import Run
+from stacks.config.target import Target
+from stacks.workloads import checks, cost
+from trainer.errors import Problem
+from tunestack.plan.forecast.fit import Fit
+from tunestack.plan.forecast.remedies import remedies
+from tunestack.plan.forecast.run import Forecast
+from tunestack.plan.forecast.slips import slips
+
+
+def warnings(target: Target, forecasts: Sequence[Forecast]) -> list[Problem]:
+    """Returns what works, but may not be what the user wants. `forecasts` are of all its runs."""
+    runs = [forecast.workload.run for forecast in forecasts]
+    of_environment = [*target.environment.warnings(), *checks.deadlocks(target, runs)]
+    found = [replace(each, file=f"environment {target.name}") for each in of_environment]
+    found += [*checks.unproduced(target, runs), *unranked(runs)]
+    for forecast in forecasts:
+        run = forecast.workload.run
+        found += [replace(each, file=f"experiment {run.name}") for each in checks.warnings(target, run)]
+        found += forecast.work.warnings if forecast.work else ()
+        found += [_placed(forecast, each) for each in (*_close_calls(forecast), *slips(forecast))]
+    return list(dict.fromkeys(found))
+
+
+def unranked(runs: Sequence[Run]) -> Iterator[Problem]:
+    for name in dict.fromkeys(run.name for run in runs):
+        if why := why_unlike([run for run in runs if run.name == name]):
+            yield Problem(why, "sweep", f"experiment {name}")
+
+
+def refusals(forecasts: Iterable[Forecast]) -> list[Problem]:
+    """Returns why runs are refused. Of a sweep, only the run that is worst off is reported."""
+    problems: list[Problem] = []
+    experiments: dict[tuple[str, str], list[Forecast]] = {}
+    for forecast in forecasts:
+        problems += forecast.data_problems
+        experiments.setdefault((forecast.workload.target.name, forecast.workload.run.name), []).append(
+            forecast
+        )
+    for runs in experiments.values():
+        if too_large := [(run, run.fit) for run in runs if run.fit and run.fit.shortages]:
+            run, fit = max(too_large, key=lambda each: max(use.share for use in each[1].shortages))
+            problems.append(_placed(run, _does_not_fit(fit)))
+        else:
+            problems += [_placed(run, problem) for run in runs for problem in _held_out_too_long(run)]
+        if too_long := [(run, run.duration.hours) for run in runs if run.duration and run.cannot_finish]:
+            run, hours = max(too_long, key=lambda each: each[1])
+            problems.append(_placed(run, _does_not_finish(run, *hours)))
+    return list(dict.fromkeys(problems))
+
+
+def _close_calls(forecast: Forecast) -> Iterator[Problem]:
+    fit, duration, most = forecast.fit, forecast.duration, forecast.workload.compute.max_hours
+    if fit and fit.verdict == "tight":
+        use = max(fit.device, fit.host, key=lambda use: use.share)
+        yield Problem(f"may run out of memory: it needs {use.in_words}")
+    if duration and duration.hours[1] > most and not forecast.cannot_finish:
+        long, rate = duration.hours[1], cost.usd_per_hour(forecast.workload)
+        price = f", which would cost ${long * rate:,.2f}" if rate else ""
+        yield Problem(
+            f"may stop it unfinished after {most:g} h: it may need {long:,.1f} h{price}", "compute.max_hours"
+        )
+
+
+def _does_not_fit(fit: Fit) -> Problem:
+    needs = ", and ".join(use.in_words for use in fit.shortages)
+    changes = "".join(f"\n  - {remedy}" for remedy in remedies(fit))
+    fix = f"Any of these makes it fit:{changes}" if changes else "Use a smaller model, or larger nodes."
+    return Problem(f"doesn't fit{_at(fit.workload.run)}: with {fit.choices} it needs {needs}. {fix}")
+
+
+def _held_out_too_long(forecast: Forecast) -> Iterator[Problem]:
+    fit, work = forecast.fit, forecast.work
+    if not (fit and work and work.longest_held_out > (work.longest or 0)):
+        return
+    if (use := fit.answering(work.longest_held_out)).share > 1:
+        yield Problem(
+            f"its longest held-out row has about {work.longest_held_out:,} tokens, and is answered whole, "
+            f"which needs {use.in_words}; shorten or remove that row, or choose larger nodes",
+            "data",
+        )
+
+
+def _does_not_finish(forecast: Forecast, short: float, long: float) -> Problem:
+    workload = forecast.workload
+    message = (
+        f"stops it{_at(workload.run)} after {workload.compute.max_hours:g} h, "
+        f"and it needs {short:,.1f} h or more; "
+        f"set `max_hours: {math.ceil(long)}`, or train for fewer steps or on more nodes"
+    )
+    return Problem(message, "compute.max_hours")
+
+
+def _at(run: Run) -> str:
+    return f" at {run.swept_text}" if run.swept else ""
+
+
+def _placed(forecast: Forecast, problem: Problem) -> Problem:
+    workload = forecast.workload
+    return replace(problem, file=f"experiment {workload.run.name} in {workload.target.name}")

@@ -1,0 +1,194 @@
+"""Reads a model's small files and its weights' headers from a folder, the hub or a bucket."""
+
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol, TypeVar
+
+from stacks.cloud.errors import CloudError
+from trainer.errors import BadInput
+from trainer.location import BucketPath
+from trainer.runs.folder import read_json, write_json
+from trainer.sources.hub import hub_errors
+
+T = TypeVar("T")
+Header = dict[str, Any]
+"""For each tensor, its `dtype`, `shape` and `data_offsets`."""
+
+ANSWER_SECONDS = 4
+DOWNLOAD_SECONDS = 20
+HEADER_BYTES = 10**8  # the format's limit
+
+
+class NoForecast(Exception):
+    """Says why a run can't be forecast."""
+
+
+class ModelFiles(Protocol):
+    """Each method returns None for a file that isn't there."""
+
+    def file(self, name: str) -> Path | None: ...
+    def header(self, name: str) -> Header | None: ...
+    def size(self, name: str) -> int | None: ...
+
+
+class Service:
+    """Asks the hub or Google, and gives up on it once it has failed to answer."""
+
+    def __init__(self, name: str, offline: bool) -> None:
+        self.name, self.why_offline = name, f"{name} isn't asked offline" if offline else ""
+
+    def ask(self, seconds: float, work: Callable[[], T], missing: str) -> T:
+        """`missing` begins the reason, if there is no answer."""
+        try:
+            if not self.why_offline:
+                return _within(seconds, work)
+        except BadInput as refusal:
+            raise NoForecast(refusal.problems[0].message) from None
+        except CloudError as refusal:
+            if refusal.status:
+                raise NoForecast(str(refusal)) from None
+            self.why_offline = f"{self.name} can't be reached"
+        except ValueError:  # The file is at fault.
+            raise
+        except Exception as error:  # whatever its HTTP library raises
+            self.why_offline = f"{self.name} can't be reached ({type(error).__name__})"
+        raise NoForecast(f"{missing}, and {self.why_offline}")
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def file(self, name: str) -> Path | None:
+        return file if (file := self.path / name).is_file() else None
+
+    def header(self, name: str) -> Header | None:
+        if not (path := self.file(name)):
+            return None
+        with path.open("rb") as file:
+            return _header(lambda _, count: file.read(count))
+
+    def size(self, name: str) -> int | None:
+        return file.stat().st_size if (file := self.file(name)) else None
+
+
+class Hub:
+    """What it reads stays in the hub's local cache, where an offline forecast finds it."""
+
+    def __init__(self, model: str, hub_id: str, revision: str | None, service: Service) -> None:
+        self.model, self.service = model, service
+        self.id, self.revision, self.commit = hub_id, revision, ""
+
+    def file(self, name: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        try:
+            with hub_errors("model", self.model):
+                found = hub.try_to_load_from_cache(self.id, name, revision=self.revision)
+        except BadInput as refusal:
+            raise NoForecast(refusal.problems[0].message) from None
+        if found is None:
+            self.size(name)  # one try: a download would retry for half a minute
+            with disable_progress_bars():
+                found = self._ask(lambda: hub.hf_hub_download(self.id, name, revision=self.revision))
+        if not isinstance(found, str):
+            return None
+        self.commit = Path(found).parent.name
+        return Path(found)
+
+    def header(self, name: str) -> Header | None:
+        import huggingface_hub as hub
+
+        def fetch() -> Header:
+            try:
+                found = hub.parse_safetensors_file_metadata(self.id, name, revision=self.commit)
+            except hub.errors.SafetensorsParsingError as error:
+                raise ValueError(error) from None
+            return {key: vars(tensor) for key, tensor in found.tensors.items()}
+
+        if isinstance(whole := hub.try_to_load_from_cache(self.id, name, revision=self.commit), str):
+            return Folder(Path(whole).parent).header(Path(whole).name)
+        kept = hub.cached_assets_path("tunestack", self.id, self.commit) / f"{Path(name).name}.json"
+        if not (header := read_json(kept)) and (header := self._ask(fetch)):
+            write_json(kept, header)
+        return header
+
+    def size(self, name: str) -> int | None:
+        import huggingface_hub as hub
+
+        def fetch() -> int | None:
+            url = hub.hf_hub_url(self.id, name, revision=self.revision)
+            return hub.get_hf_file_metadata(url, timeout=ANSWER_SECONDS).size
+
+        return self._ask(fetch, ANSWER_SECONDS)
+
+    def _ask(self, work: Callable[[], T], seconds: float = DOWNLOAD_SECONDS) -> T | None:
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        def explained() -> T | None:
+            with hub_errors("model", self.model), suppress(RemoteEntryNotFoundError):
+                return work()
+            return None
+
+        return self.service.ask(seconds, explained, f"'{self.model}' isn't in the hub's local cache")
+
+
+class Bucket:
+    def __init__(self, location: BucketPath, service: Service) -> None:
+        self.url, self.service, self.copies = location.text, service, TemporaryDirectory()
+        self.bucket, self.folder = location.bucket, location.name
+
+    def file(self, name: str) -> Path | None:
+        if (content := self._ask(name, lambda blob, limits: blob.download_as_bytes(**limits))) is None:
+            return None
+        (copy := Path(self.copies.name, name)).write_bytes(content)
+        return copy
+
+    def header(self, name: str) -> Header | None:
+        def fetch(blob: Any, limits: dict[str, Any]) -> Header:
+            return _header(lambda at, count: blob.download_as_bytes(start=at, end=at + count - 1, **limits))
+
+        return self._ask(name, fetch)
+
+    def size(self, name: str) -> int | None:
+        return self._ask(name, lambda blob, _: int(blob.size))
+
+    def _ask(self, name: str, work: Callable[[Any, dict[str, Any]], T]) -> T | None:
+        def explained() -> T | None:
+            from stacks.cloud import buckets
+            from trainer.storage.client import PROMPTLY
+
+            with buckets.translate_errors(self.bucket, "roles/storage.objectViewer"):
+                blob = buckets.bucket(self.bucket).get_blob(f"{self.folder}/{name}".lstrip("/"), **PROMPTLY)
+                return work(blob, PROMPTLY) if blob else None
+
+        return self.service.ask(DOWNLOAD_SECONDS, explained, f"{self.url} is in a bucket")
+
+
+def _header(read: Callable[[int, int], bytes]) -> Header:
+    """`read` is given the start and the length of each part of a safetensors file, in order."""
+    if not 0 < (length := int.from_bytes(read(0, 8), "little")) <= HEADER_BYTES:
+        raise ValueError("it is no safetensors file")
+    return {key: tensor for key, tensor in json.loads(read(8, length)).items() if key != "__metadata__"}
+
+
+def _within(seconds: float, work: Callable[[], T]) -> T:
+    """Runs `work` with a time limit, for which a socket's timeout isn't enough."""
+    # That covers neither a name look-up nor a trickle. The thread doesn't hold up the exit.
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(seconds)

@@ -1,0 +1,137 @@
+"""Finds the model that a run starts from, wherever it is stored, and sizes it without its weights."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from stacks.config.run import Parent, Run
+from stacks.config.target import Target
+from stacks.workloads.volumes import BUCKETS
+from trainer.location import BucketPath, Location, RunResult
+from trainer.runs.folder import MODEL, run_path
+from trainer.sizing.images import Tower
+from trainer.sizing.lengths import UNLIMITED, positions_of
+from trainer.sizing.model_shape import ModelShape, UnknownShape
+from trainer.sizing.parameters import continuing, with_adapter
+from tunestack.plan.forecast.model_files import Bucket, Folder, Hub, ModelFiles, Service
+from tunestack.plan.forecast.model_files import NoForecast as NoForecast
+from tunestack.plan.forecast.stored import measure
+
+
+@dataclass(frozen=True)
+class Model:
+    shape: ModelShape
+    stored_bytes: int
+    tokenizer: Path | None
+    tower: Tower | None = None
+    """None if it takes no images."""
+    processor: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The settings of its processor and of its image processor, together."""
+    hub_id: str | None = None
+    """Set if its weights come from the hub."""
+    positions: int = UNLIMITED
+
+
+class Models:
+    """Looks each model up once. `runs` are those that a `run://NAME/HASH` may name before they finish."""
+
+    def __init__(self, *, offline: bool = False, runs: Iterable[Run] = ()) -> None:
+        self._hub, self._google = Service("the hub", offline), Service("Google", offline)
+        self._runs = {f"run://{run.id}": run for run in runs}
+        self._found: dict[str, Model | NoForecast] = {}
+        self._buckets: list[Bucket] = []  # each keeps its copies of small files for as long as it lives
+
+    def of(self, run: Run, target: Target | None = None) -> Model:
+        """Returns the run's model. A child's is its pipeline's base model, or the largest that it may be."""
+        return self._named(str(run.experiment.model), run.parent, run, target)
+
+    def rewarding(self, run: Run, target: Target | None = None) -> tuple[Model, ...]:
+        """Returns the base model of each of the run's reward models."""
+        names = run.experiment.reward_models
+        return tuple(self._named(name, run.reward_parents.get(name), run, target) for name in names)
+
+    def _named(self, name: str, parent: Parent | None, run: Run, target: Target | None) -> Model:
+        earlier = parent.runs if parent else [self._runs[name]] if name in self._runs else []
+        if not earlier:
+            return self._stored(self._location(name, run, target), name)
+        if not all(each.experiment.uses_trainer for each in earlier):
+            raise NoForecast("it starts from a script's model, whose size isn't known")
+        results = (self._result(each, target) for each in earlier)
+        return max(
+            results, key=lambda m: (m.shape.parameters, m.shape.adapter.rank if m.shape.adapter else 0)
+        )
+
+    def _result(self, run: Run, target: Target | None) -> Model:
+        model = self.of(run, target)
+        processor = model.processor | run.experiment.images.processor
+        return replace(model, shape=continuing(run.experiment, model.shape), processor=processor)
+
+    def _location(self, name: str, run: Run, target: Target | None) -> str:
+        """Returns a folder's absolute path, a gs:// URL or a hub id."""
+        if name in run.inputs:
+            return str(run.inputs[name].path.absolute())
+        if isinstance(parsed := Location.parse(name), RunResult):
+            folder = f"{run_path(parsed.path)}/{MODEL}"
+            if (run.root / folder).is_dir():
+                return str((run.root / folder).absolute())
+            if target and target.on_gke:
+                return f"gs://{target.bucket}/{folder}"
+        return name
+
+    def _stored(self, location: str, name: str) -> Model:
+        if location not in self._found:
+            self._found[location] = NoForecast(f"the adapter '{name}' is its own base")
+            try:
+                self._found[location] = self._read(self._place(location), name)
+            except NoForecast as reason:
+                self._found[location] = reason
+            except UnknownShape as reason:
+                self._found[location] = NoForecast(f"the size of '{name}' is unknown: {reason}")
+            except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                cause = str(error).partition("\n")[0]
+                self._found[location] = NoForecast(f"the files of '{name}' can't be read: {cause}")
+        if isinstance(found := self._found[location], NoForecast):
+            raise found
+        return found
+
+    def _place(self, location: str) -> ModelFiles:
+        if location.startswith(f"{BUCKETS}/"):  # as an adapter that was trained in a pod names its base
+            location = f"gs://{location.removeprefix(f'{BUCKETS}/')}"
+        parsed = Location.parse(location)
+        if isinstance(parsed, BucketPath):
+            self._buckets.append(Bucket(parsed, self._google))
+            return self._buckets[-1]
+        if parsed.hub_model:
+            return Hub(location, *parsed.hub_model, self._hub)
+        if parsed.is_remote:
+            raise NoForecast(f"the size of '{location}' is unknown until the run starts and reads its config")
+        return Folder(Path(location).expanduser())
+
+    def _read(self, place: ModelFiles, name: str) -> Model:
+        if (config := _json(place, "config.json")) is not None:
+            model = Model(
+                *measure(config, place), None, Tower.of(config) if config.get("vision_config") else None
+            )
+            hub_id = place.model if isinstance(place, Hub) else None
+            model = replace(model, hub_id=hub_id, positions=positions_of(config))
+        elif adapter := _json(place, "adapter_config.json"):
+            base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
+            model = self._stored(base, base)
+            model = replace(model, shape=with_adapter(model.shape, adapter))
+        else:
+            raise NoForecast(f"'{name}' has no config.json")
+        with suppress(NoForecast):
+            model = replace(model, tokenizer=place.file("tokenizer.json") or model.tokenizer)
+            for file in ("preprocessor_config.json", "processor_config.json") if model.tower else ():
+                stated = _json(place, file) or {}
+                model = replace(model, processor=model.processor | stated.get("image_processor", {}) | stated)
+        return model
+
+
+def _json(place: ModelFiles, name: str) -> dict[str, Any] | None:
+    if not (file := place.file(name)):
+        return None
+    return content if isinstance(content := json.loads(file.read_bytes()), dict) else {}

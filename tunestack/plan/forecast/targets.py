@@ -1,0 +1,35 @@
+"""Checks by the model's config that it has the layers which `lora.targets` names."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from stacks.config.run import Run
+from trainer.errors import Problem
+from trainer.sizing.model_shape import FAMILIES, ModelShape
+from trainer.spec.training import ALL_LINEAR, target_problems
+from tunestack.plan.forecast.models import Models, NoForecast
+
+
+def wrong_targets(run: Run, models: Models) -> list[Problem]:
+    experiment, layers = run.experiment, None
+    folder = run.inputs.get(str(experiment.model))
+    adapter = folder and (folder.path / "adapter_config.json").is_file()  # which brings its own targets
+    if run.parent:
+        adapter = any(each.experiment.method != "full" for each in run.parent.runs)
+    if not experiment.uses_trainer or experiment.lora.targets == (ALL_LINEAR,) or adapter:
+        return []
+    with suppress(NoForecast):
+        if (shape := models.of(run).shape).adapter:
+            return []
+        layers = _layers(shape) if shape.family in FAMILIES else None
+    return [
+        replace(p, file=f"experiment {run.name}") for p in target_problems(experiment.lora.targets, layers)
+    ]
+
+
+def _layers(shape: ModelShape) -> list[str]:
+    """Returns the names that transformers gives the model's layers."""
+    numbers, gpt2 = range(min(shape.layers, 1000)), shape.family == "gpt2"
+    tables = ["transformer.wte", "transformer.wpe"] if gpt2 else ["model.embed_tokens"]
+    layers = "transformer.h" if gpt2 else "model.layers"
+    return [*tables, *(f"{layers}.{n}.{each.name}" for n in numbers for each in shape.matrices)]

@@ -1,0 +1,236 @@
+"""Counts the rows, steps and tokens that a run goes through."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from stacks.config.run import Run
+from trainer.datasets.rows import counted
+from trainer.datasets.split import empty_side
+from trainer.errors import BadInput, Problem
+from trainer.sizing import lengths
+from trainer.sources.data_files import not_data
+from trainer.spec import Recipe, defaults
+from trainer.spec.data import weighted_count
+from trainer.spec.training import USUAL_BATCH_SIZE
+from tunestack.plan.forecast.models import Model
+from tunestack.plan.forecast.rows import Entry, Rows, read_rows
+
+# A row's tokens are counted without the real chat template, which may add this share, or so many.
+MARGIN_SHARE, MARGIN_TOKENS = 0.25, 512
+
+
+@dataclass(frozen=True)
+class Work:
+    """The amount of training in a run. None stands for unknown."""
+
+    rows: int | None
+    steps: int | None
+    rows_trained: int | None
+    """The rows of all epochs together."""
+    row_tokens: float | None
+    """The mean tokens of a row, with both sides of a pair together; for GRPO, of the prompt."""
+    longest: int | None
+    """No sequence is longer than this."""
+    warnings: tuple[Problem, ...] = ()
+    """The warnings about the rows that were read."""
+    image_tokens: float = 0
+    """Of `row_tokens`, those of images."""
+    first_image: tuple[str, int] | None = None
+    """The file and the line of the first row that has one."""
+    bounded: bool = False
+    """True if the rows weren't counted, so that `rows` is only the most that there can be."""
+    chosen: dict[str, float] = field(default_factory=dict)
+    """The keys of `train` that the run will choose, if its rows were counted."""
+    cut: int = 0
+    """About how many training rows `train.max_length` cuts or drops."""
+    longest_held_out: int = 0
+    """The tokens of the longest held-out row, which is never cut."""
+
+    @property
+    def epochs(self) -> float | None:
+        return self.rows_trained / self.rows if self.rows and self.rows_trained else None
+
+    @property
+    def tokens(self) -> int | None:
+        return round(self.rows_trained * self.row_tokens) if self.rows_trained and self.row_tokens else None
+
+
+@dataclass
+class Share:
+    """What one entry of `data.train` gives to an epoch, before its weight applies."""
+
+    rows: float = 0
+    tokens: float = 0
+    cut: float = 0
+    image_tokens: float = 0
+    """Of an average row."""
+
+
+def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
+    """Counts a run's work, reading only the workspace's own files. Raises BadInput for their errors."""
+    positions, found, problems = model.positions if model else lengths.UNLIMITED, {}, []
+    for key in "eval", "train":
+        try:
+            found[key] = _read(run, recipe, key, model)
+        except BadInput as error:
+            problems += error.problems
+    read = [rows for rows in found.values() if rows]
+    if problems := problems or list(_refusals(run, recipe, positions, read)):
+        raise BadInput(*(replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in problems))
+    warnings = [replace(p, message=p.message.replace(f"{run.root}/", "")) for p in _warnings(found)]
+    if rows := found["train"]:
+        shares = [_share(entry, recipe, positions) for entry in rows.entries]
+    else:
+        shares = [
+            Share(count * (1 - (recipe.data.eval_fraction or 0))) for count in _stated_counts(recipe) or ()
+        ]
+    work = _training(recipe, shares, model) if rows else _at_most(recipe, shares, model)
+    if work.cut:
+        message = (
+            f"cuts or drops about {work.cut:,} of {round(sum(each.rows for each in shares)):,} training rows"
+        )
+        warnings.append(Problem(f"{message}; without it, they are trained whole", "train.max_length"))
+    return replace(
+        work,
+        longest=_longest(recipe, positions, read) if rows and work.row_tokens else None,
+        warnings=tuple(replace(each, file=f"experiment {run.name}") for each in warnings),
+        first_image=next((each.first_image for each in read if each.first_image), None),
+        longest_held_out=max((n for n in _held_out_lengths(found) if n <= positions), default=0),
+        bounded=bool(shares) and not rows,
+        chosen=work.chosen if rows else {},
+    )
+
+
+def _at_most(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
+    """Fewer rows than `max_rows` allows may be repeated more often, and so take more steps."""
+    work = _training(recipe, shares, model)
+    if not (work.rows and work.steps and work.rows_trained) or recipe.train.max_steps:
+        return work
+    steps, trained = work.steps, work.rows_trained
+    for rows in range(1, min(work.rows, defaults.WANTED_STEPS * USUAL_BATCH_SIZE)):
+        train = recipe.train.model_copy(update=defaults.choose(recipe, rows, None))
+        steps, trained = max(steps, train.steps(rows)), max(trained, math.ceil(rows * (train.epochs or 1)))
+    return replace(work, steps=steps, rows_trained=trained)
+
+
+def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
+    if not shares:
+        steps = recipe.train.max_steps
+        return Work(None, steps, steps and steps * recipe.train.batch_size, None, None)
+    weights = [source.weight for source in recipe.data.sources("train")]
+    counts = [
+        weighted_count(round(share.rows), weight) for share, weight in zip(shares, weights, strict=True)
+    ]
+    count, weighed = max(1, sum(counts)), counts if sum(counts) else None
+    chosen = defaults.choose(recipe, count, model.shape.hidden if model else None)
+    train = recipe.with_train(chosen).train
+    epochs, further = divmod(train.steps(count), train.steps_per_epoch(count))
+    return Work(
+        count,
+        train.steps(count),
+        epochs * count + further * train.batch_size,
+        fmean([share.tokens / (share.rows or 1) for share in shares], weighed) or None,
+        None,
+        image_tokens=fmean([share.image_tokens for share in shares], weighed),
+        chosen=chosen,
+        cut=math.ceil(sum(share.cut for share in shares)),
+    )
+
+
+def _share(entry: Entry, recipe: Recipe, positions: int) -> Share:
+    share, limit = Share(image_tokens=entry.image_tokens), recipe.train.max_length or lengths.UNLIMITED
+    for size, copies in entry.sizes.items():
+        held_out = (recipe.data.eval_fraction or 0) if size.held_out is None else size.held_out
+        trained = copies * (1 - held_out)
+        if size.is_text:
+            step = lengths.text_row_tokens(recipe.train.max_length, positions) - 1
+            share.rows += trained * max(1, math.ceil((size.longest - 1) / step))
+            share.tokens += trained * size.longest
+        else:
+            share.rows += trained
+            share.tokens += trained * sum(min(tokens, limit) for tokens in size.sequences)
+            share.cut += trained if size.longest > limit else 0
+    return share
+
+
+def _longest(recipe: Recipe, positions: int, read: list[Rows]) -> int:
+    longest = 0
+    for size in (size for rows in read for entry in rows.entries for size in entry.sizes):
+        tokens = size.longest + min(math.ceil(size.longest * MARGIN_SHARE), MARGIN_TOKENS)
+        longest = max(
+            longest,
+            min(tokens, lengths.text_row_tokens(recipe.train.max_length, positions))
+            if size.is_text
+            else tokens,
+        )
+    return min(longest, recipe.train.max_length or lengths.row_limit(recipe, positions))
+
+
+def _held_out_lengths(found: dict[str, Rows | None]) -> Iterator[int]:
+    for key, rows in found.items():
+        sizes = (size for entry in (rows.entries if rows else ()) for size in entry.sizes)
+        yield from (size.longest for size in sizes if (key == "eval" or size.held_out) and not size.is_text)
+
+
+def _refusals(run: Run, recipe: Recipe, positions: int, read: list[Rows]) -> Iterator[Problem]:
+    for rows in read:
+        for tokens, file, line in rows.longest_rows if not recipe.train.max_length else ():
+            if tokens > lengths.row_limit(recipe, positions):
+                yield Problem(lengths.too_long(recipe, positions), file=file, line=line)
+        sides = {size.held_out for entry in rows.entries for size in entry.sizes}
+        if recipe.data.eval_fraction and sides in ({True}, {False}):
+            yield replace(
+                empty_side(rows.count, rows.count if True in sides else 0), file=f"experiment {run.name}"
+            )
+
+
+def _stated_counts(recipe: Recipe) -> list[int] | None:
+    """Returns the most rows that each entry can have, if `max_rows` says so."""
+    room, counts = recipe.data.max_rows, []
+    for source in recipe.data.sources("train"):
+        limits = [limit for limit in (source.max_rows, room) if limit is not None]
+        if not limits:
+            return None
+        counts.append(min(limits))
+        room = room and room - counts[-1]
+    return counts
+
+
+def _warnings(found: dict[str, Rows | None]) -> Iterator[Problem]:
+    for key, rows in found.items():
+        if rows:
+            yield from (
+                Problem(f"{note} (first: {where})", f"data.{key}")
+                for note, where in rows.counts.first_noted.items()
+            )
+    read = {name for rows in found.values() if rows for name in rows.counts.files}
+    for key, rows in found.items():
+        reasons: dict[str, list[str]] = {}
+        for name, why in rows.passed_over.items() if rows else ():
+            if name not in read and not not_data([name]):
+                reasons.setdefault(why, []).append(name)
+        for why, names in reasons.items():
+            others = f" and {counted(len(names) - 1, 'other')}" if names[1:] else ""
+            yield Problem(f"{names[0]}{others}: passed over, as {why}", f"data.{key}")
+    train, held_out = found["train"], found["eval"]
+    if train and held_out:
+        trained = set(train.prompts)
+        if both := sum(prompt in trained for prompt in held_out.prompts):
+            whole = len(train.prompts) == train.count and len(held_out.prompts) == held_out.count
+            share = f"{'' if whole else 'at least '}{both:,} of {held_out.count:,}"
+            yield Problem(
+                f"{share} held-out rows are also trained on, and will count in no figure", "data.eval"
+            )
+
+
+def _read(run: Run, recipe: Recipe, key: str, model: Model | None) -> Rows | None:
+    locations = [source.path for source in recipe.data.sources(key)]
+    if not locations or any(location not in run.inputs for location in locations):
+        return None
+    inputs = [run.inputs[location] for location in locations]
+    digests, paths = tuple(found.digest for found in inputs), tuple(found.path for found in inputs)
+    processor = json.dumps({**(model.processor if model else {}), **recipe.images.processor})
+    return read_rows(digests, paths, key, recipe.task, recipe.data, model and model.tokenizer, processor)

@@ -1,0 +1,249 @@
+"""Writes the review as Markdown: what is destroyed, the runs, the idle cost, and every resource."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stacks.config.target import Target
+from tunestack.plan.doctor.findings import Finding, summary
+from tunestack.plan.forecast import diagnosis, words
+from tunestack.plan.forecast.run import Forecast
+from tunestack.plan.review.idle import idle_cents
+from tunestack.plan.review.runs import RunChange, run_changes
+from tunestack.terraform import Plan, ResourceChange
+
+MOST_BYTES = 60_000  # a GitHub comment holds 65,536 characters, and the workflow adds a line
+MOST_CHARACTERS = 300  # of one text of the user's
+MOST_SOURCES = 5  # of a mixture
+ACTIONS = ("create", "update", "replace", "delete")
+NAMES = {
+    "google_container_cluster": "the cluster",
+    "google_container_node_pool": "the pool",
+    "google_filestore_instance": "the Filestore share",
+    "google_secret_manager_secret": "the secret",
+    "google_storage_bucket": "the bucket",
+    "helm_release": "the release",
+}
+
+
+def code(value: Any, most: int = MOST_CHARACTERS) -> str:
+    """Returns a code span, in which GitHub finds no markup or mention. A `|` would end a table's cell."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
+    text = text if len(text) <= most else f"{text[:most]}..."
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " if "`" in text or not text else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
+@dataclass(frozen=True)
+class Review:
+    target: Target
+    plans: Mapping[str, Plan]
+    interrupted: Mapping[str, str]
+    """Active runs, each with what would stop it."""
+    forecasts: Mapping[str, Forecast]
+    """The forecasts of the workspace's runs, by id."""
+    findings: Sequence[Finding] = ()
+    """The doctor's findings, if it was asked."""
+
+    @cached_property
+    def runs(self) -> list[RunChange]:
+        return run_changes(self.plans["workloads"].changes)
+
+    @property
+    def starting(self) -> list[Forecast]:
+        return [
+            self.forecasts[run.after.run]
+            for run in self.runs
+            if run.after and run.after.run in self.forecasts
+        ]
+
+    def markdown(self, *, folded: bool = True) -> str:
+        """Returns the review, cut to fit a comment: first the list of resources, then every list alike."""
+        limits = [(10**6, 10**6), (10**6, 0), *((most, 0) for most in (64, 32, 16, 8, 4, 2, 1))]
+        for most, resources in limits:
+            text = "\n".join(self._lines(most, resources if folded else None))
+            if len(text.encode()) <= MOST_BYTES:
+                break
+        return text
+
+    @cached_property
+    def _changes(self) -> list[tuple[str, ResourceChange]]:
+        return [(part, change) for part, plan in self.plans.items() for change in plan.changes]
+
+    @cached_property
+    def _refusals(self) -> list[str]:
+        items = []
+        for problem in diagnosis.refusals(self.starting):
+            first, *remedies = str(problem).split("\n  - ")
+            items.append("\n  - ".join([f"- {code(first, 600)}", *map(code, remedies)]))
+        return items
+
+    @cached_property
+    def _diagnosed(self) -> list[str]:
+        return [
+            f"- {code(each, 600)}" for each in diagnosis.warnings(self.target, list(self.forecasts.values()))
+        ]
+
+    def _cost(self) -> Iterator[str]:
+        if not self.starting:
+            return
+        ceiling, expected = words.total_ceiling(self.starting), words.total_expected(self.starting)
+        likely = f"are expected to cost **{expected}**, and " if expected else ""
+        total = f"The new and changed runs {likely}cost **at most {ceiling}**."
+        sentences = [words.NO_PRICE if ceiling == words.UNKNOWN else total, words.downloads(self.starting)]
+        yield from (" ".join(filter(None, sentences)), "")
+
+    def _lines(self, most: int, resources: int | None) -> Iterator[str]:
+        yield from (f"## Plan for `{self.target.name}`", "")
+        if not self._changes:
+            yield from ("No changes.", "")
+            yield from _section("Warnings", self._diagnosed, most)
+            yield from self._doctor(most)
+            return
+        yield from self._cost()
+        yield from _section("Destroyed or replaced", list(self._destroyed()), most)
+        if self.interrupted:
+            stopped = [f"- {code(run)}: {cause}" for run, cause in self.interrupted.items()]
+            yield from _section("Interrupted", stopped, most)
+            yield from ("These runs are active, so `up` goes ahead only with `--interrupt`.", "")
+        yield from _section("Refused", self._refusals, most)
+        clusters = [change for _, change in self._changes if change.type == "google_container_cluster"]
+        if self.target.environment.github and any(change.action == "create" for change in clusters):
+            yield "The environment is down, so a merge deploys nothing. This is what `up` would do."
+            yield ""
+        yield from _section("Warnings", list(self._warnings()), most)
+        yield from self._doctor(most)
+        yield from self._runs(most)
+        yield from self._idle()
+        if resources is not None:
+            yield from self._resources(resources)
+
+    def _doctor(self, most: int) -> list[str]:
+        """Lists the doctor's findings. Those that passed are only counted."""
+        order = ("failed", "warning", "unknown")
+        items = [
+            f"- **{status.capitalize()}**: {code(f'{finding.check}: {finding.words}', 600)}"
+            for status in order
+            for finding in self.findings
+            if finding.status == status
+        ]
+        return _section("Doctor", [f"- {summary(self.findings)}", *items], most) if self.findings else []
+
+    def _warnings(self) -> Iterator[str]:
+        yield from self._diagnosed
+        actions = {change.address: change.action for change in self.plans["workloads"].resources}
+        recorded = (address for address, action in actions.items() if action == "create")
+        if any(actions.get(new.replace(".settings_", ".revision_")) == "no-op" for new in recorded):
+            yield (
+                "- Runs that an earlier tunestack deployed keep their pods. "
+                "An edit of the environment reaches them only if it is made after this deploy."
+            )
+
+    def _destroyed(self) -> Iterator[str]:
+        for part, change in self._changes:
+            # A run's own resources are told of under the runs; the workspace's files are only copies.
+            of_a_run = part == "workloads" and change.address.partition(".")[2].startswith(("run_", "input_"))
+            if change.destroys and change.type != "terraform_data" and not of_a_run:
+                name = change.before.get("secret_id") or change.before.get("name")
+                what = f"{NAMES[change.type]} {code(name)}" if change.type in NAMES else code(change.address)
+                cause = f", because of {', '.join(map(code, change.forced_by))}" if change.forced_by else ""
+                yield f"- **{'Replaced' if change.action == 'replace' else 'Destroyed'}**: {what}{cause}"
+
+    def _runs(self, most: int) -> Iterator[str]:
+        if not self.runs:
+            return
+        yield from ("### Runs", "")
+        rows = [self._row(run) for run in self.runs]
+        yield from ("| | Run | On | Fit | Time | Expected | At most |", "|---|---|---|---|---|--:|--:|")
+        yield from (*rows[:most], "", *_rest(len(rows) - most))
+        notes = list(dict.fromkeys(note for run in self.runs for note in self._notes(run, most)))
+        yield from (*notes[:most], "", *_rest(len(notes) - most)) if notes else ()
+        yield from (words.prices(), "") if self.starting else ()
+
+    def _row(self, run: RunChange) -> str:
+        """Returns a run's row of the table. Ids and hardware names are validated, so none holds a `|`."""
+        version = run.after or run.before
+        assert version
+        cells = ["Removed" if not run.after else "Changed" if run.before else "New", code(version.run)]
+        if forecast := run.after and self.forecasts.get(version.run):
+            fit = forecast.fit
+            verdict = f"**{forecast.verdict}**" if fit and fit.verdict != "fits" else forecast.verdict
+            cells += [
+                words.hardware(forecast.workload),
+                f"{verdict}: {(fit.shortages or [fit.device])[0]}" if fit else verdict,
+                words.time(forecast),
+                words.expected(forecast),
+                words.usd(forecast.ceiling_usd),
+            ]
+        return f"| {' | '.join(cells + [''] * (7 - len(cells)))} |"
+
+    def _notes(self, run: RunChange, most: int) -> Iterator[str]:
+        if not run.after:
+            yield "- A removed run's folder, with its results, is kept."
+            return
+        forecast, name = self.forecasts.get(run.after.run), code(run.after.run)
+        if forecast:
+            swept = ", ".join(code(f"{key}: {value}") for key, value in forecast.workload.run.swept.items())
+            yield f"- {name} {_what(forecast)}." + (f" It has {swept}." if swept else "")
+        if run.before:
+            same = run.before.run == run.after.run
+            what = "keeps its checkpoints" if same else f"starts afresh, in place of {code(run.before.run)}"
+            keys = [
+                f"  - {code(key)}: {' → '.join('not set' if v is None else code(v) for v in values)}"
+                for key, values in run.differences.items()
+            ]
+            keys = keys[:most] + [f"  - {line}" for line in _rest(len(keys) - most)[:1]]
+            unchanged = "  - Its keys are the same, but its pods change with the environment."
+            yield "\n".join([f"- {name} {what}:", *(keys or [unchanged])])
+        if forecast and (prices := words.both_prices(forecast)):
+            yield f"- {code(run.after.experiment)} {prices}."
+        if forecast and forecast.no_forecast:
+            yield f"- No forecast for {code(run.after.experiment)}: {code(forecast.no_forecast)}"
+
+    def _idle(self) -> Iterator[str]:
+        if not self.target.on_gke:
+            return
+        before, after = idle_cents(change for plan in self.plans.values() for change in plan.resources)
+        old, new = (words.usd(total.total() / 100) for total in (before, after))
+        changed = [
+            (item, after[item] - before[item]) for item in before | after if after[item] != before[item]
+        ]
+        items = ", ".join(
+            f"{item} {'+' if cents > 0 else '-'}{words.usd(abs(cents) / 100)}" for item, cents in changed
+        )
+        summary = f"{old} → **{new}** a month: {items}." if changed else f"Unchanged: {new} a month."
+        yield from ("### Idle cost", "", f"{summary} At us-central1's list prices, without stored data.", "")
+
+    def _resources(self, most: int) -> Iterator[str]:
+        counts = Counter(change.action for _, change in self._changes)
+        summary = ", ".join(f"{counts[action]} to {action}" for action in ACTIONS if counts[action])
+        lines = [f"- {change.action} {code(change.address)} in {part}" for part, change in self._changes]
+        listed = lines if most else ["Too many for a comment."]
+        yield from (f"<details><summary>Resources: {summary}</summary>", "", *listed, "", "</details>", "")
+
+
+def _what(forecast: Forecast) -> str:
+    """Says what a run trains, how, and on what."""
+    experiment = forecast.workload.run.experiment
+    model = code(experiment.model) if experiment.model else None
+    sources = [code(source.path) for source in experiment.data.sources("train")] if experiment.data else []
+    data = ", ".join(sources[:MOST_SOURCES]) + (" and others" if sources[MOST_SOURCES:] else "")
+    if experiment.script:
+        return (
+            f"runs {code(experiment.script)}"
+            + (f" with {model}" if model else "")
+            + (f" on {data}" if data else "")
+        )
+    return f"trains {model} ({experiment.task}, {experiment.method}) on {data}: {words.amount(forecast)}"
+
+
+def _section(title: str, items: Sequence[str], most: int) -> list[str]:
+    return [f"### {title}", "", *items[:most], "", *_rest(len(items) - most)] if items else []
+
+
+def _rest(count: int) -> list[str]:
+    return [f"And {count:,} more, for which a comment has no room.", ""] if count > 0 else []

@@ -1,0 +1,198 @@
+"""Finds the one finished run that RUN stands for, which in a sweep is the best."""
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from pydantic import ValidationError
+
+from trainer import quiet
+from trainer.card.card import settings_of
+from trainer.errors import BadInput, Problem
+from trainer.runs import fingerprints, integrity
+from trainer.runs.folder import (
+    EXPORT,
+    MERGED,
+    MODEL_CARD,
+    RESTORE,
+    RESULT_JSON,
+    RUN_JSON,
+    RunFolder,
+    read_checked,
+)
+from trainer.runs.ranking import has_choosing_rows, is_flattered, ranked, value_of
+from trainer.runs.schema import RESULT
+from trainer.runs.verdict import judged, worse
+from trainer.sources.locations import ModelSource, resolve_model
+from trainer.spec import Settings
+from trainer.spec.stored import recipe_in, unreadable
+from tunestack.results.staging import remove_abandoned
+from tunestack.runs.find import RunHandle, local_runs
+from tunestack.runs.sweeps import present_criterion
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelCard
+
+
+@dataclass
+class FinishedRun:
+    """A finished run's folder on this machine."""
+
+    folder: RunFolder
+
+    @classmethod
+    def at(cls, path: Path) -> "FinishedRun":
+        """Checks the run's records, model and rows, and removes what a killed command left beside them."""
+        run = cls.unchecked(path)
+        integrity.require_model_intact(run.folder.model, run.description)
+        integrity.require_rows_intact(run.folder)
+        for folder in path, path / EXPORT:
+            remove_abandoned(folder)
+        return run
+
+    @classmethod
+    def unchecked(cls, path: Path) -> "FinishedRun":
+        """Checks the records alone, which is enough to rank the run."""
+        run = cls(RunFolder(path))
+        for name in RUN_JSON, RESULT_JSON:
+            read_checked(path / name, {})
+        if not (run.folder.finished and "recipe" in run.description):
+            raise BadInput(Problem("holds no finished training; `tunestack run` it first", file=str(path)))
+        if "data_fingerprint" in run.description:  # which a script's run doesn't have
+            recipe_in(run.description, run.folder)
+        _ = run.result, run.settings
+        return run
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return self.folder.description()
+
+    @cached_property
+    def result(self) -> dict[str, Any]:
+        return read_checked(self.folder.path / RESULT_JSON, RESULT)
+
+    @cached_property
+    def settings(self) -> Settings:
+        try:
+            return settings_of(self.description)
+        except ValidationError as error:
+            raise unreadable(error, self.folder) from None
+
+    @cached_property
+    def card(self) -> "ModelCard | None":
+        """The model's card, unless it has none. People edit it, so it has no checksum."""
+        return _read_card(self.folder.model / MODEL_CARD)
+
+    def cards(self) -> dict[Path, "ModelCard"]:
+        """Returns the cards in the run's folder, the model's and the merged model's, by their files."""
+        files = (folder / MODEL_CARD for folder in (self.folder.model, self.folder.path / MERGED))
+        return {file: card for file in files if (card := _read_card(file))}
+
+    @property
+    def name(self) -> str:
+        return str(self.description.get("run") or self.folder.path)
+
+    @property
+    def precision(self) -> str:
+        """A script's run doesn't record its own."""
+        return str(self.description.get("precision", "fp32"))
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder.model / "adapter_config.json").is_file()
+
+    def require_model(self) -> None:
+        if not (self.is_adapter or (self.folder.model / "config.json").is_file()):
+            message = "holds no model in transformers' format; save one there, or fetch the run again"
+            raise BadInput(Problem(message, file=str(self.folder.model)))
+
+    def require_start(self, source: ModelSource) -> None:
+        """Refuses a model that hasn't the weights that the run began with."""
+        from trainer.model.weights import require_same_weights
+
+        require_same_weights(self.description, "model", source)
+
+    def require_base(self, model: str) -> None:
+        """Refuses a model that hasn't the weights that the adapter was trained on."""
+        if fingerprints.WEIGHTS in self.description:
+            from trainer.model.weights import require_same_weights
+
+            require_same_weights(self.description, "base", resolve_model(model), "name a copy of those")
+
+    def require_language_model(self) -> None:
+        if self.settings.task_spec.is_reward_model:
+            fix = "name it in a GRPO experiment's `rewards`, or load it as its README.md shows"
+            raise BadInput(f"{self.name} is a reward model, which writes no text; {fix}")
+
+    def require_free(self, *outputs: Path) -> None:
+        if any(path.resolve().is_relative_to(self.folder.model.resolve()) for path in outputs):
+            raise BadInput(Problem("is within the trained model; choose another place", "--output"))
+        if taken := [path for path in outputs if os.path.lexists(path)]:
+            message = "exists already; remove it, or choose another --output"
+            raise BadInput(*(Problem(message, file=str(path)) for path in taken))
+
+    def require_adapter_for(self, option: str) -> None:
+        if not self.is_adapter:
+            raise BadInput(Problem(f"is for an adapter, and {self.name} is a whole model; omit it", option))
+
+
+def _read_card(file: Path) -> "ModelCard | None":
+    from huggingface_hub import ModelCard
+
+    if not file.is_file():
+        return None
+    try:
+        return ModelCard(file.read_text(encoding="utf-8-sig"))
+    except UnicodeError:
+        message = "isn't UTF-8 text; save it as that"
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = " ".join(str(getattr(error, "problem", None) or error).split())
+        message = f"the YAML at its top can't be read ({cause}); correct it, or {RESTORE}"
+    raise BadInput(Problem(message, file=str(file)))
+
+
+def one_run(name: str) -> FinishedRun:
+    found = local_runs(name)
+    run = FinishedRun.at(Path(str(found[0].files)) if len(found) == 1 else _best(name, found).folder.path)
+    run.require_model()
+    return run
+
+
+def _best(name: str, found: list[RunHandle]) -> FinishedRun:
+    """Ranks as `status` does: an experiment's present runs, by the workspace's criterion if it has one."""
+    rivals = [each for each in found if each.run] or found
+    paths = [Path(str(each.files)) for each in rivals]
+    finished = [FinishedRun.unchecked(path) for path in paths if (path / RESULT_JSON).exists()]
+    runs = {run.name: run for run in finished}
+    if not runs:
+        raise BadInput(f"none of the {len(paths)} runs of '{name}' has finished; `tunestack run` it first")
+    present = set(filter(None, map(present_criterion, rivals)))
+    criterion, *others = present or {run.settings.ranking_criterion for run in finished}
+    order = ranked({key: run.result for key, run in runs.items()}, criterion)
+    if others or not order:
+        raise BadInput(
+            f"'{name}' has {len(paths)} runs, and no held-out result to rank them all by; "
+            f"name one: {', '.join(runs)}"
+        )
+    best = runs[order[0]]
+    rest = f"; {len(paths) - len(order)} more had no result" if len(order) < len(paths) else ""
+    value = value_of(best.result, criterion)
+    fair = has_choosing_rows({key: runs[key].result for key in order}, criterion) or len(order) == 1
+    figure = f"{value:.4f}" + ("" if fair and not is_flattered(best.result) else ", flattered")
+    print(f"Using {best.name}, the best of {len(order)} by {criterion} ({figure}){rest}.", file=sys.stderr)
+    return best
+
+
+def quiet_libraries() -> None:
+    """Call it before importing the trainer's last tier."""
+    quiet.no_chatter()
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # DeepSpeed would guess, aloud
+
+
+def require_no_worse(run: FinishedRun) -> None:
+    if why := worse(judged(run.result, run.folder.path)):
+        raise BadInput(f"{run.name} is {why.rstrip('.')}; add --accept-worse to take it all the same")

@@ -1,0 +1,161 @@
+"""Exports a finished run as a GGUF file, once llama-server is seen to give it the trained tokens."""
+
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stacks.toolchain.programs import LLAMA_CPP
+from trainer.card.saved import Prompting
+from trainer.chat.tokenizer import load_plain_tokenizer
+from trainer.datasets.rows import counted
+from trainer.errors import BadInput
+from trainer.model.origin import find_origin
+from trainer.runs.folder import MODEL_CARD, read_json
+from trainer.sources.locations import ModelSource, resolve_model
+from tunestack.results.finished import FinishedRun
+from tunestack.results.gguf import check, vocabulary
+from tunestack.results.gguf.chat_template import as_trained, served_tokenizer
+from tunestack.results.gguf.convert import convert_model
+from tunestack.results.gguf.held_out import StoredQuestions
+from tunestack.results.gguf.layout import CannotFollow
+from tunestack.results.gguf.modelfile import modelfile
+from tunestack.results.gguf.outputs import Outputs
+from tunestack.results.gguf.projector import Projector, make_projector
+from tunestack.results.gguf.prompts import Prompt, Prompter
+from tunestack.results.gguf.server import serving
+from tunestack.results.merge import merge_run
+from tunestack.results.staging import scratch_in
+
+SPARE_TOKENS = 256  # of the context, beyond the longest prompt and its answer
+IMAGE_TOKENS = 4096  # more for each image, of which llama.cpp may make more tokens
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A run's GGUF files before they are checked, with what they should do."""
+
+    file: Path
+    projector: Projector | None
+    prompter: Prompter
+    stops: list[int]
+
+
+def export_gguf(
+    run: FinishedRun, outputs: Outputs, quantize: str | None, base: str | None, rows: int | None
+) -> None:
+    """`rows` is the most scored rows that the file answers."""
+    held_out = StoredQuestions(run)
+    with scratch_in(outputs.model.parent) as scratch:
+        converted = _convert(run, held_out, scratch / "model", quantize, base)
+        prompter, projector = converted.prompter, converted.projector
+        asked = [prompter.of_question(question) for question in held_out.questions]
+        prompts = asked if any(prompt.messages for prompt in asked) else [*asked, *prompter.probes()]
+        own_tokens = run.settings.special_tokens
+        prompts = [*prompts, prompter.of_tokens(own_tokens)] if own_tokens else prompts
+        longest = max(len(prompt.tokens) + IMAGE_TOKENS * len(prompt.images) for prompt in prompts)
+        context = longest + held_out.room + SPARE_TOKENS
+        command = _command(converted.file, projector.file if projector else None, projector)
+        with serving(command, context, scratch / "server.log") as server:
+            tokenizer = prompter.tokenizer
+            check.require_same_tokens(server, tokenizer, prompts)
+            within = tokenizer.convert_tokens_to_ids(list(own_tokens))
+            check.require_same_stops(server, tokenizer, converted.stops, within)
+            print(_checked(prompts))
+            _write(converted, outputs, prompts, max(len(each.tokens) for each in prompts) + held_out.room)
+            for line in held_out.compare(server, tokenizer, asked, rows):
+                print(line)
+        command = _command(outputs.model, outputs.projector if projector else None, projector)
+        print(f"To serve OpenAI's API on this machine: {shlex.join([*command, '--port', '8080'])}")
+
+
+def _convert(
+    run: FinishedRun, held_out: StoredQuestions, model: Path, quantize: str | None, base: str | None
+) -> Converted:
+    """`model` is a new folder, for the whole model as the converter reads it."""
+    LLAMA_CPP.prefix()
+    if run.is_adapter:
+        merge_run(run, model, base)
+    else:
+        model.mkdir()
+        for file in run.folder.model.iterdir():
+            (model / file.name).symlink_to(file.absolute())
+    (model / MODEL_CARD).unlink(missing_ok=True)  # or the converter copies from it
+    tokenizer = load_plain_tokenizer(ModelSource(str(model)), run.settings.trust_remote_code)
+    vocabulary.complete_files(model, tokenizer, _start_of(run, base))
+    name = vocabulary.model_name(run.description.get("run") or run.folder.path.absolute().name, tokenizer)
+    prompting = Prompting.of(run.settings, held_out.folder)
+    projector = _projector(run, model, tokenizer, name, prompting.images)
+    tokenizer, system = as_trained(tokenizer, (run.description["recipe"].get("data") or {}).get("system"))
+    tools = [tool for question in held_out.questions for tool in question.tools]
+    arguments, padding = prompting.template_arguments, projector.padding if projector else None
+    served = served_tokenizer(tokenizer, system, arguments, tools, padding)
+    stops = vocabulary.stops_of(model, tokenizer)
+    overrides = vocabulary.overrides_for(served, stops, run.settings.special_tokens)
+    file = convert_model(model, name, overrides, run.precision, quantize)
+    return Converted(file, projector, Prompter(tokenizer, served, system, arguments), stops)
+
+
+def _start_of(run: FinishedRun, base: str | None) -> ModelSource | None:
+    """Returns an adapter's base, or the model that a whole one began as, if that is still there."""
+    with suppress(BadInput, OSError):
+        if run.is_adapter:
+            return find_origin(
+                str(run.folder.model.absolute()), run.settings.trust_remote_code, base=base
+            ).base
+        if first := run.description["recipe"].get("model"):
+            return resolve_model(first, run.description.get("model_revision"))
+    return None
+
+
+def _projector(run: FinishedRun, model: Path, tokenizer: Any, name: str, needed: bool) -> Projector | None:
+    """A run that trained on no images is as it was scored without one."""
+    if not (read_json(model / "config.json") or {}).get("vision_config"):
+        return None
+    try:
+        return make_projector(model, tokenizer, name, run.precision)
+    except (BadInput, SystemExit) as error:
+        if needed or isinstance(getattr(error, "code", None), int):
+            raise
+        cause = str(error).splitlines()[-1].partition(";")[0].removeprefix("error: ")
+        print(f"The file takes only text, as the run's rows did: {cause}.")
+    return None
+
+
+def _command(model: Path, projector_file: Path | None, projector: Projector | None) -> list[str]:
+    seeing = ["--mmproj", str(projector_file), *projector.options] if projector else []
+    return [str(LLAMA_CPP.program("llama-server")), "--model", str(model), *seeing, "--temp", "0"]
+
+
+def _checked(prompts: Sequence[Prompt]) -> str:
+    said = f"llama-server gives the model the trained tokens of {counted(len(prompts), 'prompt')}."
+    if rewritten := sum(prompt.rewritten for prompt in prompts):
+        said += (
+            f" The template takes {rewritten:,} of them only as training rewrote them: see `tunestack data`."
+        )
+    return said
+
+
+def _write(converted: Converted, outputs: Outputs, prompts: Sequence[Prompt], context: int) -> None:
+    files, prompter = {converted.file: outputs.model}, converted.prompter
+    if converted.projector:
+        files[converted.projector.file] = outputs.projector
+    # Ollama loads few families' projectors, so it gets one only if the run needs it.
+    names = [target.name for target in files.values()][: 2 if any(each.images for each in prompts) else 1]
+    try:
+        written = modelfile(names, prompter.served, prompter.system, converted.stops, prompts, context)
+    except CannotFollow as cause:
+        print(f"No Modelfile is written, since Ollama can't follow this chat template: {cause}.")
+    else:
+        converted.file.with_name("Modelfile").write_text(written.text, encoding="utf-8")
+        files[converted.file.with_name("Modelfile")] = outputs.modelfile
+        if written.without_tools:
+            print(
+                f"The Modelfile takes no tools, since Ollama can't follow them here: {written.without_tools}."
+            )
+    for file, target in files.items():
+        file.rename(target)
+        size = "for Ollama" if target == outputs.modelfile else f"{target.stat().st_size / 1e6:,.0f} MB"
+        print(f"Wrote {target} ({size})")

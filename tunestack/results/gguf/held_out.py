@@ -1,0 +1,158 @@
+"""Answers a run's scored rows with its GGUF file, and sets the file's scores beside the run's own."""
+
+import base64
+import io
+import json
+import time
+import zipfile
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from trainer.datasets.images import Picture
+from trainer.datasets.rows import counted
+from trainer.errors import BadInput
+from trainer.inference.scoring.budget import TokenBudget
+from trainer.inference.scoring.built_in import SCORES
+from trainer.inference.scoring.generation import PROGRESS_SECONDS
+from trainer.inference.scoring.scores import Scored, Scorer
+from trainer.runs.changes import number, values_of
+from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, ROWS, parse_json
+from trainer.runs.integrity import require_rows_intact
+from trainer.spec import Recipe
+from trainer.spec.evaluation import score_name
+from trainer.tokenize.dataset import IMAGES, QUESTIONS
+from trainer.tokenize.questions import Question
+from tunestack.results.finished import FinishedRun
+from tunestack.results.gguf.check import text_of
+from tunestack.results.gguf.prompts import Prompt
+from tunestack.results.gguf.server import LlamaServer, Rejected
+
+Line = dict[str, Any]  # of predictions.jsonl
+
+
+class StoredQuestions:
+    """The questions that a finished run has stored, and what it answered."""
+
+    def __init__(self, run: FinishedRun) -> None:
+        self.run, self.folder = run, run.folder.path / ROWS
+        self.questions: list[Question] = []
+        if (self.folder / MARKER).is_file():
+            require_rows_intact(run.folder)
+            self.questions = [Question(**each) for each in json.loads((self.folder / QUESTIONS).read_bytes())]
+
+    @cached_property
+    def room(self) -> int:
+        """The tokens that an answer may take: no fewer than scoring gave."""
+        if not isinstance(self.run.settings, Recipe):
+            return 0
+        return max(
+            TokenBudget.of(self.run.settings, self.questions).tokens, self.run.result.get("max_new_tokens", 0)
+        )
+
+    def compare(
+        self, server: LlamaServer, tokenizer: Any, prompts: Sequence[Prompt], most: int | None
+    ) -> list[str]:
+        """Returns the lines to show. `prompts` are those of the questions, and `most` limits the rows."""
+        scored = self._scored(most)
+        if not scored:
+            if self.run.result.get("scores") and most != 0:
+                return ["The run stored none of the rows that it was scored on, so the file has no score."]
+            return []
+        questions, lines = [self.questions[index] for index in scored], list(scored.values())
+        scorer, unscored = self._scorer(questions, tokenizer)
+        print(
+            f"Answering {counted(len({question.row for question in questions}), 'scored row')} with the file"
+        )
+        completions, lengths, shown = [], [], time.monotonic()
+        for index in scored:
+            try:
+                reply = server.complete(
+                    self._prompt(server, self.questions[index], prompts[index]), self.room
+                )
+            except Rejected as error:
+                return [f"The file has no score, since llama-server refused {prompts[index].name}: {error}"]
+            lengths.append((reply["tokens_evaluated"], len(self.questions[index].prompt_ids)))
+            stopped = reply["stop_type"] == "eos"
+            completions.append(
+                [*reply["tokens"][:-1], scorer.parser.stop_ids[0]] if stopped else reply["tokens"]
+            )
+            if time.monotonic() - shown > PROGRESS_SECONDS:
+                print(f"answered {len(completions):,} of {len(scored):,}")
+                shown = time.monotonic()
+        return [*_side_by_side(scorer.score(completions), questions, lines), *unscored, *_of_images(lengths)]
+
+    def image(self, name: str) -> str:
+        """Returns a question's image as training saw it, upright and on white, for a request."""
+        content, png = zipfile.Path(self.folder / IMAGES, name).read_bytes(), io.BytesIO()
+        Picture(name, content).decode().save(png, "PNG", compress_level=1)
+        return base64.b64encode(png.getvalue()).decode()
+
+    def _prompt(self, server: LlamaServer, question: Question, prompt: Prompt) -> Any:
+        """The chat endpoint is known to make these tokens, but gives back none of an answer's."""
+        if not question.images:
+            return question.prompt_ids
+        return {
+            "prompt_string": text_of(server, prompt),
+            "multimodal_data": list(map(self.image, question.images)),
+        }
+
+    def _scored(self, most: int | None) -> dict[int, Line]:
+        """Returns the run's prediction for each question that is to be answered, by the question's index."""
+        file, lines = self.run.folder.path / PREDICTIONS_JSONL, defaultdict[Any, deque[Line]](deque)
+        for line in filter(None, map(parse_json, file.read_bytes().splitlines() if file.is_file() else ())):
+            lines[number(line.get("row")), str(line.get("prompt")), str(line.get("reference"))].append(line)
+        found = {}
+        for index, question in sorted(enumerate(self.questions), key=lambda pair: pair[1].row):
+            texts = question.prompt_text, str(question.reference or "")
+            if same := lines[question.row + 1, *texts] or lines[None, *texts]:
+                found[index] = same.popleft()
+        # The questions are stored in random order, so the first of them are a fair sample.
+        indices = [index for index in sorted(found) if _is_reported(self.questions[index])] or sorted(found)
+        rows = set(list(dict.fromkeys(self.questions[index].row for index in indices))[:most])
+        return {index: found[index] for index in indices if self.questions[index].row in rows}
+
+    def _scorer(self, questions: list[Question], tokenizer: Any) -> tuple[Scorer, list[str]]:
+        """Also returns why it lacks any of the run's scores, such as one whose file isn't on this machine."""
+        stated = {score_name(score): score for score in self.run.settings.eval.all_scores}
+        usable, unscored = [], []
+        for name in self.run.result.get("scores", ()):
+            try:
+                if name not in stated and name not in SCORES:
+                    raise BadInput("the run doesn't record its function's file")
+                Scorer([stated.get(name, name)], questions, tokenizer)
+                usable.append(stated.get(name, name))
+            except BadInput as error:
+                unscored.append(f"{name}: the file has no score: {error}")
+        return Scorer(usable, questions, tokenizer), unscored
+
+
+def _of_images(lengths: list[tuple[int, int]]) -> Iterator[str]:
+    """`lengths` has each prompt's tokens in llama.cpp and in training, which only images can set apart."""
+    if differing := [pair for pair in lengths if pair[0] != pair[1]]:
+        served, trained = max(differing, key=lambda pair: abs(pair[0] - pair[1]))
+        yield (
+            "llama.cpp sizes and frames images by its own code, which changes "
+            f"{counted(len(differing), 'prompt')}: at most to {served:,} tokens, from {trained:,}"
+        )
+
+
+def _is_reported(question: Question) -> bool:
+    return not (question.trained or question.chooses)
+
+
+def _side_by_side(file: Scored, questions: list[Question], lines: list[Line]) -> Iterator[str]:
+    rows = counted(len({question.row for question in questions}), "row")
+    rows += "" if _is_reported(questions[0]) else ", which aren't held out"
+    for name, values in file.values.items():
+        pairs = [(value, values_of(line, name)[1]) for value, line in zip(values, lines, strict=True)]
+        if both := [pair for pair in pairs if None not in pair]:
+            own, runs = (fmean(side) for side in zip(*both, strict=True))
+            yield f"{name}: {own:.4f} for the file, {runs:.4f} for the run, on {rows}"
+    yield from (f"{name}: the file has no score: {error}" for name, error in file.errors.items())
+    same = sum(answer.text == line.get("after") for answer, line in zip(file.answers, lines, strict=True))
+    yield f"{same:,} of the file's {counted(len(lines), 'answer')} are the run's own, word for word"
+    if cut_off := sum(answer.cut_off for answer in file.answers):
+        yield f"{cut_off:,} of them ran out of room"

@@ -1,1 +1,0 @@
-"""Finds, follows, stops and fetches runs once they have been started."""
