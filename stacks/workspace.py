@@ -41,6 +41,8 @@ class _Experiment:
 
 
 class Workspace:
+    """The user's folder of environments and experiments."""
+
     def __init__(self, root: Path, only: str | None = None) -> None:
         """With `only`, the other environments are left unread."""
         self.root = root.resolve()

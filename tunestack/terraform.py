@@ -29,6 +29,8 @@ OFFLINE = {
 
 @dataclass(frozen=True)
 class ResourceChange:
+    """What a Terraform plan would do to one resource."""
+
     address: str
     type: str
     action: str
@@ -45,6 +47,8 @@ class ResourceChange:
 
 @dataclass(frozen=True)
 class Plan:
+    """A saved Terraform plan of one stack, with its resources."""
+
     file: Path
     resources: list[ResourceChange]
 
@@ -54,6 +58,8 @@ class Plan:
 
 
 class StackFolder:
+    """The folder of one synthesized stack, in which Terraform is run."""
+
     def __init__(self, folder: Path, *, offline: bool = False) -> None:
         self.folder, self.name = folder, folder.name
         hidden = ("GOOGLE_", "GCLOUD_", "KUBE_", "TF_VAR_") if offline else ()

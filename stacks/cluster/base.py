@@ -18,6 +18,8 @@ from stacks.config.target import Target
 
 
 class BaseStack(Stack):
+    """The stack of what outlives the cluster: the network, storage, secrets and images."""
+
     def __init__(self, scope: Construct, target: Target, root: Path, purpose: Purpose) -> None:
         super().__init__(scope, "base", target, root, purpose)
         self.use_google()

@@ -10,7 +10,7 @@ import yaml
 
 
 class _QuotingDumper(yaml.SafeDumper):
-    """Quotes every string, since Helm would take a plain `y` or `2e-4` for a boolean or a number."""
+    """A YAML dumper that quotes every string, or Helm would take `y` or `2e-4` for a boolean or a number."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')

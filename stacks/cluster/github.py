@@ -44,7 +44,7 @@ STAGE = (
 
 
 class GitHubIdentities(Construct):
-    """Lets any workflow of the repository plan, which only reads, and those of one branch deploy."""
+    """The workflows' service accounts: any workflow may plan, and only those of one branch may deploy."""
 
     def __init__(
         self,

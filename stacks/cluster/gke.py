@@ -18,6 +18,8 @@ from stacks.config.target import Target
 
 
 class ClusterStack(Stack):
+    """The stack of the GKE cluster, and of all that is billed or granted only while it exists."""
+
     def __init__(self, scope: Construct, target: Target, root: Path, purpose: Purpose) -> None:
         super().__init__(scope, "cluster", target, root, purpose)
         self.use_google()
@@ -36,6 +38,8 @@ class ClusterStack(Stack):
 
 
 class Gke(Construct):
+    """The GKE cluster itself, in Standard or Autopilot mode."""
+
     def __init__(
         self,
         scope: Construct,

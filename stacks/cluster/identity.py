@@ -21,6 +21,8 @@ NODE_ROLES = {
 
 
 class NodeAccount(Construct):
+    """The Google service account of the cluster's nodes, with its roles."""
+
     def __init__(self, scope: Construct, id: str, target: Target) -> None:
         super().__init__(scope, id)
         account = ServiceAccount(
@@ -43,7 +45,7 @@ class NodeAccount(Construct):
 
 
 class TrainerIdentity(Construct):
-    """Lets the pods use the environment's bucket and read its secrets."""
+    """The grants by which the runs' pods use the environment's bucket and read its secrets."""
 
     def __init__(self, scope: Construct, id: str, target: Target, cluster: ITerraformDependable) -> None:
         super().__init__(scope, id)

@@ -18,6 +18,8 @@ from stacks.config.target import Target
 
 
 class TrainerImages(Construct):
+    """The image registry, and the builds of the trainer's images that a deploy runs."""
+
     def __init__(
         self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
     ) -> None:

@@ -23,7 +23,7 @@ CHART = Path(__file__).with_name("chart")
 
 
 class KubernetesStack(Stack):
-    """A stack of Helm releases. Helm silently drops them from the state if the cluster is out of reach.
+    """The base class of the stacks of Helm releases. Helm drops those from the state if the cluster is away.
 
     So each of these stacks also holds something of the Kubernetes provider's, which fails instead.
     """

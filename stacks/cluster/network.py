@@ -24,6 +24,8 @@ WEBHOOK_PORTS = ["9443", "8082"]
 
 
 class Network(Construct):
+    """The environment's own VPC, with its subnet and router."""
+
     def __init__(
         self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
     ) -> None:
@@ -49,7 +51,7 @@ class Network(Construct):
 
 
 class Gateways(Construct):
-    """Creates NAT, to download models, and lets the control plane reach the webhooks."""
+    """The VPC's NAT, to download models, and the rule that lets the control plane reach the webhooks."""
 
     def __init__(self, scope: Construct, id: str, target: Target, node_account: str) -> None:
         super().__init__(scope, id)

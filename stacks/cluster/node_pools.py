@@ -30,6 +30,8 @@ def hardened(node_account: str) -> dict[str, Any]:
 
 
 class NodePools(Construct):
+    """The node pools of a GKE Standard cluster."""
+
     def __init__(
         self, scope: Construct, id: str, target: Target, cluster: ContainerCluster, node_account: str
     ) -> None:

@@ -30,6 +30,8 @@ _SMALL = {"resources": {"requests": {"cpu": "100m", "memory": "256Mi"}}}
 
 @dataclass(frozen=True)
 class Chart:
+    """An operator's Helm chart: where it comes from, and its values."""
+
     repository: str
     version: str
     folder: str
@@ -78,7 +80,7 @@ removed {{
 
 
 class OperatorsStack(KubernetesStack):
-    """Installs the operators that the cluster lacks, and our queues.
+    """The stack of the operators that the cluster lacks, and of our queues.
 
     Every release is declared, with a count of 0 if it isn't wanted, so that its removal is always guarded.
     """

@@ -25,7 +25,9 @@ from stacks.workloads.nfs import SERVER, nfs_manifests
 from stacks.workloads.volumes import Upload, buckets
 
 
-class OnGke:
+class GkeRunSupport:
+    """What runs need on GKE: a namespace, an identity, their files, the secrets and the NFS share."""
+
     def __init__(self, stack: KubernetesStack, runs: Sequence[Run]) -> None:
         self.stack, self.target = stack, stack.target
         self._attempts = {run.id: run.experiment.compute.attempt for run in runs}

@@ -26,6 +26,8 @@ from stacks.config.target import Target
 
 
 class Stack(TerraformStack):
+    """The base class of an environment's CDKTF stacks, with their backend, providers and stable addresses."""
+
     def __init__(self, scope: Construct, part: str, target: Target, root: Path, purpose: Purpose) -> None:
         name = f"{target.name}-{part}"
         super().__init__(scope, name)

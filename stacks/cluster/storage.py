@@ -15,6 +15,8 @@ from trainer.runs.folder import RUNS
 
 
 class ResultsBucket(Construct):
+    """The bucket that holds an environment's run folders and uploaded inputs."""
+
     def __init__(
         self,
         scope: Construct,
@@ -59,6 +61,8 @@ class ResultsBucket(Construct):
 
 
 class Filestore(Construct):
+    """The environment's NFS share, on Filestore."""
+
     def __init__(
         self,
         scope: Construct,

@@ -31,18 +31,18 @@ from stacks.workloads.workload import Workload, release_name
 
 
 class WorkloadsStack(KubernetesStack):
-    """Deploys the runs, what they share, and the steps that come before and after them."""
+    """The stack of the runs, of what they share, and of the steps that come before and after them."""
 
     def __init__(
         self, scope: Construct, target: Target, runs: Sequence[Run], root: Path, purpose: Purpose
     ) -> None:
         super().__init__(scope, "workloads", target, root, purpose)
         if target.on_gke:
-            from stacks.cluster.run_support import OnGke
+            from stacks.cluster.run_support import GkeRunSupport
 
-            support: OnGke | OnExistingCluster = OnGke(self, runs)
+            support: GkeRunSupport | ExistingRunSupport = GkeRunSupport(self, runs)
         else:
-            support = OnExistingCluster(self)
+            support = ExistingRunSupport(self)
 
         ready = self._wait_for_webhooks(runs, support.first)
         first = self._add_shared(support.manifests, runs, [*support.first, *ready])
@@ -203,8 +203,8 @@ class WorkloadsStack(KubernetesStack):
         self.add_override(f"locals.{HEALTHY}", f"${{can(var.{HEALTHY}.unknown) ? {seen} : var.{HEALTHY}}}")
 
 
-class OnExistingCluster:
-    """Creates what runs need on an existing cluster, as `run_support.OnGke` does on GKE."""
+class ExistingRunSupport:
+    """What runs need on an existing cluster. It is the counterpart of `run_support.GkeRunSupport`."""
 
     def __init__(self, stack: KubernetesStack) -> None:
         self.stack, target = stack, stack.target

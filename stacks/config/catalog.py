@@ -12,6 +12,8 @@ Capacity = Literal["on-demand", "spot", "flex-start", "reservation"]
 
 
 class Gpu(Section):
+    """A model of GPU, with its memory, speed and quota."""
+
     name: str
     label: str
     quota: str
@@ -33,6 +35,8 @@ class Offer(Section):
 
 
 class Machine(Section):
+    """A Compute Engine machine type that a pool can be made of."""
+
     name: str
     cpus: int
     memory_gb: int
@@ -57,6 +61,8 @@ class Machine(Section):
 
 
 class Catalog(Section):
+    """The GPUs, machines, regions and prices that tunestack knows."""
+
     price_date: datetime.date
     regions: tuple[str, ...]
     gpus: dict[str, Gpu]

@@ -35,6 +35,8 @@ _FLAT_BLOCKS = {"env_vars", "sweep"}  # a dot in their keys is part of the key
 
 @dataclass
 class Document:
+    """A parsed YAML file: its plain values, the line of each key, and the mistakes in it."""
+
     file: str
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
@@ -125,6 +127,8 @@ def with_value(values: dict[str, Any], keys: Keys, value: Any) -> dict[str, Any]
 
 
 class _Parser:
+    """A parser of one YAML document, which notes each key's line and each mistake."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.count = self.characters = 0

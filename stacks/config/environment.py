@@ -55,6 +55,8 @@ def _name_problems(kind: str, name: str, key: str) -> Iterator[Problem]:
 
 
 class ExistingCluster(Section):
+    """The `existing_cluster` block: a Kubernetes cluster to use in place of a new GKE one."""
+
     context: str = Field(min_length=1)
     """A context of your kubeconfig."""
     namespace: str
@@ -66,6 +68,8 @@ class ExistingCluster(Section):
 
 
 class Supervisor(Section):
+    """The `supervisor` block: the settings of the CronJob that watches over the runs."""
+
     enabled: bool = True
     """false: no CronJob ends stuck runs or gives up pods on lost nodes, and a run can exceed its ceiling."""
     image: str = "python:3.11-slim-bookworm"
@@ -73,11 +77,15 @@ class Supervisor(Section):
 
 
 class Nfs(Section):
+    """The `nfs` block: the settings of the Filestore share."""
+
     size_gb: int = Field(1024, ge=1024, le=65433)
     """The size of the Filestore share. It can grow, but not shrink."""
 
 
 class GitHub(Section):
+    """The `github` block: the repository whose workflows review and deploy the environment."""
+
     repository_id: int = Field(ge=1)
     """The repository whose workflows may sign in: `gh api repos/OWNER/NAME --jq .id`."""
     project_number: int = Field(ge=1)
@@ -89,6 +97,8 @@ class GitHub(Section):
 
 
 class Environment(Section):
+    """An environment's file: a cluster, its pools and its storage."""
+
     project: str | None = None
     """The Google Cloud project's id."""
     region: str | None = None

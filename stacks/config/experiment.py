@@ -24,6 +24,8 @@ _RESERVED_VARIABLE = re.compile(
 
 
 class Compute(Execution):
+    """The `compute` block: where a run goes, as which kind of workload, and within which limits."""
+
     pool: Text | None = None
     """One of the environment's pools. It may be left out if there is only one."""
     nodes: Annotated[PositiveInt, Field(le=1000)] = 1
@@ -49,6 +51,8 @@ class Compute(Execution):
 
 
 class Experiment(Settings):
+    """An experiment's file: the trainer's recipe or a script, and where and how it runs."""
+
     environments: Annotated[
         tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
     ] = ()

@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", re.ASCII)
 
 @dataclass(frozen=True)
 class Input:
-    """A file or folder of the workspace."""
+    """A file or folder of the workspace that an experiment names."""
 
     path: Path
     is_code: bool = False

@@ -4,6 +4,8 @@ from trainer.spec import Section
 
 
 class ExistingNetwork(Section):
+    """The `network` block: an existing VPC to use in place of a new one."""
+
     name: str
     """The VPC's name."""
     subnet: str

@@ -21,7 +21,7 @@ LABEL_VALUE = r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)"
 
 @dataclass(frozen=True)
 class Node:
-    """One node of a pool."""
+    """The resources and the price of one node of a pool."""
 
     cpus: float
     memory_gb: float
@@ -40,6 +40,8 @@ class Node:
 
 
 class Pool(Section):
+    """An entry of `pools`: nodes of one kind, which start when a run needs them."""
+
     gpu: str | None = None
     """A GPU of the catalog, such as l4 or a100-80gb."""
     gpus_per_node: int | None = Field(None, ge=1)

@@ -53,6 +53,8 @@ class Parent:
 
 @dataclass(frozen=True)
 class Run:
+    """One training run: an experiment, or one combination of its sweep, with the id that it hashes to."""
+
     name: str
     experiment: Experiment
     root: Path

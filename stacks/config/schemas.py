@@ -12,7 +12,7 @@ FILES: dict[str, type[BaseModel]] = {"environment": Environment, "experiment": E
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Widens the schemas to what the loader takes, where that is more than the type says."""
+    """A generator of JSON Schemas that widens them to what the loader takes, where the type says less."""
 
     def str_schema(self, schema: Any) -> JsonSchemaValue:
         """Lets free text look like a number or a boolean."""

@@ -18,6 +18,8 @@ ENVIRONMENT_LABEL = "tunestack.dev/environment"  # on the Kubernetes objects tha
 
 @dataclass(frozen=True)
 class Target:
+    """A named environment to deploy to, with the names of its resources."""
+
     name: str
     environment: Environment
 

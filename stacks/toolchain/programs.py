@@ -15,12 +15,12 @@ from pathlib import Path
 
 
 class InstallFailed(RuntimeError):
-    """A tool couldn't be downloaded. Nothing is left behind that would pass for it."""
+    """The error for a tool that couldn't be downloaded. Nothing is left behind that would pass for it."""
 
 
 @dataclass(frozen=True)
 class Tool:
-    """Packages that are installed together, in a folder of their own."""
+    """A pinned external program: the conda-forge packages that are installed for it, in its own folder."""
 
     name: str
     specs: tuple[str, ...]

@@ -41,6 +41,8 @@ class NodeResources:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a pod is scheduled, and how much of its node it asks for."""
+
     labels: dict[str, str]
     """The labels of the workload object, not of its pods."""
     node_selector: dict[str, str]

@@ -27,6 +27,8 @@ def _kubeflow_image(name: str) -> str:
 
 @dataclass(frozen=True)
 class Runtime:
+    """One of Kubeflow Trainer's runtimes: a framework, with its image and how its nodes start."""
+
     name: str
     framework: str
     policy: Literal["torch", "jax", "mpi"]

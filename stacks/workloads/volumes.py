@@ -39,6 +39,8 @@ _READING = (
 
 @dataclass(frozen=True)
 class Storage:
+    """The volumes and mounts of a run's pods, and the paths that they give the run."""
+
     volumes: list[dict[str, Any]]
     mounts: list[dict[str, Any]]
     annotations: dict[str, str]
@@ -96,7 +98,7 @@ def buckets(run: Run) -> list[str]:
 
 
 class _PodMounts:
-    """Gives the paths that a run's pods have for its storage, and collects the volumes that those need."""
+    """The storage of a run's pods. It gives their paths, and collects the volumes that those need."""
 
     def __init__(self, target: Target, run: Run) -> None:
         self.target = target

@@ -38,6 +38,8 @@ def release_name_of(run_id: str) -> str:
 
 @dataclass(frozen=True)
 class Workload:
+    """A run in an environment, with its kind, pool and processes settled. Manifests are built from it."""
+
     target: Target
     run: Run
 

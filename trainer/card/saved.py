@@ -31,7 +31,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Prompting:
-    """How a run's model was asked."""
+    """The way in which a run's model was prompted: the template's arguments, images and tools."""
 
     template_arguments: Mapping[str, Any]
     """Those that all of its questions share."""

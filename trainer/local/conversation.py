@@ -22,7 +22,7 @@ from trainer.tokenize.image_encoder import ImageEncoder
 
 
 class Conversation:
-    """Without a chat template there are no turns: the model continues each text on its own."""
+    """A chat with a model, with its turns so far. Without a chat template, each text is continued alone."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ def _pictures(turns: list[Message]) -> list[Picture]:
 
 
 class _Streamer(BaseStreamer):
-    """Gathers an answer's tokens, without the prompt's and the stop token."""
+    """A streamer for `generate` that gathers an answer's tokens, without the prompt's and the stop token."""
 
     def __init__(self, changed: Callable[[list[int]], None], stops: list[int]) -> None:
         self.changed, self.stops = changed, stops

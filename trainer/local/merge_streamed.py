@@ -34,6 +34,8 @@ BEYOND_LORA = (
 
 
 class StreamedMerge:
+    """A merge of an adapter into its base that reads and writes one weight at a time."""
+
     def __init__(self, origin: Origin, recipe: Settings) -> None:
         """Raises CannotStream before it has read any weight of the base model."""
         _require_plain(origin, recipe)

@@ -12,6 +12,8 @@ from trainer.spec import Settings
 
 
 class WholeMerge:
+    """A merge of an adapter into its base with the whole model in memory."""
+
     def __init__(self, origin: Origin, recipe: Settings) -> None:
         self.remote, self.loader = recipe.trust_remote_code, origin.loader
         self.with_adapter = load_adapter(_base_as_trained(recipe, origin), origin)

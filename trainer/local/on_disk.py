@@ -15,7 +15,7 @@ from trainer.model.shards import Shards
 
 
 class CannotStream(Exception):
-    """Says why this model or adapter has to be loaded whole."""
+    """The error that says why a model or an adapter has to be loaded whole."""
 
 
 def empty_model(config: PreTrainedConfig, loader: Any = AutoModelForCausalLM) -> Any:
@@ -25,7 +25,10 @@ def empty_model(config: PreTrainedConfig, loader: Any = AutoModelForCausalLM) ->
 
 
 class OnDisk:
-    """`model` has placeholders for weights, so an adapter can be added to it. `attach` makes it run."""
+    """A model whose weights stay in their files, and are read as they are used.
+
+    `model` has placeholders for weights, so an adapter can be added to it. `attach` makes it run.
+    """
 
     def __init__(self, config: PreTrainedConfig, shards: Shards, loader: Any = AutoModelForCausalLM) -> None:
         self.model, self.shards = empty_model(config, loader), shards
@@ -58,6 +61,8 @@ class OnDisk:
 
 
 class _Read(torch.nn.Module):
+    """A parametrization that reads one weight from its file each time that it is used."""
+
     def __init__(self, read: Callable[[], torch.Tensor]) -> None:
         super().__init__()
         self.read = read

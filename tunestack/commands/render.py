@@ -10,7 +10,9 @@ from stacks.workspace import Workspace
 from tunestack.commands.options import EnvironmentName, ExperimentName, Overrides
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
+    """A YAML dumper for manifests, which writes no aliases."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -23,7 +25,7 @@ def _text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
     )
 
 
-_Dumper.add_representer(str, _text)
+_ManifestDumper.add_representer(str, _text)
 
 
 def render(experiment: ExperimentName, env: EnvironmentName, overrides: Overrides = None) -> None:
@@ -32,4 +34,4 @@ def render(experiment: ExperimentName, env: EnvironmentName, overrides: Override
     runs = workspace.experiment(experiment, overrides or (), env)
     target = workspace.target(env)
     objects = [manifest for run in runs for manifest in manifests(target, run)]
-    yaml.dump_all(objects, sys.stdout, _Dumper, sort_keys=False, width=sys.maxsize)
+    yaml.dump_all(objects, sys.stdout, _ManifestDumper, sort_keys=False, width=sys.maxsize)

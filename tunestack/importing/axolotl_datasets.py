@@ -4,7 +4,7 @@ import re
 
 from trainer.datasets.instructions import TRAINS
 from trainer.datasets.turns import CONTENT_KEYS, ROLE_KEYS, ROLES
-from tunestack.importing.axolotl_prompts import Wording, wording
+from tunestack.importing.axolotl_prompts import PromptFormat, wording
 from tunestack.importing.draft import Draft
 from tunestack.importing.entries import SPLIT_TEXTS, Entry, hub_location, set_entries, set_system
 from tunestack.importing.tool_config import ToolConfig
@@ -61,7 +61,7 @@ def _pretraining(config: ToolConfig) -> None:
         config.note("datasets", SPLIT_TEXTS)
 
 
-def _entries(entry: ToolConfig, words: Wording, key: str, draft: Draft) -> list[Entry]:
+def _entries(entry: ToolConfig, words: PromptFormat, key: str, draft: Draft) -> list[Entry]:
     """Returns one of our entries for each of the data set's files."""
     split, _, part = entry.take("split", str, "train").removesuffix("]").partition("[")
     settings: Entry = {"columns": words.columns, "prompt": words.prompt}

@@ -19,8 +19,8 @@ _PLACE = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 
 
 @dataclass
-class Wording:
-    """How a data set's rows become text."""
+class PromptFormat:
+    """The prompt format of one of Axolotl's data sets: how its rows become text."""
 
     columns: dict[str, str] = field(default_factory=dict)
     prompt: str | None = None
@@ -29,12 +29,12 @@ class Wording:
     system: str | None = None
 
 
-def wording(entry: ToolConfig) -> Wording:
+def wording(entry: ToolConfig) -> PromptFormat:
     if isinstance(entry.values.get("type"), dict):
         return _user_defined(entry.block("type"))
     kind = entry.take("type", str, "")
     if kind in ("completion", "pretrain"):
-        return Wording({"text": entry.take("field", str, entry.take("text_column", str, "text"))})
+        return PromptFormat({"text": entry.take("field", str, entry.take("text_column", str, "text"))})
     if not kind:
         entry.note("type", "is omitted, so Axolotl took the rows for tokenized; here they must hold text")
     elif kind not in CHAT_TYPES:
@@ -42,8 +42,8 @@ def wording(entry: ToolConfig) -> Wording:
         entry.leave("type", f"{why}; for wording of your own, set data.prompt")
     if kind in NAMED_TYPES:
         prompt, answer = NAMED_TYPES[kind]
-        return Wording({"completion": answer}, prompt)
-    return Wording(_columns(entry))
+        return PromptFormat({"completion": answer}, prompt)
+    return PromptFormat(_columns(entry))
 
 
 def _columns(fields: ToolConfig) -> dict[str, str]:
@@ -51,17 +51,17 @@ def _columns(fields: ToolConfig) -> dict[str, str]:
     return {part: name for part, name in named.items() if name and name != part}
 
 
-def _user_defined(fields: ToolConfig) -> Wording:
+def _user_defined(fields: ToolConfig) -> PromptFormat:
     key = _format_key(fields)
     columns, system = _columns(fields), fields.maybe("system_prompt", str)
     if not key:
-        return Wording(columns, system=system or None)
+        return PromptFormat(columns, system=system or None)
     text = fields.take(key, str, "")
     try:
         PromptTemplate.parse(text)
     except ValueError as error:
         fields.leave(key, f"it {error}")
-        return Wording(columns, system=system or None)
+        return PromptFormat(columns, system=system or None)
     for other in fields.values.keys() & {"format", "no_input_format"}:
         if fields.take(other, str, "") != text:
             fields.leave(other, f"every row gets the wording of {key}, whether it has an input or not")
@@ -73,7 +73,7 @@ def _user_defined(fields: ToolConfig) -> Wording:
         places["system"] = system.replace("{", "{{").replace("}", "}}")
     if "system" in places and key != "prompt_format":
         text = fields.take("system_format", str, "{system}") + text
-    return Wording(columns, _PLACE.sub(lambda place: places.get(place[1], place[0]), text), raw=True)
+    return PromptFormat(columns, _PLACE.sub(lambda place: places.get(place[1], place[0]), text), raw=True)
 
 
 def _format_key(fields: ToolConfig) -> str | None:

@@ -21,7 +21,9 @@ LLAMA_FACTORY_SCRIPT = re.compile(
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCommand:
+    """A call of TRL, Axolotl or LLaMA-Factory, as a container's command has it."""
+
     tool: str
     task: str | None
     launcher: dict[str, Any]
@@ -33,7 +35,7 @@ class Call:
     """What the script writes with here-documents, by name."""
 
 
-def find_call(words: list[str], variables: dict[str, str]) -> Call | None:
+def find_call(words: list[str], variables: dict[str, str]) -> ToolCommand | None:
     variables, files = dict(variables), dict[str, str]()
     for command in _commands(words, files):
         command = [_expanded(word, variables) for word in command if word != "export"]
@@ -57,7 +59,7 @@ def find_call(words: list[str], variables: dict[str, str]) -> Call | None:
                 continue
             if command[0] not in ("cp", "curl", "echo", "wget"):
                 launcher = _options(command[:index], lists=False)
-                return Call(
+                return ToolCommand(
                     tool, task or None, launcher, _options(command[rest:], lists=True), variables, files
                 )
     return None

@@ -19,7 +19,9 @@ ORDER += " checkpoint compute env_vars trl"
 ESSENTIAL = ("model", "data.train", "rewards", "train", "lora")  # not to be dropped for a default
 
 
-class _Dumper(yaml.SafeDumper):
+class _ExperimentDumper(yaml.SafeDumper):
+    """A YAML dumper for an imported experiment's file."""
+
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         """Writes text of several lines as a block, so that a chat template stays readable."""
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
@@ -27,14 +29,20 @@ class _Dumper(yaml.SafeDumper):
 
 @dataclass(frozen=True)
 class Imported:
+    """The outcome of an import: the experiment's keys, and a note for each key that was left behind."""
+
     experiment: dict[str, Any]
     notes: list[Problem]
 
     def yaml(self) -> str:
-        return yaml.dump(self.experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+        return yaml.dump(
+            self.experiment, Dumper=_ExperimentDumper, sort_keys=False, allow_unicode=True, width=110
+        )
 
 
 class Draft:
+    """An experiment that is being imported, with the source of each key."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._values: dict[str, Any] = {}

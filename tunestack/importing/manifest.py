@@ -8,7 +8,7 @@ from typing import Any
 from stacks.config.document import Document
 from trainer.errors import BadInput, Problem
 from tunestack.importing import sharding
-from tunestack.importing.command_line import Call, find_call
+from tunestack.importing.command_line import ToolCommand, find_call
 from tunestack.importing.draft import Draft
 from tunestack.importing.environment import carry_variable
 from tunestack.importing.tool_config import Launch, ToolConfig, parse_document
@@ -19,12 +19,14 @@ ACCELERATE_FILES = ("config_file", "accelerate_config")
 
 @dataclass(frozen=True)
 class Container:
+    """A container in a Kubernetes manifest, with the training tool's call that it makes."""
+
     document: Document
     key: str
     values: dict[str, Any]
     pod: dict[str, Any]
     copies: int
-    call: Call
+    call: ToolCommand
 
 
 def find_launch(documents: list[Document], draft: Draft) -> Launch:

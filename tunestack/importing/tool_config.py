@@ -25,6 +25,8 @@ EXPECTED = {
 
 
 class ToolConfig:
+    """A block of another tool's settings. Each is removed once it is converted, so the rest can be listed."""
+
     def __init__(
         self, document: Document, notes: list[Problem], errors: list[Problem], prefix: str = ""
     ) -> None:

@@ -78,7 +78,7 @@ def _origin(run: FinishedRun, model: str, revision: str | None, base: str | None
 
 def answer(conversation: "Conversation", text: str) -> None:
     """Streams the answer to standard output, which gets nothing else, and its reasoning to standard error."""
-    thought, said = _Stream(sys.stderr), _Stream(sys.stdout)
+    thought, said = _TextPrinter(sys.stderr), _TextPrinter(sys.stdout)
 
     def show(so_far: "Answer") -> None:
         if not said.shown:
@@ -91,7 +91,7 @@ def answer(conversation: "Conversation", text: str) -> None:
         whole = conversation.answer(text, show)
     if not whole.text.startswith(said.shown):  # What looked like its text turned out to be reasoning.
         said.end()
-        said = _Stream(sys.stdout)
+        said = _TextPrinter(sys.stdout)
     show(whole)
     thought.end()
     print(flush=True)
@@ -100,8 +100,8 @@ def answer(conversation: "Conversation", text: str) -> None:
 
 
 @dataclass
-class _Stream:
-    """Prints a text as it grows."""
+class _TextPrinter:
+    """A printer of a text that grows, which writes only what is new."""
 
     file: TextIO
     shown: str = ""

@@ -17,7 +17,7 @@ SHOWN_CHARACTERS = 60
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to ask a file's rows."""
+    """One way to read and prompt the rows of the file that `score --data` names."""
 
     recipe: Recipe
     description: str

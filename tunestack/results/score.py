@@ -24,6 +24,8 @@ DEFAULT_SCORE = "exact_match"
 
 @dataclass(frozen=True)
 class ScoreRequest:
+    """What `tunestack score` is to do: a finished run, the scores, and the rows to answer."""
+
     folder: RunFolder
     recipe: Recipe
     """With the scores and the rows to use."""

@@ -23,7 +23,7 @@ UNSUPPORTED = {
 
 @dataclass(frozen=True)
 class Overrides:
-    """What we know better than the converter."""
+    """The GGUF metadata that we set in place of the converter's guesses."""
 
     metadata: Mapping[str, bool | int | str] = field(default_factory=dict)
     shown_tokens: Sequence[int] = ()

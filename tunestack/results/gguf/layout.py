@@ -29,7 +29,7 @@ RARER_CALLS = "u2rr", "utr", "ucrtr", "uwr", "uwrwr"
 
 
 class CannotFollow(Exception):
-    """Says what Ollama would write differently."""
+    """The error for a chat template that Ollama can't follow. It says what Ollama would write differently."""
 
 
 @dataclass
@@ -77,8 +77,8 @@ class TemplateLayout:
         return text + self.gaps.get((last, END), "")
 
 
-class Prober:
-    """Reads a layout off what a template writes for test conversations."""
+class LayoutProber:
+    """A reader of a chat template's layout, from what the template writes for test conversations."""
 
     def __init__(self, template: ChatTemplate, bos: str) -> None:
         """`bos` is what Ollama puts before the prompt by itself."""

@@ -10,7 +10,7 @@ from typing import Any
 from trainer.chat import ChatTemplate, Message
 from trainer.chat.probes import ASK
 from tunestack.results.gguf.go_template import go_template
-from tunestack.results.gguf.layout import CannotFollow, Prober, TemplateLayout
+from tunestack.results.gguf.layout import CannotFollow, LayoutProber, TemplateLayout
 from tunestack.results.gguf.prompts import Prompt
 from tunestack.results.gguf.vocabulary import leading_bos
 
@@ -40,7 +40,7 @@ def modelfile(
     """
     lines, without_tools = [f'FROM "./{name}"' for name in files], None
     if served.chat_template:
-        prober = Prober(ChatTemplate(served), leading_bos(served))
+        prober = LayoutProber(ChatTemplate(served), leading_bos(served))
         tools = [tool for prompt in prompts for tool in prompt.tools]
         layout, without_tools = _layout(prober, len(files) > 1, bool(tools))
         for prompt in prompts:
@@ -69,7 +69,7 @@ def modelfile(
     return Modelfile("\n".join(lines) + "\n", without_tools)
 
 
-def _layout(prober: Prober, pictures: bool, needs_tools: bool) -> tuple[TemplateLayout, str | None]:
+def _layout(prober: LayoutProber, pictures: bool, needs_tools: bool) -> tuple[TemplateLayout, str | None]:
     try:
         return prober.layout(pictures, tools=True), None
     except CannotFollow as cause:

@@ -10,7 +10,7 @@ from tunestack.results.finished import FinishedRun
 
 @dataclass(frozen=True)
 class Outputs:
-    """The places of the model's file, and of those that may go beside it."""
+    """The paths that an export writes: the model's file, and those that may go beside it."""
 
     model: Path
 

@@ -49,7 +49,7 @@ class Prompt:
 
 
 class Prompter:
-    """Writes prompts with training's tokenizer, for a file that has the served one's template."""
+    """A builder of prompts with their trained tokens, for a GGUF file that has the served template."""
 
     def __init__(self, trained: Any, served: Any, system: str | None, arguments: Mapping[str, Any]) -> None:
         self.tokenizer, self.served, self.system, self.arguments = trained, served, system, dict(arguments)

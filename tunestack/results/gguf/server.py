@@ -19,7 +19,7 @@ BROKEN_TEMPLATE = "failed to initialize chat template", "failed to apply templat
 
 
 class Rejected(Exception):
-    """The server answered a request with this error."""
+    """The error with which llama-server answered a request."""
 
 
 class LlamaServer:
