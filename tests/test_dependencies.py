@@ -11,6 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from scripts import workflow_requirements
+from stacks.toolchain.programs import LLAMA_CPP
 
 ROOT = Path(__file__).parents[1]
 OURS = "stacks", "trainer", "tunestack"
@@ -33,7 +34,7 @@ def test_every_third_party_import_is_declared():
         for requirement in DECLARED
         for line in metadata.distribution(requirement.name).read_text("RECORD").splitlines()
     }
-    provided |= {*sys.stdlib_module_names, *OURS}
+    provided |= {*sys.stdlib_module_names, *OURS, *(Requirement(line).name for line in LLAMA_CPP.pip)}
     undeclared = [
         f"{file.relative_to(ROOT)}: {name}"
         for package in OURS

@@ -10,6 +10,8 @@ from trainer.runs.folder import read_json
 from trainer.spec import Settings
 
 ADAPTER_CONFIG = "adapter_config.json"
+# Not chat_template.json, which would win over the template that was trained.
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
 
 
 @dataclass(frozen=True)

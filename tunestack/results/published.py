@@ -11,9 +11,8 @@ from huggingface_hub import ModelCard
 
 from trainer.card import snippet, vllm
 from trainer.card.card import A_PLACE, SETTINGS, card_of_run, saved_in, settings_block, snippet_block
-from trainer.card.saved import ADAPTER_CONFIG
+from trainer.card.saved import ADAPTER_CONFIG, PROCESSOR_FILES
 from trainer.errors import BadInput, Problem
-from trainer.model.processor import PROCESSOR_FILES
 from trainer.runs.folder import MODEL_CARD, PROMPTS, read_json
 from trainer.runs.integrity import MODEL_FILES
 from trainer.spec import Recipe

@@ -46,7 +46,12 @@ LENGTH = 16
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     run = tmp_path_factory.mktemp("demo")
-    keys = f"data.system={SYSTEM}", "train.max_steps=10", "train.precision=fp32"
+    keys = (
+        f"data.system={SYSTEM}",
+        "train.max_steps=10",
+        "train.precision=fp32",
+        f"eval.max_new_tokens={LENGTH}",
+    )
     Folder(ROOT).tunestack("run", "demo", "--output", run, *(word for key in keys for word in ("--set", key)))
     export(str(run))
     return run
@@ -181,7 +186,9 @@ def sentencepiece_model(folder, family):
     if not gemma:  # Its turns end in a token that is no EOS, and that llama.cpp doesn't know by its text.
         turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<over>{% endfor %}"
         tokenizer.chat_template = "{{ bos_token }}" + turns + "{{ 'assistant:' if add_generation_prompt }}"
-    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16} if gemma else {}
+    layers = ["sliding_attention", "full_attention"]  # llama.cpp fails without one of each
+    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "layer_types": layers, "sliding_window_pattern": 2}
+    sizes = sizes if gemma else {}
     return save_model(folder, tokenizer, family, hidden_size=64, **sizes)
 
 
