@@ -1,0 +1,129 @@
+"""Takes the checksums of a run's `model/`, and holds a finished run's folder to what it records.
+
+The launcher uses this too, so it needs Python 3.10 and nothing else.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from trainer import activity
+from trainer.runs import schema
+from trainer.errors import BadInput, Problem
+from trainer.runs.folder import MARKER, MODEL_CARD, RESTORE, RESULT_JSON, ROWS, RUN_JSON, TOKENS, RunFolder, read_checked, read_json
+
+MODEL_FILES = "model_files"  # the key of run.json
+ADAPTER_CONFIG, TEMPLATE = "adapter_config.json", "chat_template.jinja"
+# Where the base model is, which may be corrected after a move. Its weights have their own fingerprint.
+_PLACE_OF_BASE = "base_model_name_or_path", "revision"
+# Files that a loader would take in place of the run's own, or on top of them.
+_LOADED = (
+    *(ADAPTER_CONFIG, TEMPLATE, "chat_template.json", "config.json", "generation_config.json"),
+    *("model.safetensors", "adapter_model.safetensors", "added_tokens.json", "special_tokens_map.json"),
+)
+_AT_ONCE = 8
+
+Checksums = dict[str, dict[str, Any]]
+
+
+def checksums(model: Path) -> Checksums:
+    """Returns each file's size and hash. The card is left out, since `score` and people rewrite it."""
+    names = (file.relative_to(model).as_posix() for file in model.rglob("*") if file.is_file())
+    return _entries(model, sorted(name for name in names if name != MODEL_CARD and "/." not in f"/{name}"))
+
+
+def require_finished_intact(folder: RunFolder) -> None:
+    """Refuses a finished run whose records can't be read, or whose model isn't the one that it saved."""
+    description = folder.description()
+    if not description:
+        raise BadInput(Problem(f"is missing or cut off; {RESTORE}", file=str(folder.path / RUN_JSON)))
+    read_checked(folder.path / RESULT_JSON, {} if "script" in description else schema.RESULT)
+    require_model_intact(folder.model, description)
+
+
+def require_model_intact(model: Path, description: Mapping[str, Any]) -> None:
+    """`description` is the run.json beside that folder. Without checksums, only a loss can be told."""
+    fix = f"{RESTORE}; or remove its run's {RESULT_JSON} and start that again, to train what is needed anew"
+    recorded, ours = description.get(MODEL_FILES), "data_fingerprint" in description
+    if (recorded or ours) and not model.is_dir():
+        raise BadInput(Problem(f"is missing; {fix}", file=str(model)))
+    if recorded:
+        problems = list(_differences(model, recorded, fix))
+        added = "isn't among the files that the run saved, and would be loaded with them; remove it"
+        problems += [
+            Problem(added, file=str(model / name))
+            for name in _LOADED
+            if name not in recorded and (model / name).exists()
+        ]
+    else:
+        lost = _lost_files(model, description) if ours else []
+        problems = [Problem(f"is missing; {fix}", file=str(model / name)) for name in lost]
+    if problems:
+        raise BadInput(*problems)
+
+
+def require_rows_intact(folder: RunFolder) -> None:
+    """Refuses stored rows that don't match their marker. Their tokens, which only training needs, aside."""
+    rows = folder.path / ROWS
+    files = read_checked(rows / MARKER, {"files": schema.FILES}).get("files", {})
+    needed = {name: entry for name, entry in files.items() if not name.startswith(f"{TOKENS}/")}
+    if problems := list(_differences(rows, needed, f"{RESTORE}; or remove {rows}, to read the data again")):
+        raise BadInput(*problems)
+
+
+def matching(model: Path, recorded: Mapping[str, Any]) -> set[str]:
+    """Returns the names of the files in that folder which are as the run saved them."""
+    return {name for name, entry in _entries(model, recorded).items() if entry and entry == recorded[name]}
+
+
+def _lost_files(model: Path, description: Mapping[str, Any]) -> list[str]:
+    """Returns the files that the trainer has always saved for such a run, and that aren't there."""
+    needed = ["tokenizer_config.json"]
+    if description.get("recipe", {}).get("method") != "full":
+        needed += [ADAPTER_CONFIG, "adapter_model.safetensors"]
+    else:
+        shards = (read_json(model / "model.safetensors.index.json") or {}).get("weight_map")
+        needed += ["config.json", *(shards.values() if isinstance(shards, dict) else ["model.safetensors"])]
+    if (read_json(model.with_name(ROWS) / "facts.json") or {}).get("chat_template"):
+        needed.append(TEMPLATE)
+    return [name for name in dict.fromkeys(map(str, needed)) if not (model / name).is_file()]
+
+
+def _differences(folder: Path, recorded: Mapping[str, Any], fix: str) -> Iterator[Problem]:
+    for name, entry in _entries(folder, recorded).items():
+        if entry != recorded[name]:
+            what = "has changed since the run saved it" if entry else "is missing"
+            yield Problem(f"{what}; {fix}", file=str(folder / name))
+
+
+def _entries(folder: Path, names: Iterable[str]) -> Checksums:
+    names = list(names)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return dict(zip(names, pool.map(_entry, [folder / name for name in names]), strict=True))
+
+
+def _entry(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        return {}
+    digest, size = hashlib.sha256(), 0
+    try:
+        for piece in _content(file):
+            activity.pulse()
+            digest.update(piece)
+            size += len(piece)
+    except PermissionError:
+        raise BadInput(Problem("may not be read; change its permissions", file=str(file))) from None
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def _content(file: Path) -> Iterator[bytes]:
+    if file.name == ADAPTER_CONFIG and (config := read_json(file)):
+        settings = {key: value for key, value in config.items() if key not in _PLACE_OF_BASE}
+        yield json.dumps(settings, sort_keys=True).encode()
+        return
+    with file.open("rb") as stream:
+        while piece := stream.read(2**23):
+            yield piece

@@ -1,0 +1,1 @@
+"""Finds, follows, stops and fetches runs once they have been started."""

@@ -1,0 +1,39 @@
+"""Says what `tunestack run` has to add about its results: a sweep's ranking, and scores that are missing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from stacks.config.run import Run
+from trainer.runs.ranking import block
+from trainer.spec.evaluation import score_name
+from tunestack.runs.files import LocalFiles
+from tunestack.runs.find import RunHandle, RunFinder
+from tunestack.runs.record import Record
+from tunestack.runs.status import status
+from tunestack.runs.sweeps import rank_sweep
+from tunestack.runs.table import table
+
+
+def closing_lines(folders: Sequence[tuple[Run, Path]]) -> list[str]:
+    """Takes one experiment's runs, each with its folder, which `--set` and `--output` may have changed."""
+    lines = list(filter(None, (_missing_scores(run, folder) for run, folder in folders)))
+    if len(folders) < 2:
+        return lines
+    first, rows = folders[0][0], []
+    place = RunFinder(first.root, None)
+    for run, folder in folders:
+        now = status(found := RunHandle(run.id, place, LocalFiles(folder)))
+        now.swept = run.swept
+        rows.append((found, now))
+    sweep = rank_sweep(first.name, rows, first.experiment.ranking_criterion)
+    return [*lines, "", table([now for _, now in sweep.rows], [sweep])]
+
+
+def _missing_scores(run: Run, folder: Path) -> str:
+    result = Record(LocalFiles(folder)).result
+    names = map(score_name, run.experiment.eval.all_scores)
+    missing = [name for name in names if name not in block(result, "scores")]
+    if result is None or not missing:
+        return ""
+    them = "them" if len(missing) > 1 else "it"
+    return f"{run.id} finished without {', '.join(missing)}; `tunestack score {folder}` adds {them}."
