@@ -186,10 +186,12 @@ def sentencepiece_model(folder, family):
     if not gemma:  # Its turns end in a token that is no EOS, and that llama.cpp doesn't know by its text.
         turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<over>{% endfor %}"
         tokenizer.chat_template = "{{ bos_token }}" + turns + "{{ 'assistant:' if add_generation_prompt }}"
-    layers = ["sliding_attention", "full_attention"]  # llama.cpp fails without one of each
-    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "layer_types": layers, "sliding_window_pattern": 2}
-    sizes = sizes if gemma else {}
-    return save_model(folder, tokenizer, family, hidden_size=64, **sizes)
+    save_model(folder, tokenizer, family, hidden_size=64, head_dim=16, query_pre_attn_scalar=16)
+    if gemma:  # Every sixth layer is global, and llama.cpp fails without one.
+        config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+        config = transformers.Gemma3TextConfig(**config | {"num_hidden_layers": 6, "layer_types": None})
+        transformers.Gemma3ForCausalLM(config).save_pretrained(folder)
+    return folder
 
 
 @pytest.mark.frameworks
