@@ -13,6 +13,7 @@ from trainer.supervisor import objects
 
 MOUNT = "/etc/tunestack/supervisor"
 ROLE = "supervisor"
+_BESIDE_THE_PROGRAM = "errors.py", "runs/__init__.py", "runs/ending.py"
 # Except on Autopilot, the cluster autoscaler adds and keeps no node for a pod whose priority is below -10.
 EXPENDABLE = -100
 
@@ -20,7 +21,7 @@ EXPENDABLE = -100
 def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
     if not target.environment.supervisor.enabled:
         return []
-    name, files = target.supervisor, mounted_source.files("supervisor", "errors.py")
+    name, files = target.supervisor, mounted_source.files("supervisor", *_BESIDE_THE_PROGRAM)
     labels = {objects.ROLE_LABEL: ROLE, ENVIRONMENT_LABEL: target.name}
 
     def manifest(api_version: str, kind: str, name: str = name, **body: object) -> Manifest:
