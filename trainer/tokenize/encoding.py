@@ -248,7 +248,7 @@ class Encoder:
         Of a row that is cut, it takes those that begin within `max_length`.
         """
         messages, template = example.prompt + example.answer, self._template_for(example)
-        if not (template or example.prompt):
+        if not (template or example.prompt or self._samples):
             return []
         if self._samples:  # The prompt is the one that TRL samples from.
             row = json.loads(self._prompt(example, {})[0]["json"])

@@ -95,3 +95,9 @@ def test_the_questions_are_the_held_out_rows_even_after_dropped_ones(prepared, t
     for question, row in zip(data.questions, data.eval, strict=True):
         text = str(row["prompt"]) if task == "grpo" else tokenizer.decode(next(iter(row.values())))
         assert question.prompt_text in text and question.reference[1:-1] == question.prompt_text[1:-1]
+
+
+def test_grpo_asks_a_held_out_conversation_without_a_chat_template(bench):
+    rows = [{"messages": [{"role": "user", "content": "France?"}, {"role": "assistant", "content": "Paris"}]}]
+    (question,) = bench.prepare(rows, task="grpo", chat_template="none", eval="rows.jsonl").prepared.questions
+    assert (question.prompt, question.reference) == ("France?", "Paris")
