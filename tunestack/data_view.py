@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from trainer.datasets.rows import Row, counted
-from trainer.tokenize import TokenizedDataset, sample
-from trainer.tokenize.encoding import IGNORED
+from trainer.tokenize import TokenizedDataset
 from trainer.tokenize.image_encoder import HASHES
 
 if TYPE_CHECKING:
@@ -22,8 +20,6 @@ OPEN, CLOSE = "⟦", "⟧"
 BARS, BAR_WIDTH = 10, 40
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 REPEATED_TOKEN = re.compile(r"([<\[][^<>\[\]\s]+[>\]])\1{3,}")  # of an image
-
-Piece = tuple[list[int], bool]  # tokens, and whether they are trained
 
 
 def view(
@@ -38,7 +34,7 @@ def view(
     lengths: Counter[int] = Counter()
     tokens = trained = 0
     for number, row in enumerate(prepared.train, 1):
-        sequences = _sequences(row, tokenizer, options)
+        sequences = prepared.kind.sequences(row, tokenizer, options)
         sizes = [sum(len(ids) for ids, _ in pieces) for pieces in sequences.values()]
         lengths[max(sizes)] += 1
         tokens += sum(sizes)
@@ -46,11 +42,8 @@ def view(
         if number <= rows:
             images = f", {counted(len(row[HASHES]), 'image')}" if row.get(HASHES) else ""
             for (name, pieces), size in zip(sequences.items(), sizes, strict=True):
-                lines += [
-                    Text(f"Row {number}{name}, {size:,} tokens{images}", "bold"),
-                    _marked(pieces, tokenizer, bool(images)),
-                    Text(),
-                ]
+                title = ", ".join(filter(None, (f"Row {number}", name, f"{size:,} tokens{images}")))
+                lines += [Text(title, "bold"), _marked(pieces, tokenizer, bool(images)), Text()]
     lines += [Text("Tokens in a row", "bold"), *map(Text, _histogram(lengths)), Text()]
     lines += [Text(_printable(line)) for line in account]
     if not prepared.counts.cut and not prepared.counts.dropped:
@@ -59,20 +52,9 @@ def view(
     return Text("\n").join([*lines, Text(f"{tokens:,} tokens in an epoch, {share}")])
 
 
-def _sequences(row: Row, tokenizer: PreTrainedTokenizerBase, options: Row | None) -> dict[str, list[Piece]]:
-    if "prompt" in row:
-        return {"": [(sample(row, tokenizer, options).prompt_ids, False)]}
-    if "label" in row:
-        mark = ", good" if row["label"] else ", bad"
-        return {mark: [(row["prompt_ids"], False), (row["completion_ids"], True)]}
-    if "prompt_ids" in row:
-        sides = ("chosen", "rejected")
-        return {f", {side}": [(row["prompt_ids"], False), (row[f"{side}_ids"], True)] for side in sides}
-    runs = groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] != IGNORED)
-    return {"": [([token for token, _ in run], trained) for trained, run in runs]}
-
-
-def _marked(pieces: list[Piece], tokenizer: PreTrainedTokenizerBase, has_images: bool) -> Text:
+def _marked(
+    pieces: list[tuple[list[int], bool]], tokenizer: PreTrainedTokenizerBase, has_images: bool
+) -> Text:
     text = Text()
     for ids, trained in pieces:
         written = _printable(str(tokenizer.decode(ids)))

@@ -1,6 +1,6 @@
 """Decides which of a record's keys holds each part of a row: by the usual names, or as the user says."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import product
@@ -34,12 +34,6 @@ PAIRS = (
     ("instruction", "response"),
     ("question", "answer"),
 )
-_NEEDS = {
-    "completion": "messages, text, or a prompt and its answer (such as prompt and completion)",
-    "preference": "chosen and rejected",
-    "unpaired": "a prompt, its answer and a label (true for a good answer), or chosen and rejected",
-    "prompt": "a prompt (prompt, question, instruction or messages)",
-}
 SUFFICIENT = {*USUAL["messages"], *USUAL["prompt"], "text", "chosen", "preferred_output", "contents"}
 OPTIONAL = ("input", "system", "history", "tools", "images")
 # The keys of the parts that are composed of several columns.
@@ -63,7 +57,7 @@ class ColumnMapper:
     """Finds the layouts of one entry's records, for one task."""
 
     def __init__(self, task: str, columns: Columns, prompt: PromptTemplate | None) -> None:
-        self._task, self._rows = task, TASKS[task].rows
+        self._task, self._kind = task, TASKS[task].kind
         written = columns.model_dump(exclude_none=True)
         self._in_prompt = prompt.columns if prompt else ()
         self._in_answer = written.pop("completion") if isinstance(columns.completion, tuple) else ()
@@ -112,9 +106,11 @@ class ColumnMapper:
                 causes.append(f"has no '{name}', which data.columns.{part} names")
         absent = [self._composed[name] for name in self._composed if name not in every]
         causes += [f"has no {name[:100]!r}, which {key} names" for name, key in absent]
+        found = keys_found(f"{key} (null)" if key in null else key for key in keys)
         if not causes:
-            return self._no_shape(keys, null, present)
-        lacks = f"{', and '.join(causes)} ({_found(keys, null)})"
+            needs = f"task {self._task} needs {self._kind.needs} ({found}); mend the row, or set data.columns"
+            return self._kind.misfit(present, found, bool(self._in_prompt)) or needs
+        lacks = f"{', and '.join(causes)} ({found})"
         if not absent:
             return lacks
         nearest = [near for name, _ in absent for near in get_close_matches(name, keys, n=1)]
@@ -135,12 +131,11 @@ class ColumnMapper:
         def take(*parts: str) -> dict[str, str]:
             return {part: found[part][0] for part in parts if found[part]}
 
+        text = take("text") if "text" in self._kind.further_parts else {}
         if "text" in named:
-            return take("text") if self._rows == "completion" else {}
-        parts = take("system", "tools", "options", *(["images"] if self._rows == "completion" else []))
-        paired = self._rows == "preference" or (self._rows == "unpaired" and not found["label"])
-        if self._rows == "unpaired":
-            parts |= take("label")
+            return text
+        parts = take("system", "tools", "options", *(p for p in self._kind.further_parts if p != "text"))
+        paired = self._kind.is_pair(has_label=bool(found["label"]))
         if paired:
             if not (found["chosen"] and found["rejected"]):
                 return {}
@@ -159,20 +154,8 @@ class ColumnMapper:
                 found["input"] = []  # a prompt is whole already
             if found["instances"] and not pair:
                 return take("instances")
-            if pair or paired or self._rows == "prompt":
+            if pair or paired or self._kind.samples:
                 return parts | take("prompt", "input", "history", "completion")
         if paired:
             return parts
-        return take("text") if self._rows == "completion" and not named else {}
-
-    def _no_shape(self, keys: Sequence[str], null: Set[str], present: Set[str]) -> str:
-        found = _found(keys, null)
-        if self._rows == "completion" and {"chosen", "rejected"} <= present:
-            return f"is a preference pair ({found}); set task: dpo, or data.columns: {{completion: chosen}}"
-        if self._in_prompt and self._rows == "completion":
-            return f"has no answer to data.prompt ({found}); name its column in {ANSWER}"
-        return f"task {self._task} needs {_NEEDS[self._rows]} ({found}); mend the row, or set data.columns"
-
-
-def _found(keys: Iterable[str], null: Set[str]) -> str:
-    return keys_found(f"{key} (null)" if key in null else key for key in keys)
+        return {} if named else text

@@ -23,7 +23,7 @@ def image_files(recipe: Recipe, location: str, path: Path) -> tuple[str, ...]:
     entries = [
         (key, source) for key in ("train", "eval") for source in data.sources(key) if source.path == location
     ]
-    if not entries or recipe.task_spec.rows != "completion" or not _holds_images(root):
+    if not entries or "images" not in recipe.task_spec.kind.further_parts or not _holds_images(root):
         return ()
     from trainer.datasets.files import listing  # which takes pyarrow
 
@@ -34,7 +34,7 @@ def image_files(recipe: Recipe, location: str, path: Path) -> tuple[str, ...]:
                 state = file.path.stat()
                 changed = state.st_size, state.st_mtime_ns
                 named = data.columns_of(source), data.ignore_columns, data.prompt_of(source)
-                for picture in _named_in(file, *named, changed):
+                for picture in _named_in(file, recipe.task, *named, changed):
                     with suppress(BrokenRow):
                         found.add(os.path.relpath(str(picture.beside(file.path, root).file), root))
     return tuple(sorted(Path(name).as_posix() for name in found))
@@ -51,9 +51,9 @@ def _holds_images(folder: Path) -> bool:
 
 @lru_cache(16)
 def _named_in(
-    file: "DataFile", columns: Columns, ignored: tuple[str, ...], prompt: str | None, _state: object
+    file: "DataFile", task: str, columns: Columns, ignored: tuple[str, ...], prompt: str | None, _: object
 ) -> set[Picture]:
-    shapes, found = ExampleBuilder("sft", columns, ignored, prompt), set()
+    shapes, found = ExampleBuilder(task, columns, ignored, prompt), set()
     for _, record in file.records(shapes.is_header, shapes.named):
         with suppress(BrokenRow):
             for example in () if isinstance(record, BrokenRow) else shapes.examples(shapes.kept(record)):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from trainer.datasets.messages import Message
 from trainer.datasets.rows import Row, column_name, in_yaml
 from trainer.spec.data import Columns
+from trainer.spec.tasks import TaskSpec
 
 Kind = Literal[
     "media",
@@ -117,25 +118,23 @@ def is_for_rewards(key: str) -> bool:
 class UnusedColumns:
     """Judges the columns that no part of a row is taken from, by their names and values."""
 
-    rows: str
-    """The task's kind of row."""
+    task: TaskSpec
     columns: Columns
-    trains_reward_model: bool
 
     def check(self, key: str, value: Any, turns: list[Message], plain: bool, remarks: Remarks) -> None:
         """`plain` says that the row is plain text, whose labels `TextLabels` finds."""
         kind = kind_of(key)
         if kind is None or not _says_something(kind, value) or (plain and kind == "label"):
             return
-        if kind == "reasoning" and self.rows != "completion":  # where it is usually that of a judge
+        if kind == "reasoning" and not self.task.kind.trains_each_turn:  # where it is usually that of a judge
             return
-        if kind == "margin" and not self.trains_reward_model:  # Only there would TRL use it.
+        if kind == "margin" and not self.task.is_reward_model:  # Only there would TRL use it.
             return
         if kind in ("system", "reasoning") and isinstance(value, str):
             text = value.strip()
             if any(isinstance(said, str) and text in said for turn in turns for said in turn.values()):
                 return
-        if self.rows == "prompt" and kind != "media":
+        if self.task.samples and kind != "media":
             remarks.notes.append(f"{key[:40]!r} goes to the reward functions, and not to the chat template")
         else:
             cause, fix = self._why(kind, key, plain)
@@ -147,9 +146,9 @@ class UnusedColumns:
             return "only text is trained on here", takes if words(key).startswith(("image", "img")) else ""
         if kind in ("label", "good", "bad", "rating"):
             fixes = ["remove the rows that it marks bad"]
-            if kind in ("label", "good") and self.rows != "preference" and not plain:
+            if kind in ("label", "good") and "label" in self.task.kind.label_uses and not plain:
                 fixes = [f"if it marks answers good or bad, set `task: kto` and {self._line('label', key)}"]
-            if kind == "label" and self.rows == "completion":
+            if kind == "label" and "completion" in self.task.kind.label_uses:
                 fixes.append(f"if it is the answer, set {self._line('completion', key)}")
             return "each row would be trained whatever it says", "; ".join(fixes)
         if kind == "margin":

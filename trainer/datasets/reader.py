@@ -54,7 +54,7 @@ class RowReader:
         """For each entry."""
         self._common, self._system = common, data.system
         self._ignored = {column_name(name): name for name in data.ignore_columns}
-        self._has_rewards = TASKS[task].rows == "prompt"
+        self._has_rewards = TASKS[task].samples
         self._turn_keys: dict[str, None] = {}
         self._unheeded: dict[str, tuple[Unheeded, str, int]] = {}  # by column, with the first file and line
         self._labels = TextLabels()

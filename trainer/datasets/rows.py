@@ -11,13 +11,20 @@ from trainer.errors import Problem
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 100
 MAX_TURNS = 10_000
+MAX_PROBLEMS = 20  # broken rows that are reported
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels; flatten it"
 
 Row = dict[str, Any]
 
-MAX_PROBLEMS = 20  # broken rows that are reported
+IGNORED = -100  # the label of a token that isn't trained
+# The reasons for dropping a row that a larger `train.max_length` would keep.
+PROMPT_TOO_LONG = "a prompt that fills train.max_length"
+ANSWER_TOO_LONG = "an answer that ends beyond train.max_length"
+EQUAL_WHEN_CUT = "a chosen and a rejected answer that differ only beyond train.max_length"
+# TRL gives these a meaning of its own, or passes arguments of these names to the reward functions.
+RESERVED = {"prompts", "completions", "completion_ids", "trainer_state", "image", "images", "environment"}
 
 
 class PaddedRow(Row):
@@ -52,6 +59,12 @@ def in_yaml(name: str | Iterable[str]) -> str:
 def column_name(written: str) -> str:
     """Normalizes the case and spacing of a column's name."""
     return "_".join(written.replace("\ufeff", "").lower().split())
+
+
+def columns_of(record: Row) -> Row:
+    """Returns what reward and score functions get of a record: each column by its written and plain name."""
+    columns = {name: value for key, value in record.items() for name in (column_name(key), key.strip())}
+    return {name: value for name, value in columns.items() if name not in RESERVED}
 
 
 def counted(number: int, noun: str) -> str:

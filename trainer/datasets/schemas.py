@@ -16,8 +16,6 @@ from trainer.spec.data import Columns
 from trainer.spec.prompt import PromptTemplate
 from trainer.spec.tasks import TASKS
 
-LABELS = instructions.FLAGS | {"good": True, "bad": False}
-
 
 @dataclass(slots=True)
 class Example:
@@ -57,10 +55,10 @@ class ExampleBuilder:
     def __init__(
         self, task: str, columns: Columns, ignored: Iterable[str] = (), prompt: str | None = None
     ) -> None:
-        self._rows = TASKS[task].rows
+        self._kind = TASKS[task].kind
         self._prompt = PromptTemplate.parse(prompt) if prompt else None
         self._layouts = ColumnMapper(task, columns, self._prompt)
-        self._others = instructions.UnusedColumns(self._rows, columns, TASKS[task].is_reward_model)
+        self._others = instructions.UnusedColumns(TASKS[task], columns)
         # Another entry may have no use for a column that this one names.
         self._ignored = {column_name(name) for name in ignored} - self._layouts.mapped
         self._layout = lru_cache(1024)(self._find_layout)
@@ -118,9 +116,9 @@ class ExampleBuilder:
             example = Example([], [turn("assistant", text)], template="never")
             example.text_keys = (layout["text"], *found.rest) if found.rest else ()
         else:
-            record, parts = (
-                images.without_parts(record, layout) if self._rows == "completion" else (record, [])
-            )
+            parts: list[Picture | None] = []
+            if "images" in self._kind.further_parts:
+                record, parts = images.without_parts(record, layout)
             example = self._example(record, layout, Remarks())
             example.asked = asked
             if parts or "images" in layout:
@@ -129,7 +127,7 @@ class ExampleBuilder:
         for key in suspects:
             turns = example.prompt + example.answer
             self._others.check(key, record[key], turns, "text" in layout, example.remarks)
-        return _marked(example, record, layout) if self._rows == "unpaired" else [example]
+        return self._kind.examples(example, record, layout)
 
     def _instances(self, record: Row, key: str) -> list[Example]:
         instances = as_list(record[key], "instances")
@@ -143,7 +141,7 @@ class ExampleBuilder:
         self.seen.update(column_name(key) for key in keys)
         layout = self._layouts.find(keys, set(null))
         rest = [] if "instances" in layout.parts else list(layout.rest)
-        if self._rows == "prompt":
+        if self._kind.samples:
             rest = [key for key in rest if not instructions.is_for_rewards(key)]
         self.unused.update(dict.fromkeys(rest[:50] if len(self.unused) < 50 else ()))
         return layout, [key for key in rest if instructions.kind_of(key)]
@@ -159,7 +157,7 @@ class ExampleBuilder:
                 return [turn(role, text(part))]
             return as_turns(record[layout[part]], f"'{layout[part]}'", remarks)
 
-        in_cells = _parts_with_turns_in_text(record, layout, self._rows)
+        in_cells = _parts_with_turns_in_text(record, layout, self._kind.trains_each_turn)
         asked = turns("messages") or turns("prompt", "user")
         if asked and text("input").strip():
             asked[-1]["content"] = "\n\n".join(filter(None, (asked[-1]["content"], text("input"))))
@@ -178,9 +176,7 @@ class ExampleBuilder:
                     fix = "give the prompt a column of its own"
                     remarks.refuse(key, f"has '{key}', but two whole texts have no place for it", fix)
             return replace(example, remarks=remarks)
-        elif self._rows == "completion" and len(asked) < len(
-            example.prompt
-        ):  # the history's answers are trained
+        elif self._kind.trains_each_turn and len(asked) < len(example.prompt):  # the history's too
             example.prompt, example.answer = [], example.prompt + example.answer
         if system := text("system").strip():
             own = [t["content"].strip() for t in example.prompt + example.answer if t["role"] == "system"]
@@ -209,21 +205,7 @@ class ExampleBuilder:
         return example
 
 
-def _marked(example: Example, record: Row, layout: dict[str, str]) -> list[Example]:
-    """Makes a good and a bad example of a pair. Of a conversation, the label is for the last answer."""
-    if "label" not in layout:
-        bad = replace(example, answer=example.rejected, rejected=[], good=False)
-        return [replace(example, rejected=[]), bad]
-    written = as_text(record[layout["label"]], f"'{layout['label']}'")
-    if (good := LABELS.get(written.strip().lower())) is None:
-        fix = "write true for a good answer, and false for a bad one"
-        raise BrokenRow(f"'{layout['label']}' is {written[:40]!r}; {fix}")
-    if not example.prompt:
-        example.prompt, example.answer = example.answer[:-1], example.answer[-1:]
-    return [replace(example, good=good)]
-
-
-def _parts_with_turns_in_text(record: Row, layout: dict[str, str], rows: str) -> set[str]:
+def _parts_with_turns_in_text(record: Row, layout: dict[str, str], trains_each_turn: bool) -> set[str]:
     """Returns the parts whose text is turns as JSON, if their last speaker fits the part."""
     last: dict[str, str] = {
         part: turns[-1]["role"]
@@ -233,7 +215,7 @@ def _parts_with_turns_in_text(record: Row, layout: dict[str, str], rows: str) ->
     }
     asks = "prompt" in last and (last["prompt"] != "assistant" or len(last) > 1)
     answers = {part for part, role in last.items() if part != "prompt" and role == "assistant"}
-    if rows == "completion" and answers and not asks and "prompt" in layout:
+    if trains_each_turn and answers and not asks and "prompt" in layout:
         first = as_turns(record[layout["completion"]], "completion")[0]
         if first["role"] != "assistant" and first["content"] != record[layout["prompt"]]:
             return set()

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from trainer.datasets.rows import IGNORED
 from trainer.fast.attention import ScoreOptions, attend_packed
 from trainer.fast.layers import liger
 from trainer.fast.packing import pack
 from trainer.internals.trl import chunked_scores
-from trainer.tokenize.encoding import IGNORED
 
 TOKENS = 96
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # of the error's norm

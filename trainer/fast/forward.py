@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from trl.trainer.utils import FusedCausalLMOutput
 
+from trainer.datasets.rows import IGNORED
 from trainer.fast.attention import ALL_AT_ONCE, keep_rows_apart
 from trainer.fast.head import Head
 from trainer.fast.layers import fuse_layers
@@ -16,7 +17,6 @@ from trainer.fast.linear import computed_in, take_over_trained_layers
 from trainer.fast.lora import fuse_adapters
 from trainer.fast.packing import Packed, pack
 from trainer.internals.trl import chunked_scores
-from trainer.tokenize.encoding import IGNORED
 
 # oneDNN and cuBLAS choose a kernel for each shape that they meet, so shapes should repeat.
 MULTIPLE = 32

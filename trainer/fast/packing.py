@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from trainer.datasets.rows import IGNORED
 from trainer.internals.torch import Bounds
-from trainer.tokenize.encoding import IGNORED
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,8 @@ class Settings(Section):
     @property
     def estimates_kl(self) -> bool:
         """Whether each prompt is also scored with another row's answer, as KTO's own loss needs."""
-        return self.task_spec.rows == "unpaired" and self.trl.get("loss_type", "kto") == "kto"
+        loss = self.task_spec.kl_loss
+        return loss is not None and self.trl.get("loss_type", loss) == loss
 
     @property
     def trl_arguments(self) -> dict[str, Any]:
@@ -132,16 +133,7 @@ class Recipe(Settings):
         if self.method == "full" and self.lora != Lora():
             yield Problem("has no effect with method: full; remove one of them", "lora")
         yield from self._eval_problems()
-        if self.data.train_on != "all" and self.task_spec.rows != "completion":
-            yield Problem(f"has no effect with task: {self.task}; remove it", "data.train_on")
-        entries = (source for key in ("train", "eval") for source in self.data.sources(key))
-        named = self.data.columns, *(source.columns for source in entries)
-        if self.task_spec.rows != "unpaired" and any(columns and columns.label for columns in named):
-            yield Problem(f"has no effect with task: {self.task}; remove it", "data.columns.label")
-        if self.task_spec.rows != "completion" and self.images != Images():
-            yield Problem(f"has no effect with task: {self.task}; remove it", "images")
-        if self.task_spec.rows != "completion" and any(columns and columns.images for columns in named):
-            yield Problem("only task: sft trains on images; remove it", "data.columns.images")
+        yield from self._row_problems()
         if self.estimates_kl and self.train.global_batch_size == 1:
             yield Problem(
                 "must be at least 2, since KTO compares the rows of a step", "train.global_batch_size"
@@ -166,6 +158,23 @@ class Recipe(Settings):
             yield Problem(f"has no effect with task: {self.task}; set task: grpo, or remove it", "rewards")
         wrong_arguments = list(trl_block.problems(self.task, self.trl))
         yield from wrong_arguments or self._trl_problems()
+
+    def _row_problems(self) -> Iterator[Problem]:
+        kind, data, no_effect = (
+            self.task_spec.kind,
+            self.data,
+            f"has no effect with task: {self.task}; remove it",
+        )
+        mappings = [data.columns_of(source) for source in (*data.sources("train"), *data.sources("eval"))]
+        named = {part for each in (data.columns, *mappings) for part, name in each if name}
+        if data.train_on != "all" and not kind.trains_each_turn:
+            yield Problem(no_effect, "data.train_on")
+        if "label" in named and "label" not in kind.further_parts:
+            yield Problem(no_effect, "data.columns.label")
+        if self.images != Images() and "images" not in kind.further_parts:
+            yield Problem(no_effect, "images")
+        if "images" in named and "images" not in kind.further_parts:
+            yield Problem("only task: sft trains on images; remove it", "data.columns.images")
 
     def _eval_problems(self) -> Iterator[Problem]:
         if self.eval != Eval() and not (self.data.eval or self.data.eval_fraction):

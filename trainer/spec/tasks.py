@@ -1,6 +1,8 @@
 """Lists the tasks, with all that code without torch must know of each. A new task is one row of `TASKS`."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
@@ -8,6 +10,9 @@ from pydantic import NonNegativeFloat as Amount
 from pydantic import PositiveFloat as Positive
 
 from trainer.spec.section import Count
+
+if TYPE_CHECKING:
+    from trainer.datasets.kinds import RowKind
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -51,8 +56,8 @@ _DpoLoss = Literal[
 class TaskSpec:
     trainer: str
     """Its `Task` class, as `MODULE:CLASS`. It is imported only for a run, since each takes seconds."""
-    rows: Literal["completion", "preference", "unpaired", "prompt"]
-    """What a row holds beside a prompt: its answer, a pair of answers, one marked good or bad, or nothing."""
+    rows: str
+    """Its `RowKind` class, likewise."""
     learning_rates: tuple[float, float]
     """The defaults for an adapter, and for all weights."""
     trl_arguments: dict[str, Any]
@@ -63,29 +68,34 @@ class TaskSpec:
     """Whether the model gives a number for an answer, and so writes no text."""
     suits_cpu_head: bool = False
     """Whether the loss needs only what `trainer.fast.head` computes."""
+    kl_loss: str | None = None
+    """Its default `loss_type`, if that also scores each prompt with another row's answer."""
+
+    @cached_property
+    def kind(self) -> "RowKind":
+        kind: RowKind = resolve_name(self.rows)()
+        return kind
 
     @property
     def samples(self) -> bool:
-        """Whether the model writes completions, which reward functions score."""
-        return self.rows == "prompt"
+        return self.kind.samples
 
     @property
     def sequences(self) -> int:
-        """The number of token sequences in a row, before any sampling."""
-        return 2 if self.rows == "preference" else 1
+        return self.kind.sequences_per_row
 
 
 TASKS = {
     "sft": TaskSpec(
         "trainer.tasks.sft:Sft",
-        rows="completion",
+        rows="trainer.datasets.kinds.completion:CompletionRows",
         learning_rates=(2e-4, 2e-5),
         suits_cpu_head=True,
         trl_arguments={**_EVERY_TASK, "activation_offloading": bool, "loss_type": Literal["nll", "dft"]},
     ),
     "dpo": TaskSpec(
         "trainer.tasks.dpo:Dpo",
-        rows="preference",
+        rows="trainer.datasets.kinds.preference:PreferenceRows",
         learning_rates=(5e-6, 1e-6),
         has_reference=True,
         trl_arguments={
@@ -105,7 +115,8 @@ TASKS = {
     ),
     "kto": TaskSpec(
         "trainer.tasks.kto:Kto",
-        rows="unpaired",
+        rows="trainer.datasets.kinds.unpaired:UnpairedRows",
+        kl_loss="kto",
         learning_rates=(5e-6, 1e-6),
         has_reference=True,
         trl_arguments={
@@ -120,7 +131,7 @@ TASKS = {
     ),
     "reward": TaskSpec(
         "trainer.tasks.reward:Reward",
-        rows="preference",
+        rows="trainer.datasets.kinds.preference:PreferenceRows",
         learning_rates=(1e-4, 1e-5),
         is_reward_model=True,
         trl_arguments={
@@ -132,7 +143,7 @@ TASKS = {
     ),
     "grpo": TaskSpec(
         "trainer.tasks.grpo:Grpo",
-        rows="prompt",
+        rows="trainer.datasets.kinds.prompt:PromptRows",
         suits_cpu_head=True,
         learning_rates=(1e-5, 1e-6),
         trl_arguments={

@@ -2,6 +2,5 @@
 
 from trainer.tokenize.dataset import TokenizedDataset
 from trainer.tokenize.preparation import prepare
-from trainer.tokenize.questions import Sample, sample
 
-__all__ = ["Sample", "TokenizedDataset", "prepare", "sample"]
+__all__ = ["TokenizedDataset", "prepare"]

@@ -40,9 +40,8 @@ def summary(data: TokenizedDataset) -> list[str]:
     if data.split_texts:
         lines.append(f"{counted(data.split_texts, 'text')} split into rows of up to {data.longest:,} tokens")
     for key, counts in (("data.train", data.counts), ("data.eval", data.eval_counts or Counts())):
-        if counts.read and "label" in data.train.column_names:
-            good = counts.read - sum(counts.dropped.values()) - counts.bad
-            lines.append(f"{key}: {counted(good, 'answer')} marked good, {counts.bad:,} bad")
+        if counts.read and (tally := data.kind.tally(counts.read - sum(counts.dropped.values()), counts.bad)):
+            lines.append(f"{key}: {tally}")
         if counts.images:
             lines.append(f"{key}: {counted(counts.images, 'image')}")
         if counts.cut:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from datasets import Dataset
 
+from trainer.datasets.kinds import RowKind
 from trainer.datasets.reader import Counts
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import TOKENS
@@ -57,6 +58,7 @@ class TokenizedDataset:
     """A run's tokenized rows, with the account of how they were read."""
 
     folder: Path
+    kind: RowKind
     fingerprint: str
     """Of the rows and their split: the same wherever, and from whatever files, they were made."""
     counts: Counts
@@ -106,6 +108,7 @@ class TokenizedDataset:
             seeing = seeing.reading(zipfile.Path(archive))
         return cls(
             folder,
+            recipe.task_spec.kind,
             counts=counts.get("train", Counts()),
             eval_counts=counts.get("eval"),
             held_out=held_out,

@@ -1,9 +1,8 @@
-"""Encodes one example as the token columns that its task's trainer takes."""
+"""Writes examples with the chat template and tokenizes them, in the ways that kinds of row ask for."""
 
 from __future__ import annotations
 
 import copy
-import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,8 +15,11 @@ from trainer.chat.renderer import RenderedChat
 from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
 from trainer.chat.tokenizer import adds_bos, stop_token_ids, token_id
 from trainer.chat.writer import REGROUPING, REWRITES
+from trainer.datasets.kinds import AskedTurn
+from trainer.datasets.kinds.prompt import TEMPLATE_ARGUMENTS as TEMPLATE_ARGUMENTS
 from trainer.datasets.messages import IMAGE, Message, shared_length
-from trainer.datasets.rows import BrokenRow, DroppedRow, Row, column_name
+from trainer.datasets.rows import IGNORED as IGNORED
+from trainer.datasets.rows import PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
 from trainer.datasets.schemas import Example
 from trainer.sizing.lengths import UNLIMITED
 from trainer.spec.tasks import TASKS
@@ -26,16 +28,10 @@ from trainer.tokenize.image_encoder import HASHES, ExpandedText, HasImages, Imag
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-IGNORED = -100
 NO_ANSWER = "no answer, or an empty one"
 NO_PROMPT = "an empty prompt"
-PROMPT_TOO_LONG = "a prompt that fills train.max_length"
-ANSWER_TOO_LONG = "an answer that ends beyond train.max_length"
 NO_PLACE_FOR_TOOLS = "tools and template arguments have no effect without a chat template"
 CHARACTERS_PER_TOKEN = 32  # far above any language's mean; only a first guess at how much text to tokenize
-# TRL gives these a meaning of its own, or passes arguments of these names to the reward functions.
-RESERVED = {"prompts", "completions", "completion_ids", "trainer_state", "image", "images", "environment"}
-TEMPLATE_ARGUMENTS = "template_arguments"  # the column of a GRPO row that has its own
 
 
 class Tokens(NamedTuple):
@@ -45,17 +41,6 @@ class Tokens(NamedTuple):
     """How many characters the first `max_length` tokens cover."""
     between: Callable[[int, int], slice]
     """The tokens that overlap a span of characters."""
-
-
-class AskedTurn(NamedTuple):
-    """A turn of the assistant, with the prompt that asks for it."""
-
-    prompt_ids: list[int]
-    prompt: str | list[Message]
-    answer: Message | None
-    options: Row
-    trained: tuple[str, str] | None = None
-    """The text before the turn and the turn's own, as the template writes them for training."""
 
 
 class Encoder:
@@ -70,13 +55,12 @@ class Encoder:
     ) -> None:
         """`options` are the run's arguments for the chat template. A row's own win over them.
 
-        Without `eyes`, a row with images raises `HasImages`.
+        Without an `image_encoder`, a row with images raises `HasImages`.
         """
         self.image_encoder = image_encoder
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._train_on, self._options = train_on, options or {}
-        self._kind, self._samples = TASKS[task].rows, TASKS[task].samples
-        self._is_reward_model = TASKS[task].is_reward_model
+        self.tokenizer, self._max_length = tokenizer, max_length
+        self._train_on, self.options = train_on, options or {}
+        self.task = TASKS[task]
         self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         self._stand_in = has_stand_in_template(tokenizer)
         self.bos = [int(tokenizer.bos_token_id)] if adds_bos(tokenizer) else []
@@ -107,7 +91,7 @@ class Encoder:
         if example.images and not self.image_encoder:
             raise HasImages
         try:
-            return _BY_KIND[self._kind](self, example, record)
+            return self.task.kind.encode(self, example, record)
         except Refused as error:
             raise BrokenRow(
                 f"the chat template refuses it ({error}); mend it, or set data.chat_template"
@@ -115,7 +99,8 @@ class Encoder:
         except UnicodeEncodeError as error:
             raise BrokenRow(f"holds half a character, {error.object[error.start]!a}; remove it") from None
 
-    def _completion(self, example: Example, _: Row) -> tuple[Row, bool]:
+    def with_labels(self, example: Example) -> tuple[Row, bool]:
+        """Returns `input_ids`, and `labels` for the assistant's turns, and whether they were cut."""
         answer = _trimmed(example.answer, example)
         if self._train_on == "last":
             answer = [*_as_context(answer[:-1]), answer[-1]]
@@ -168,17 +153,7 @@ class Encoder:
         count = sum(message["content"].count(IMAGE) for message in conversation.messages)
         return self.image_encoder.expand(conversation.text, example.images[:count])
 
-    def _preference(self, example: Example, _: Row) -> tuple[Row, bool]:
-        row, cut = self._compared(example, {"chosen_ids": example.answer, "rejected_ids": example.rejected})
-        if cut and self._is_reward_model:  # A reward is read off the answer's last token.
-            raise DroppedRow(ANSWER_TOO_LONG)
-        return row, cut
-
-    def _unpaired(self, example: Example, _: Row) -> tuple[Row, bool]:
-        row, cut = self._compared(example, {"completion_ids": example.answer})
-        return row | {"label": example.good}, cut
-
-    def _compared(self, example: Example, columns: dict[str, list[Message]]) -> tuple[Row, bool]:
+    def whole_answers(self, example: Example, **columns: list[Message]) -> tuple[Row, bool]:
         """Returns `prompt_ids`, and the tokens of the answer that each column is given."""
         sides = [_trimmed(answer, example) for answer in columns.values()]
         answers = (message for side in sides for message in side if message["role"] == "assistant")
@@ -208,8 +183,8 @@ class Encoder:
         ended = ([*ids, self._eos_id] if self._stops.isdisjoint(ids) else ids for ids in answers)
         return [whole[0][:shared], *ended]
 
-    def _prompt(self, example: Example, record: Row) -> tuple[Row, bool]:
-        """TRL tokenizes the prompt itself. The columns differ in type from row to row, so they go as JSON."""
+    def prompt_to_sample(self, example: Example) -> tuple[str | list[Message], str | None, Row]:
+        """Returns the prompt as TRL takes it, the row's own answer, and its arguments for the template."""
         messages = example.prompt + example.answer
         reference = None
         while messages and messages[-1]["role"] == "assistant":
@@ -222,7 +197,7 @@ class Encoder:
             if example.tools:  # TRL takes no tools from a row
                 messages = tools_in_system_turn(messages, example.tools)
             own = example.options
-            options = self._options | own
+            options = self.options | own
             (conversation,) = _write(
                 template, replace(example, tools=[], options=options), [(messages, True)]
             )
@@ -234,13 +209,7 @@ class Encoder:
         if (length := len(self._tokens(text, whole=True).ids)) >= self._max_length:
             raise DroppedRow(PROMPT_TOO_LONG)
         self.prompt_lengths.add(length)
-        row = {
-            "reference": reference,
-            **columns_of(record),
-            "prompt": prompt,
-            **({TEMPLATE_ARGUMENTS: own} if own else {}),
-        }
-        return {"json": json.dumps(row, default=_as_json)}, False
+        return prompt, reference, own
 
     def asked_turns(self, example: Example) -> list[AskedTurn]:
         """Returns each turn that calls a tool, and the row's last answer. Plain text has none.
@@ -248,13 +217,8 @@ class Encoder:
         Of a row that is cut, it takes those that begin within `max_length`.
         """
         messages, template = example.prompt + example.answer, self._template_for(example)
-        if not (template or example.prompt or self._samples):
+        if not (template or example.prompt):
             return []
-        if self._samples:  # The prompt is the one that TRL samples from.
-            row = json.loads(self._prompt(example, {})[0]["json"])
-            answer = {"role": "assistant", "content": row["reference"]} if row["reference"] else None
-            ids = sample_ids(row, self._tokenizer, self._options)
-            return [AskedTurn(ids, row["prompt"], answer, self._options | example.options)]
         if not template:
             prompt = _joined(example.prompt)
             ids = self._tokens(prompt, whole=True).ids
@@ -326,37 +290,13 @@ class Encoder:
         return Tokens(encoding.ids, reach, between)
 
     def _tokens_without_offsets(self, text: str) -> Tokens:
-        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
         def tokens_before(character: int) -> int:
-            start = self._tokenizer.encode(text[:character], add_special_tokens=False, verbose=False)
+            start = self.tokenizer.encode(text[:character], add_special_tokens=False, verbose=False)
             return shared_length(ids, start)
 
         return Tokens(ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end)))
-
-
-_BY_KIND = {
-    "completion": Encoder._completion,
-    "preference": Encoder._preference,
-    "unpaired": Encoder._unpaired,
-    "prompt": Encoder._prompt,
-}
-
-
-def sample_ids(row: Row, tokenizer: PreTrainedTokenizerBase, options: Row) -> Any:
-    """Tokenizes a prompt-only row as TRL does. `options` are the run's arguments for the chat template."""
-    if isinstance(row["prompt"], str):
-        return tokenizer.encode(row["prompt"])
-    options = options | (row.get(TEMPLATE_ARGUMENTS) or {})
-    return tokenizer.apply_chat_template(
-        row["prompt"], add_generation_prompt=True, return_dict=False, **options
-    )
-
-
-def columns_of(record: Row) -> Row:
-    """Returns what reward and score functions get of a record: each column by its written and plain name."""
-    columns = {name: value for key, value in record.items() for name in (column_name(key), key.strip())}
-    return {name: value for name, value in columns.items() if name not in RESERVED}
 
 
 def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -372,12 +312,6 @@ def _write(
         f"the template has no argument {key[:40]!r}" for key in example.options if not template.reads(key)
     ]
     return conversations
-
-
-def _as_json(value: Any) -> str:
-    if isinstance(value, BrokenRow):
-        raise BrokenRow(f"a column {value}, or list it in data.ignore_columns")
-    return str(value)
 
 
 def _as_context(messages: list[Message]) -> list[Message]:

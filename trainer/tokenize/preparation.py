@@ -110,7 +110,7 @@ def _files(recipe: Recipe, keys: Sequence[str]) -> tuple[Files, dict[str, dict[s
 def _cache_key(rules: RowRules, tokenizer: PreTrainedTokenizerBase, files: Files, *others: object) -> str:
     recipe, package = rules.recipe, Path(__file__).parents[1]
     folders = "chat", "datasets", "tokenize"
-    code = [path.read_bytes() for name in folders for path in sorted((package / name).glob("*.py"))]
+    code = [path.read_bytes() for name in folders for path in sorted((package / name).rglob("*.py"))]
     states = [(key, file, file.path.stat()) for key, each in files.items() for file in each]
     parts = (
         (code, rules, others),
@@ -148,7 +148,7 @@ def _write(
     with ExitStack() as stack:
         sides = {
             key: stack.enter_context(
-                closing(RowFile(folder / arrow_file(key), recipe.task_spec.rows, bool(image_encoder)))
+                closing(RowFile(folder / arrow_file(key), recipe.task_spec.kind, bool(image_encoder)))
             )
             for key in ("train", "eval")
         }

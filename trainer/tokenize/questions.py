@@ -1,20 +1,18 @@
 """Collects the held-out rows that the model answers, each with its reference answer and its columns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from trainer.chat import Refused, reasoning
 from trainer.chat.parser import ResponseParser
 from trainer.chat.rewriting import calls_as_text
+from trainer.datasets.kinds import AskedTurn
 from trainer.datasets.messages import IMAGE, WRITTEN_IMAGE, Message
-from trainer.datasets.rows import Row
+from trainer.datasets.rows import Row, columns_of
 from trainer.datasets.schemas import Example
 from trainer.spec import Eval, Recipe
-from trainer.tokenize.encoding import IGNORED, AskedTurn, Encoder, columns_of, sample_ids
+from trainer.tokenize.encoding import Encoder
 
 SAMPLES = 3  # the rows that a run without scores answers, for a person to read
 
@@ -74,21 +72,20 @@ def stored_count(recipe: Recipe) -> int:
 
 def questions_of(example: Example, record: Row, encoder: Encoder, parser: ResponseParser) -> list[Question]:
     """Returns a question for each of the row's turns that calls a tool, and one for its last answer."""
-    tokenizer, columns = parser.tokenizer, columns_of(record)
+    tokenizer, kind, columns = parser.tokenizer, encoder.task.kind, columns_of(record)
 
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     misreading = None
     try:
-        turns = encoder.asked_turns(example)
+        turns = kind.asked_turns(encoder, example)
     except Refused as refusal:
         turns, misreading = [], f"its prompt can't be written alone ({refusal})"
     if not turns:  # Plain text has no prompt, so its first half serves as one.
-        halves = sample(encoder.encode(example, record)[0], tokenizer)
-        text = tokenizer.decode(halves.prompt_ids, skip_special_tokens=True)
-        size = length(halves.reference)
-        return [Question(halves.prompt_ids, text, halves.reference, size, columns, misreading=misreading)]
+        halves = kind.prompt_and_answer(encoder.encode(example, record)[0])
+        text, rest = (tokenizer.decode(half, skip_special_tokens=True) for half in halves)
+        return [Question(halves[0], text, rest.strip(), length(rest.strip()), columns, misreading=misreading)]
 
     def question(turn: AskedTurn) -> Question:
         ids, prompt, answer, options, trained = turn
@@ -120,32 +117,3 @@ def of_first_rows(questions: list[Question], count: int) -> list[Question]:
     """Returns the questions of the first `count` rows that they come from."""
     rows = set(list(dict.fromkeys(question.row for question in questions))[:count])
     return [question for question in questions if question.row in rows]
-
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-
-@dataclass(frozen=True)
-class Sample:
-    prompt_ids: list[int]
-    reference: str
-
-
-def sample(row: Row, tokenizer: PreTrainedTokenizerBase, options: Row | None = None) -> Sample:
-    """Takes a conversation's first trained turn as the answer, or the second half of a plain text.
-
-    `options` are the run's arguments for the chat template.
-    """
-    if "prompt" in row:
-        return Sample(sample_ids(row, tokenizer, options or {}), str(row["reference"] or ""))
-    if "prompt_ids" in row:
-        prompt, answer = row["prompt_ids"], row.get("chosen_ids") or row["completion_ids"]
-    else:
-        labels = row["labels"]
-        start = next(index for index, label in enumerate(labels) if label != IGNORED) or len(labels) // 2
-        prompt, answer = (
-            row["input_ids"][:start],
-            list(takewhile(lambda label: label != IGNORED, labels[start:])),
-        )
-    return Sample(prompt, cast(str, tokenizer.decode(answer, skip_special_tokens=True)).strip())

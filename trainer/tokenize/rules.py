@@ -6,18 +6,16 @@ from functools import cached_property
 import numpy as np
 
 from trainer.datasets import split
-from trainer.datasets.rows import BrokenRow, DroppedRow, Row
+from trainer.datasets.rows import ANSWER_TOO_LONG, IGNORED, PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
 from trainer.datasets.schemas import Example
 from trainer.runs.ranking import FEWEST_IN_A_HALF
 from trainer.sizing import lengths
 from trainer.sizing.lengths import UNLIMITED
 from trainer.spec import Recipe
-from trainer.tokenize.encoding import ANSWER_TOO_LONG, IGNORED, NO_PLACE_FOR_TOOLS, PROMPT_TOO_LONG, Encoder
+from trainer.tokenize.encoding import NO_PLACE_FOR_TOOLS, Encoder
 from trainer.tokenize.lineage import Lineage
 from trainer.tokenize.selection import Hashes, Mask
 
-EQUAL_SIDES = "a chosen and a rejected answer that are equal"
-EQUAL_WHEN_CUT = "a chosen and a rejected answer that differ only beyond train.max_length"
 BEYOND_THE_MODEL = "being held out, and longer than the model can take"
 
 
@@ -76,8 +74,7 @@ class RowRules:
         if NO_PLACE_FOR_TOOLS in example.remarks.notes:
             fix = "remove data.chat_template: none, or list their column in data.ignore_columns"
             raise BrokenRow(f"{NO_PLACE_FOR_TOOLS}; {fix}")
-        if "chosen_ids" in row and row["chosen_ids"] == row["rejected_ids"]:
-            raise DroppedRow(EQUAL_WHEN_CUT if cut else EQUAL_SIDES)
+        encoder.task.kind.require_trainable(row, cut)
         return [row], cut
 
     def for_questions(self, encoder: Encoder, example: Example) -> Encoder:

@@ -1,7 +1,6 @@
 """Streams the encoded rows into Arrow files, holding one batch of each in memory."""
 
 import hashlib
-import json
 import marshal
 import sys
 import time
@@ -13,22 +12,16 @@ import pyarrow as pa
 
 from trainer.datasets import split
 from trainer.datasets.files import DataFile
+from trainer.datasets.kinds import RowKind
 from trainer.datasets.reader import RowReader
-from trainer.datasets.rows import BrokenRow, DroppedRow, Row
+from trainer.datasets.rows import ANSWER_TOO_LONG, EQUAL_WHEN_CUT, PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
 from trainer.datasets.schemas import Example
 from trainer.errors import Problem
-from trainer.tokenize.encoding import ANSWER_TOO_LONG, PROMPT_TOO_LONG, Encoder
+from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.held_out import HeldOutRows
 from trainer.tokenize.image_encoder import HASHES, HasImages
-from trainer.tokenize.rules import EQUAL_WHEN_CUT, RowRules
+from trainer.tokenize.rules import RowRules
 
-IDS = pa.list_(pa.int32())
-_SCHEMAS = {
-    "completion": pa.schema({"input_ids": IDS, "labels": IDS}),
-    "preference": pa.schema({"prompt_ids": IDS, "chosen_ids": IDS, "rejected_ids": IDS}),
-    "unpaired": pa.schema({"prompt_ids": IDS, "completion_ids": IDS, "label": pa.bool_()}),
-    "prompt": pa.schema({"json": pa.string()}),
-}
 BATCH_BYTES = 2**18  # of rows as Python lists, which take far more memory than in Arrow
 BATCHES_AT_ONCE = 16  # are written as one, since opening the file reads some of each
 PROGRESS_SECONDS = 10
@@ -37,13 +30,10 @@ PROGRESS_SECONDS = 10
 class RowFile:
     """An Arrow file of rows, which is written as they come."""
 
-    def __init__(self, path: Path, kind: str, images: bool) -> None:
-        self._schema = _SCHEMAS[kind]
+    def __init__(self, path: Path, kind: RowKind, images: bool) -> None:
+        self._kind, self._schema = kind, pa.schema(kind.schema(pa))
         if images:
             self._schema = self._schema.append(pa.field(HASHES, pa.list_(pa.string())))
-        self._sequences = [
-            name for name in self._schema.names if name.endswith("_ids") and name != "prompt_ids"
-        ]
         self._stream = pa.ipc.new_stream(str(path), self._schema)
         self._batch: list[Row] = []
         self._converted: list[pa.RecordBatch] = []
@@ -57,10 +47,8 @@ class RowFile:
     def add(self, row: Row) -> None:
         written = marshal.dumps(row, 2)  # Later versions depend on which objects are shared.
         self.digest.update(written)
-        if "json" in row:
-            self.columns |= dict.fromkeys(json.loads(row["json"]))
-        for column in self._sequences:
-            length = len(row[column]) + len(row.get("prompt_ids", ()))
+        self.columns |= dict.fromkeys(self._kind.packed_columns(row))
+        for length in self._kind.lengths(row):
             self.tokens, self.longest = self.tokens + length, max(self.longest, length)
         self._batch.append(row)
         self.rows += 1

@@ -9,7 +9,6 @@ import pytest
 
 from tests.fixtures.rows import chat
 from trainer.errors import BadInput
-from trainer.tokenize import sample
 
 ASK = {"role": "user", "content": "Can we bake?"}
 THOUGHTS = {
@@ -203,9 +202,8 @@ def test_a_grpo_rows_template_arguments_win_over_the_runs(bench):
     off = {"enable_thinking": False}
     rows = [{"prompt": [ASK], "chat_template_kwargs": own} for own in (off, None, {"enable_thinking": True})]
     found = bench.prepare(rows, family="qwen3", task="grpo", trl={"chat_template_kwargs": off})
-    prompts = [
-        found.tokenizer.decode(sample(row, found.tokenizer, off).prompt_ids) for row in found.prepared.train
-    ]
+    runs = [found.prepared.kind.sequences(row, found.tokenizer, off)[""] for row in found.prepared.train]
+    prompts = [found.tokenizer.decode(ids) for ((ids, _),) in runs]
     assert [prompt.endswith("</think>\n\n") for prompt in prompts] == [True, True, False]
 
 

@@ -164,3 +164,19 @@ def test_a_sharded_gpus_forecast_is_within_a_tenth_of_the_bytes_allocated_on_fak
 
     peak, parts = measure("Llama 1B", "full", "zero3", 4, False, num_hidden_layers=4)
     assert sum(parts.values()) == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("is_gpu", "has_bf16", "asked", "chosen"),
+    [
+        (True, True, "auto", "bf16"),
+        (True, False, "auto", "fp16"),
+        (False, True, "auto", "bf16"),
+        (False, False, "auto", "fp32"),
+        (False, True, "fp16", "fp32"),
+        (False, False, "bf16", "bf16"),
+        (True, True, "fp32", "fp32"),
+    ],
+)
+def test_the_precision_follows_the_device(is_gpu, has_bf16, asked, chosen):
+    assert Device(is_gpu, has_bf16, memory=0).precision_for(asked) == chosen

@@ -1,4 +1,4 @@
-"""A new task is one file and one row, and the released names around the tables still work."""
+"""A new task with a new kind of row is two files and one row."""
 
 import json
 import shutil
@@ -9,17 +9,39 @@ from pathlib import Path
 import pytest
 
 from trainer import variables
-from trainer.sizing.device import Device
 
 ROOT = Path(__file__).parents[3]
 ROW = """TASKS = {
-    "halved": TaskSpec("trainer.tasks.halved:Halved", "completion", (0.125, 0.25), trl_arguments={}),
+    "halved": TaskSpec("trainer.tasks.halved:Halved", "trainer.datasets.kinds.spelt:SpeltRows", (0.125, 0.25), {}),
+"""
+KIND = """
+from trainer.datasets.kinds import RowKind
+
+
+class SpeltRows(RowKind):
+    needs, columns = "a prompt and its answer", ("asked", "spelt")
+
+    def encode(self, encoder, example, record):
+        spelt = [turn | {"content": "-".join(turn["content"][:9])} for turn in example.answer]
+        row, cut = encoder.whole_answers(example, spelt=spelt)
+        return {"asked": row["prompt_ids"], "spelt": row["spelt"]}, cut
+
+    def sequences(self, row, tokenizer=None, options=None):
+        return {"spelt": [(row["asked"], False), (row["spelt"], True)]}
 """
 TASK = """
 from trainer.tasks.sft import Sft
 
 
+def labelled(row):
+    return {"input_ids": row["asked"] + row["spelt"], "labels": [-100] * len(row["asked"]) + row["spelt"]}
+
+
 class Halved(Sft):
+    def __init__(self, *arguments, train_dataset, **options):
+        rows = train_dataset.map(labelled, remove_columns=["asked", "spelt"], keep_in_memory=True)
+        super().__init__(*arguments, train_dataset=rows, **options)
+
     def compute_loss(self, *arguments, **options):
         print("halved the loss")
         return super().compute_loss(*arguments, **options) / 2
@@ -27,11 +49,12 @@ class Halved(Sft):
 
 
 @pytest.mark.slow
-def test_a_new_task_trains_with_one_file_and_one_row(tmp_path, monkeypatch):
+def test_a_new_task_with_a_new_kind_of_row_trains_with_two_files_and_one_row(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "trainer", tmp_path / "trainer")
     table = tmp_path / "trainer/spec/tasks.py"
     table.write_text(table.read_text().replace("TASKS = {\n", ROW))
     (tmp_path / "trainer/tasks/halved.py").write_text(TASK)
+    (tmp_path / "trainer/datasets/kinds/spelt.py").write_text(KIND)
     recipe = {
         "task": "halved",
         "method": "full",
@@ -46,19 +69,4 @@ def test_a_new_task_trains_with_one_file_and_one_row(tmp_path, monkeypatch):
     assert run.returncode == 0, run.stderr
     assert "halved the loss" in run.stdout
     assert json.loads((tmp_path / "run/run.json").read_text())["recipe"]["train"]["learning_rate"] == 0.25
-
-
-@pytest.mark.parametrize(
-    ("is_gpu", "has_bf16", "asked", "chosen"),
-    [
-        (True, True, "auto", "bf16"),
-        (True, False, "auto", "fp16"),
-        (False, True, "auto", "bf16"),
-        (False, False, "auto", "fp32"),
-        (False, True, "fp16", "fp32"),
-        (False, False, "bf16", "bf16"),
-        (True, True, "fp32", "fp32"),
-    ],
-)
-def test_the_precision_follows_the_device(is_gpu, has_bf16, asked, chosen):
-    assert Device(is_gpu, has_bf16, memory=0).precision_for(asked) == chosen
+    assert json.loads((tmp_path / "run/result.json").read_text())["steps"] == 1

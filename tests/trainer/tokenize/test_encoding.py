@@ -8,7 +8,7 @@ from tests.fixtures.rows import chat
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.errors import BadInput
 from trainer.spec import Recipe
-from trainer.tokenize import prepare, sample
+from trainer.tokenize import prepare
 from trainer.tokenize.account import summary
 
 TWO_TURNS = chat("user: France?", "assistant: Paris", "user: And Italy?", "assistant: Rome")
@@ -243,12 +243,16 @@ def test_grpo_takes_a_conversations_last_answer_as_the_reference(bench):
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo", "grpo"])
-def test_a_sample_is_the_prompt_as_the_model_is_asked_it(bench, task):
+def test_a_question_is_the_prompt_as_the_model_is_asked_it(bench, task):
     row = {"question": "France?", "answer": "Paris", "chosen": "Paris", "rejected": "Rome"}
-    result = bench.prepare([row], family="gemma", task=task)
-    found = sample(result.prepared.train[0], result.tokenizer)
+    result = bench.prepare([row], family="gemma", task=task, eval="rows.jsonl")
+    (found,) = result.prepared.questions
     assert (
         result.tokenizer.decode(found.prompt_ids)
         == "<bos><start_of_turn>user\nFrance?<end_of_turn>\n<start_of_turn>model\n"
     )
     assert found.reference == "Paris"
+    if task != "grpo":  # as a row is divided if its template can't write the prompt alone
+        prompt, answer = result.prepared.kind.prompt_and_answer(result.prepared.train[0])
+        assert prompt == found.prompt_ids
+        assert result.tokenizer.decode(answer, skip_special_tokens=True).strip() == "Paris"

@@ -25,7 +25,7 @@ class TokenCounter:
     """Counts a task's tokens. Without a tokenizer that it can read, every count is 0."""
 
     def __init__(self, file: Path | None, task: str, processor: dict[str, Any]) -> None:
-        self._task, self._processor = TASKS[task], processor
+        self._kind, self._processor = TASKS[task].kind, processor
         self._tokenizer: Tokenizer | None = None
         with suppress(Exception):  # the only kind that it raises
             self._tokenizer = Tokenizer.from_file(str(file))
@@ -48,7 +48,7 @@ class TokenCounter:
             return 0
         if example.template == "never":
             return 1
-        turns = example.prompt + ([] if self._task.samples else example.answer)
+        turns = example.prompt + self._kind.answers(example)[0]
         own_system = any(turn["role"] == "system" for turn in turns)
         return TURN_TOKENS * len(turns) + (0 if own_system else SYSTEM_TOKENS) + self.of_images(example)
 
@@ -56,8 +56,7 @@ class TokenCounter:
         return sum(image_tokens(self._processor, *image.size()) or USUAL_LENGTH for image in example.images)
 
     def _texts(self, example: Example, reasons: bool) -> Iterator[str]:
-        answers = [example.answer, example.rejected] if self._task.rows == "preference" else [example.answer]
-        for answer in [[]] if self._task.samples else answers:
+        for answer in self._kind.answers(example):
             turns = example.prompt + answer
             calls = [turn["tool_calls"] for turn in turns if "tool_calls" in turn] + example.tools
             said = [text for turn in turns for text in split(turn)[0 if reasons else 1 :] if text]
