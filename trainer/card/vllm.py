@@ -6,12 +6,11 @@ import shlex
 
 from trainer.card.saved import Adapter, SavedModel
 from trainer.location import Location
+from trainer.spec.families import Family
 
 NAME = "tuned"  # the model that a request asks for
 RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512  # the only values of --max-lora-rank
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-# Dense families whose layers in vLLM all take an adapter. Any other is served merged, which always fits.
-LORA_FAMILIES = "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
 SERVE_HERE = "vllm serve ."
@@ -43,7 +42,7 @@ def commands(saved: SavedModel) -> str:
 def why_merged(saved: SavedModel, adapter: Adapter) -> str | None:
     """Returns why vLLM would refuse the adapter, or give other answers with it."""
     config, base = adapter.config, adapter.base_config
-    targets = str(config.get("target_modules"))
+    targets, family = str(config.get("target_modules")), Family.of(base.get("model_type"))
     causes = {
         "vLLM takes no DoRA": config.get("use_dora"),
         "vLLM takes no modules_to_save": config.get("modules_to_save"),
@@ -54,7 +53,7 @@ def why_merged(saved: SavedModel, adapter: Adapter) -> str | None:
         f"vLLM takes no rank above {RANKS[-1]}": config.get("r", 0) > RANKS[-1],
         "it stops at a token that its base doesn't": adapter.stops,
         "its base model is in a bucket": Location.parse(str(config.get("base_model_name_or_path"))).is_remote,
-        "vLLM may not adapt all of this family's layers": base.get("model_type") not in LORA_FAMILIES,
+        "vLLM may not adapt all of this family's layers": not family.vllm_adapts,
         "it was scored in fp32, and vLLM applies adapters in 16 bits": saved.precision == "fp32",
     }
     return next((cause for cause, applies in causes.items() if applies), None)

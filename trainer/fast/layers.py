@@ -12,27 +12,26 @@ from trainer.fast.linear import computed_in
 from trainer.fast.lora import call_on_remade
 from trainer.fast.native import call
 from trainer.internals.transformers import wrap_rotary_embedding
+from trainer.spec.families import Family
 
 # Each is x * sigmoid(a * x + b * x**3).
 _GELU = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
 ACTIVATIONS = {"SiLUActivation": (1.0, 0.0), "SiLU": (1.0, 0.0), "GELUTanh": _GELU}
-OFFSET_NORMS = "GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm"  # whose weights are offsets from 1
 
 
-def fuse_layers(model: torch.nn.Module, native: bool, proven: Collection[str] = ()) -> None:
+def fuse_layers(model: Any, native: bool, proven: Collection[str] = ()) -> None:
     """Takes the `native` kernels, or those of Liger's that are `proven`. A norm can also take PyTorch's."""
-    layer: Any
+    family = Family.of(model.config.get_text_config().model_type)
+    fuses_rotation = family.architecture.rotates_together and (native or "rotation" in proven)
     for layer in model.modules():
         kind = type(layer).__name__
         if kind.endswith("RMSNorm") and hasattr(layer, "weight"):
-            layer.forward = partial(_norm, layer, native, "norm" in proven)
+            layer.forward = partial(_norm, layer, family.offset_norms, native, "norm" in proven)
         elif hasattr(layer, "gate_proj") and type(layer.act_fn).__name__ in ACTIVATIONS:
             if native or "gate" in proven:
                 layer.forward = partial(_gated if native else _gated_by_liger, layer)
-        elif (
-            kind.endswith("Attention") and not kind.startswith("Gemma4") and (native or "rotation" in proven)
-        ):
-            wrap_rotary_embedding(layer, partial(_rotate, native))  # Gemma 4 turns one tensor at a time
+        elif kind.endswith("Attention") and fuses_rotation:
+            wrap_rotary_embedding(layer, partial(_rotate, native))
 
 
 @cache
@@ -41,8 +40,7 @@ def liger() -> Any:
     return import_module("trainer.fast.liger")
 
 
-def _norm(layer: Any, native: bool, by_liger: bool, x: torch.Tensor) -> Any:
-    offset = type(layer).__name__ in OFFSET_NORMS
+def _norm(layer: Any, offset: bool, native: bool, by_liger: bool, x: torch.Tensor) -> Any:
     epsilon = float(layer.eps if hasattr(layer, "eps") else layer.variance_epsilon)
     if by_liger and x.dim() <= 3:  # PyTorch's is better at a norm for each head
         return liger().norm(x, layer.weight, epsilon, float(offset)).to(computed_in(x))

@@ -20,7 +20,7 @@ from trainer.model.classes import loader_for
 from trainer.model.kernels import Kernels, prove_kernels
 from trainer.model.origin import find_reward_model
 from trainer.sizing import memory
-from trainer.sizing.device import OVERFLOW_IN_FP16, Device
+from trainer.sizing.device import Device
 from trainer.sizing.fast_path import why_plain
 from trainer.sizing.from_weights import shape_from_weights
 from trainer.sizing.images import Tower
@@ -28,6 +28,7 @@ from trainer.sizing.model_shape import ModelShape, UnknownShape, roughly, shape_
 from trainer.sizing.parameters import with_adapter
 from trainer.sizing.sampling import SamplingSize
 from trainer.spec import Recipe
+from trainer.spec.families import Family
 from trainer.spec.training import USUAL_LENGTH
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -69,7 +70,7 @@ def choose_plan(
 ) -> ExecutionPlan:
     """Chooses the same setup on every rank, going by the weakest device and by the rows' lengths."""
     device = Device(ranks.on_gpu(), all(ranks.gather(has_fast_bf16())), min(ranks.gather(_memory())))
-    precision = _precision(device, recipe.train.precision, earlier_precision, config.model_type)
+    precision = _precision(device, recipe.train.precision, earlier_precision, Family.of(config.model_type))
     shape, available = shape_in_pod(config, recipe.trust_remote_code, adapter), device.memory
     shape = replace(shape, tower=Tower.of(config.to_dict()) if images else None)
     judges = (find_reward_model(each, recipe.trust_remote_code) for each in recipe.reward_models)
@@ -122,7 +123,7 @@ def _sampling_size(footprint: memory.Footprint, layout: memory.Layout, available
     return SamplingSize(footprint.shape, footprint.width, room, prepacks)
 
 
-def _precision(device: Device, asked: str, earlier: str | None, family: str) -> str:
+def _precision(device: Device, asked: str, earlier: str | None, family: Family) -> str:
     """A resumed run keeps its earlier precision."""
     wanted = earlier or asked
     if wanted == "fp16" and not device.is_gpu:
@@ -134,7 +135,7 @@ def _precision(device: Device, asked: str, earlier: str | None, family: str) -> 
             raise BadInput(Problem(f"this GPU has no bf16; {fix}", "train.precision"))
         ranks.say(f"warning: this CPU has no bf16, which can make training 100 times slower; {fix}")
     precision = device.precision_for(wanted, family)
-    if device.is_gpu and precision != "bf16" and wanted != "fp32" and family in OVERFLOW_IN_FP16:
+    if device.is_gpu and precision != "bf16" and wanted != "fp32" and family.overflows_in_fp16:
         ranks.say(
             f"warning: {family} models overflow in fp16, so they need bf16 or fp32; training in {precision}"
         )

@@ -1,16 +1,11 @@
 """Decides which runs take the fast path, for the pod and the forecast alike."""
 
-from trainer.spec import Settings
+from trainer.spec import Settings, families
+from trainer.spec.families import Family
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS
 
-# The model types whose loss and gradients a test holds against the plain path's. None is recurrent:
-# a state would cross from one packed row into the next.
-FAMILIES = (
-    "gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "gpt2", "gpt_oss", "granite",
-    "idefics3", "llama", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "phi3", "qwen2", "qwen3",
-    "qwen3_moe", "qwen3_vl", "smollm3",
-)  # fmt: skip
+FAMILIES = tuple(name for name, family in families.FAMILIES.items() if family.fast)
 # These arguments of TRL count on padded rows, or on transformers' own layers.
 PLAIN_ARGUMENTS = "activation_offloading", "neftune_noise_alpha", "router_aux_loss_coef", "torch_compile"
 
@@ -20,7 +15,7 @@ def suits_own_head(task: str, sharding: str) -> bool:
     return TASKS[task].suits_cpu_head and not SHARDINGS[sharding].shards_weights
 
 
-def why_plain(settings: Settings, family: str | None, images: bool = False) -> str | None:
+def why_plain(settings: Settings, family: Family, images: bool = False) -> str | None:
     """Returns why the run can't take the fast path, or None if it can."""
     if not settings.compute.fast_path:
         return "compute.fast_path is off"
@@ -30,8 +25,8 @@ def why_plain(settings: Settings, family: str | None, images: bool = False) -> s
         return "the fast path doesn't know a reward model's head"
     if settings.trust_remote_code:
         return "the fast path doesn't know a model's own code"
-    if family not in FAMILIES:
-        return f"the fast path doesn't know {family} models"
+    if why := family.why_plain():
+        return why
     for name, value in settings.trl_arguments.items():
         if value and name.startswith(PLAIN_ARGUMENTS):
             return f"trl.{name} needs it"

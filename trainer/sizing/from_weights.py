@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.sizing.model_shape import Matrix, ModelShape, UnknownShape, stored_bits
+from trainer.spec.families import Family
 from trainer.spec.training import EXPERTS
 
 Weights = Mapping[str, Sequence[int]]
@@ -52,7 +53,7 @@ def shape_from_weights(config: Mapping[str, Any], weights: Weights) -> ModelShap
     # As in a Llama, a layer keeps about twice what its matrices put out.
     outputs = sum(each.outputs * each.copies * (share if each.experts else 1) for each in matrices)
     return ModelShape(
-        family=config.get("model_type"),
+        family=Family.of(config.get("model_type")),
         parameters=_total(weights),
         embedding_parameters=_total({name: own[name] for name in outer}),
         vocabulary=vocabulary,

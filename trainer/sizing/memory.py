@@ -36,9 +36,6 @@ OFFLOAD_BUFFERS = 4  # bytes for each trained parameter, through which ZeRO pass
 # ZeRO-2 gives a rank one tensor for each group of parameters, whose elements bitsandbytes counts in 32 bits.
 LARGEST_GROUP = 2**31 - 2**20
 ZERO_3_AT_ONCE = 10**9  # parameters that it keeps gathered, and that it updates at a time
-HEAD_NORMS = "qwen3", "gemma3", "gemma4", "olmo2"  # these families also normalise queries and keys
-ROW_BY_ROW = "gemma4", "gpt_oss"  # these have attention that FlashAttention doesn't take
-FOUR_NORMS = "gemma2", "gemma3", "gemma4"  # these normalise the results of attention and of the MLP
 
 
 @dataclass(frozen=True)
@@ -213,27 +210,25 @@ class Footprint:
 
     def _activations(self, layout: Layout, tokens: int, length: int) -> float:
         """Sizes what the backward pass keeps."""
-        shape, settings = self.shape, self.settings
+        shape, family, settings = self.shape, self.shape.family, self.settings
         in_fp32 = settings.method == "full" and not (self.on_gpu and layout.shards_optimizer)
         layer = (shape.kept - shape.spared if self.fast else shape.kept) * self.width
         if self.fast and self.on_gpu and settings.method != "full" and not settings.lora.dropout:
             layer -= sum(o for name, _, o in shape.linears if name == "gate_proj") * self.width  # made again
-        if self.width == 2 and self.fast and shape.family != "gpt2":  # whose layers aren't fused
+        if self.width == 2 and self.fast and family.built_like != "gpt2":  # whose layers aren't fused
             layer += 4 * shape.hidden * in_fp32  # the norms' inputs
         elif self.width == 2:  # the norms work in fp32, and each adapter keeps its own cast of its input
             layer += 2 * (2 * shape.hidden + self._adapted_inputs)
-        family = shape.family or ""
-        if self.on_gpu and family.startswith(HEAD_NORMS + FOUR_NORMS):
+        if self.on_gpu:
             heads = sum(o for name, _, o in shape.linears if name in ("q_proj", "k_proj"))
-            further = heads * family.startswith(HEAD_NORMS) + 2 * shape.hidden * family.startswith(FOUR_NORMS)
-            layer += further * self.width
+            layer += family.architecture.further_norm_inputs(shape.hidden, heads) * self.width
         attention = settings.compute.attention
         flash = self.precision == "bf16" and attention in ("auto", "flash") and not shape.capped_scores
-        if self.fast and self.on_gpu and not (flash and not family.startswith(ROW_BY_ROW)):
+        if self.fast and self.on_gpu and not (flash and family.takes_flash):
             widths = {name: outputs for name, _, outputs in shape.linears}  # each head gets its own keys
             layer += 2 * (widths.get("q_proj", 0) - widths.get("k_proj", 0)) * self.width
         eager = attention == "eager" or (shape.capped_scores and not (self.native and attention == "auto"))
-        eager |= shape.family == "gpt_oss" and not self.fast  # SDPA doesn't take its sinks
+        eager |= family.has_sinks and not self.fast
         if eager or (shape.attention_dropout and not self.on_gpu):  # the scores are stored
             copies = 4 + self.width % 4 + self.width * (2 * shape.attention_dropout + shape.capped_scores)
             layer += shape.heads * length * copies

@@ -6,24 +6,8 @@ from typing import Any, NamedTuple
 
 from trainer.sizing.images import Tower
 from trainer.spec import Lora
+from trainer.spec.families import Family
 
-# The families that are built like Llama, each with the defaults in which it differs.
-LLAMA_LIKE: dict[str, dict[str, Any]] = {
-    "gemma": {"tie_word_embeddings": True, "head_dim": 256},
-    "gemma2": {"tie_word_embeddings": True, "head_dim": 256, "attn_logit_softcapping": 50.0},
-    "gemma3_text": {"tie_word_embeddings": True, "head_dim": 256},
-    "granite": {},
-    "llama": {},
-    "mistral": {},
-    "olmo2": {},
-    "phi3": {},
-    "qwen2": {},
-    "qwen3": {"head_dim": 128},
-    "smollm3": {"tie_word_embeddings": True},
-}
-FAMILIES = sorted([*LLAMA_LIKE, "gpt2"])
-NO_BIAS = "mistral", "phi3", "qwen2"  # These ignore attention_bias.
-MLP_BIAS = "granite", "llama", "smollm3"  # The others ignore mlp_bias.
 UNPACKED = "mxfp4", "fp8"  # formats without a backward pass, which are dequantised when they load
 ATTENTION = "q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "c_attn"
 
@@ -44,7 +28,7 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelShape:
-    family: str | None
+    family: Family
     parameters: int
     embedding_parameters: int
     """With those of the output layer, unless the two are tied."""
@@ -84,14 +68,24 @@ class ModelShape:
         idle = round(self.expert_parameters * (1 - self.routed_share))
         return self.parameters - self.tower_parameters - idle
 
+    def layer_names(self) -> list[str] | None:
+        """Returns transformers' names for the layers that can be adapted, if the config tells them."""
+        if not self.family.built_like:
+            return None
+        tables, layers = ["model.embed_tokens"], "model.layers"
+        if self.family.built_like == "gpt2":
+            tables, layers = ["transformer.wte", "transformer.wpe"], "transformer.h"
+        numbers = range(min(self.layers, 1000))
+        return [*tables, *(f"{layers}.{n}.{each.name}" for n in numbers for each in self.matrices)]
+
 
 def shape_of(config: Mapping[str, Any]) -> ModelShape:
-    family = config.get("model_type")
-    if family not in FAMILIES:
+    family = Family.of(config.get("model_type"))
+    if not family.built_like:
         raise UnknownShape(f"its model_type is {family}")
     if config.get("quantization_config"):
         raise UnknownShape("its weights are quantised already")
-    return _gpt2(config) if family == "gpt2" else like_llama(LLAMA_LIKE[family] | dict(config))
+    return _gpt2(config) if family.built_like == "gpt2" else like_llama({**family.config_defaults, **config})
 
 
 def stored_bits(config: Mapping[str, Any]) -> int | None:
@@ -113,7 +107,7 @@ def roughly(config: Mapping[str, Any], parameters: int) -> ModelShape:
     shape = like_llama(usual | stated | {"tie_word_embeddings": True})
     return replace(
         shape,
-        family=config.get("model_type"),
+        family=Family.of(config.get("model_type")),
         parameters=parameters,
         embedding_parameters=min(parameters, shape.embedding_parameters),
         stored_bits=stored_bits(config),
@@ -121,11 +115,12 @@ def roughly(config: Mapping[str, Any], parameters: int) -> ModelShape:
 
 
 def like_llama(config: Mapping[str, Any]) -> ModelShape:
+    family = Family.of(config.get("model_type"))
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     inner, head = _size(config, "intermediate_size"), _size(config, "head_dim", hidden // heads)
     queries, keys = heads * head, _size(config, "num_key_value_heads", heads) * head
     linears = {"o_proj": (queries, hidden), "down_proj": (inner, hidden)}
-    if config.get("model_type") == "phi3":
+    if family.built_like == "phi3":
         linears |= {"qkv_proj": (hidden, queries + 2 * keys), "gate_up_proj": (hidden, 2 * inner)}
     else:
         outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": inner, "up_proj": inner}
@@ -134,12 +129,8 @@ def like_llama(config: Mapping[str, Any]) -> ModelShape:
     kept = 4 * hidden + 4 * queries + 4 * inner
     tables = _size(config, "vocab_size") * (1 if config.get("tie_word_embeddings") else 2)
     shape = _shape(config, _size(config, "num_hidden_layers"), hidden, heads, linears, kept, tables)
-    family = config.get("model_type") or ""
-    norms = (4 if family in ("gemma2", "gemma3_text") else 2) * hidden
-    norms += {"qwen3": 2 * head, "gemma3_text": 2 * head, "olmo2": queries + keys}.get(family, 0)
-    biases = queries + 2 * keys if family == "qwen2" else 0
-    biases += queries + 2 * keys + hidden if config.get("attention_bias") and family not in NO_BIAS else 0
-    biases += 2 * inner + hidden if config.get("mlp_bias") and family in MLP_BIAS else 0
+    norms = family.architecture.norm_parameters(hidden, head, queries, keys)
+    biases = family.bias_parameters(config, queries + 2 * keys, hidden, inner)
     return replace(
         shape,
         parameters=shape.parameters + shape.layers * (norms + biases) + hidden,
@@ -175,7 +166,7 @@ def _shape(
 ) -> ModelShape:
     in_a_layer = sum(inputs * outputs for inputs, outputs in linears.values())
     return ModelShape(
-        family=config.get("model_type"),
+        family=Family.of(config.get("model_type")),
         parameters=table_rows * hidden + layers * in_a_layer,
         embedding_parameters=table_rows * hidden,
         vocabulary=_size(config, "vocab_size"),

@@ -1,6 +1,5 @@
 """Counts the parameters that a run trains, and the bytes of those that it leaves alone."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,8 +10,6 @@ from trainer.spec.training import ALL_LINEAR, INPUT_LAYERS, OUTPUT_LAYERS, reach
 
 SCALES = 1.032  # what 4-bit weights take with their scales, for each bit of their own
 ROUTERS = "gate", "router"
-# In most mixtures PEFT also adapts the routers, and doubles the rank of `gate_up_proj`. In these it doesn't.
-PLAIN_EXPERTS = re.compile("gpt_oss|nemotron_h|gemma4|qwen3_5|qwen3_vl|llama4|granite")
 
 
 def with_adapter(shape: ModelShape, adapter: Mapping[str, Any]) -> ModelShape:
@@ -56,16 +53,13 @@ def adapted(settings: Settings, shape: ModelShape) -> list[Matrix]:
     """Returns the matrices that get an adapter."""
     if settings.method == "full":
         return []
-    lora, plain = shape.adapter or settings.lora, PLAIN_EXPERTS.match(shape.family or "")
-    mamba = shape.family in ("falcon_h1", "nemotron_h")
+    lora, family = shape.adapter or settings.lora, shape.family
     routers = {each for each in shape.matrices if each.name.rpartition(".")[2] in ROUTERS}
-    left_out = routers if plain else set()
+    left_out = set() if family.architecture.adapts_routers else routers
     if (lora.dropout or lora.dora) and shape.expert_parameters:
         left_out = routers | {each for each in shape.matrices if each.experts}
     left_out = left_out | _saved(lora, shape)
-    possible = [
-        m for m in shape.matrices if m not in left_out and not (mamba and m.name.endswith("out_proj"))
-    ]
+    possible = [m for m in shape.matrices if m not in left_out and not m.name.endswith(family.unadapted)]
     targets = [".".join(target.split(".")[-2:]) for target in lora.targets]
     named = [each for each in possible if any(reaches(target, f".{each.name}") for target in targets)]
     return named or possible
@@ -74,10 +68,10 @@ def adapted(settings: Settings, shape: ModelShape) -> list[Matrix]:
 def trained_parameters(settings: Settings, shape: ModelShape) -> int:
     if settings.method == "full":
         return shape.parameters - (0 if settings.images.train_tower else shape.tower_parameters)
-    lora, plain = shape.adapter or settings.lora, PLAIN_EXPERTS.match(shape.family or "")
+    lora, family = shape.adapter or settings.lora, shape.family
     count = shape.tower.adapter_parameters(lora.rank) if shape.tower and settings.images.train_tower else 0
     for each in adapted(settings, shape):
-        doubled = each.name == "experts.gate_up_proj" and not plain
+        doubled = each.name == "experts.gate_up_proj" and family.architecture.adapts_routers
         count += each.copies * lora.rank * (2 if doubled else 1) * (each.inputs + each.outputs)
         count += each.copies * each.outputs * lora.dora
     count += sum(each.copies * each.inputs * each.outputs for each in _saved(lora, shape))

@@ -17,7 +17,7 @@ from trainer.fast.forward import ROW_MULTIPLE, pack_for, speed_up
 from trainer.model.kernels import FUSED
 from trainer.model.loading import load_base
 from trainer.model.origin import find_origin
-from trainer.sizing.fast_path import FAMILIES
+from trainer.spec.families import FAMILIES
 
 pytestmark = pytest.mark.slow
 
@@ -183,7 +183,7 @@ def assert_same(plain, fast, inputs):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.fast])
 def test_loss_and_gradients_equal_the_plain_paths(family, method, device):
     kernel = "native" if device == "cpu" else "efficient"
     assert_same(

@@ -5,9 +5,10 @@ import pytest
 from tests.fixtures.configs import GEMMA_2B, LLAMA_8B, llama
 from trainer.sizing.device import Device
 from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout
-from trainer.sizing.model_shape import FAMILIES, UnknownShape, shape_of
+from trainer.sizing.model_shape import UnknownShape, shape_of
 from trainer.sizing.speed import Throughput
 from trainer.spec import Settings
+from trainer.spec.families import FAMILIES, Family
 
 GIB = 2**30
 PLAIN = Layout("ddp", offload=False, gradient_checkpointing=False, micro_batch_size=1)
@@ -88,7 +89,7 @@ def test_without_flash_attention_each_head_keeps_its_own_keys_and_values():
 
 def test_gemma_3_never_gets_fp16_unasked():
     t4 = Device(is_gpu=True, has_bf16=False, memory=15 * GIB)
-    assert [t4.precision_for("auto", family) for family in ("llama", "gemma3", "gemma3_text")] == [
+    assert [t4.precision_for("auto", Family.of(family)) for family in ("llama", "gemma3", "gemma3_text")] == [
         "fp16",
         "fp32",
         "fp32",
@@ -126,7 +127,7 @@ def test_each_setting_shows_in_its_part(part, less, more):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("biases", [{}, {"attention_bias": True, "mlp_bias": True}])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.built_like])
 def test_a_config_gives_the_sizes_of_the_model_that_transformers_builds(family, biases):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, Conv1D
@@ -179,4 +180,4 @@ def test_a_sharded_gpus_forecast_is_within_a_tenth_of_the_bytes_allocated_on_fak
     ],
 )
 def test_the_precision_follows_the_device(is_gpu, has_bf16, asked, chosen):
-    assert Device(is_gpu, has_bf16, memory=0).precision_for(asked) == chosen
+    assert Device(is_gpu, has_bf16, memory=0).precision_for(asked, FAMILIES["llama"]) == chosen

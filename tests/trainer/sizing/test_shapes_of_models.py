@@ -13,10 +13,10 @@ from tests.fixtures.architectures import FAMILIES, family_config, plain_loader
 from trainer.model.adapters import new_adapter
 from trainer.model.classes import towers
 from trainer.model.plan import shape_in_pod
-from trainer.sizing import fast_path, model_shape
 from trainer.sizing.fast_path import why_plain
 from trainer.sizing.parameters import trained_parameters
-from trainer.spec import Settings
+from trainer.spec import Settings, families
+from trainer.spec.families import Family
 from tunestack.plan.forecast.model_files import Folder
 from tunestack.plan.forecast.stored import measure
 
@@ -93,8 +93,10 @@ def test_the_manuals_table_says_what_each_tested_family_has():
         names = " ".join(name for name, _ in model.named_parameters())
         parts = {"experts": ".experts." in names, "recurrence": "A_log" in names, "vision": towers(model)}
         assert has.strip() == ", ".join(part for part, present in parts.items() if present), family
-        assert (fast == "yes") == (not why_plain(Settings(), family)), family
-        assert (counted == "config") == (family in model_shape.FAMILIES), family
+        assert (fast == "yes") == (not why_plain(Settings(), Family.of(family))), family
+        assert (counted == "config") == bool(Family.of(family).built_like), family
         assert not (parts["recurrence"] and fast == "yes")
     others = re.findall(r"`(\w+)`", re.search(r"(?s)These take the fast path too.*?Any other", manual)[0])
-    assert sorted(others) == sorted(set(fast_path.FAMILIES) - set(FAMILIES))
+    assert sorted(others) == sorted(
+        {name for name, each in families.FAMILIES.items() if each.fast} - set(FAMILIES)
+    )

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from stacks.config.run import Run
 from trainer.errors import Problem
-from trainer.sizing.model_shape import FAMILIES, ModelShape
 from trainer.spec.training import ALL_LINEAR, target_problems
 from tunestack.plan.forecast.models import Models, NoForecast
 
@@ -21,15 +20,7 @@ def wrong_targets(run: Run, models: Models) -> list[Problem]:
     with suppress(NoForecast):
         if (shape := models.of(run).shape).adapter:
             return []
-        layers = _layers(shape) if shape.family in FAMILIES else None
+        layers = shape.layer_names()
     return [
         replace(p, file=f"experiment {run.name}") for p in target_problems(experiment.lora.targets, layers)
     ]
-
-
-def _layers(shape: ModelShape) -> list[str]:
-    """Returns the names that transformers gives the model's layers."""
-    numbers, gpt2 = range(min(shape.layers, 1000)), shape.family == "gpt2"
-    tables = ["transformer.wte", "transformer.wpe"] if gpt2 else ["model.embed_tokens"]
-    layers = "transformer.h" if gpt2 else "model.layers"
-    return [*tables, *(f"{layers}.{n}.{each.name}" for n in numbers for each in shape.matrices)]
