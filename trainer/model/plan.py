@@ -109,18 +109,8 @@ def choose_plan(
         footprint=footprint,
         matrix_rate=pace.flops,
         gather_to_generate=needed + shape.parameters * DTYPES[precision].itemsize <= available,
-        sampling=_sampling_size(footprint, layout, available),
+        sampling=footprint.sampling(layout, available, torch.backends.mkldnn.is_available()),
     )
-
-
-def _sampling_size(footprint: memory.Footprint, layout: memory.Layout, available: int) -> SamplingSize:
-    """Sampling takes the memory of training's activations, which are gone then, and half of what is spare."""
-    need, weights = footprint.need(layout), footprint.shape.parameters * footprint.width
-    spare = int(available * memory.USABLE_SHARE) - need.device - weights * layout.shards_weights
-    suits = not footprint.on_gpu and footprint.precision == "fp32" and torch.backends.mkldnn.is_available()
-    prepacks = suits and spare >= weights
-    room = need.parts["activations"] + max(0, spare - weights * prepacks) // 2
-    return SamplingSize(footprint.shape, footprint.width, room, prepacks)
 
 
 def _precision(device: Device, asked: str, earlier: str | None, family: Family) -> str:

@@ -6,12 +6,13 @@ from functools import cached_property
 from trainer.sizing.fast_path import suits_own_head, why_plain
 from trainer.sizing.layout import Layout as Layout
 from trainer.sizing.layout import choose_layout
+from trainer.sizing.lengths import sampled_tokens
 from trainer.sizing.model_shape import ModelShape
 from trainer.sizing.parameters import adapted, copied_parameters, frozen_bytes, trained_parameters
 from trainer.sizing.sampling import SamplingSize
 from trainer.sizing.speed import USUAL_PACE, Throughput
 from trainer.spec import Settings
-from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
+from trainer.spec.tasks import GROUP_SIZE
 from trainer.spec.training import USUAL_LENGTH
 
 MIB = 2**20
@@ -102,16 +103,25 @@ class Footprint:
             parts["saving"], saving = max(0, saving - parts["gradients"]), 0
         return Need({name: int(size) for name, size in parts.items() if size}, int(host), saving)
 
+    def sampling(self, layout: Layout, memory: int, has_onednn: bool = True) -> SamplingSize:
+        """Sampling takes the memory of training's activations, which are gone then, and half of the spare."""
+        need, weights = self.need(layout), self.shape.parameters * self.width
+        spare = int(memory * USABLE_SHARE) - need.device
+        if layout.shards_weights:  # They are gathered to sample.
+            spare -= weights
+        prepacks = has_onednn and not self.on_gpu and self.precision == "fp32" and spare >= weights
+        if prepacks:
+            spare -= weights
+        return SamplingSize(self.shape, self.width, need.parts["activations"] + max(0, spare) // 2, prepacks)
+
     def row_tokens(self, longest: int | None = None) -> int:
         """Returns the most tokens in one row: a pair has two sides, and a prompt gets a completion."""
-        task = self.settings.task_spec
         length = longest or self.longest or self.settings.train.max_length or USUAL_LENGTH
-        return length * task.sequences + (self.completion_tokens if task.samples else 0)
+        return length * self.settings.task_spec.sequences + self.sampled_tokens
 
     @property
     def mean_tokens(self) -> float:
-        sampled = self.completion_tokens * self.settings.task_spec.samples
-        return self.mean + sampled if self.mean else self.row_tokens()
+        return self.mean + self.sampled_tokens if self.mean else self.row_tokens()
 
     def token_budget(self, layout: Layout) -> int | None:
         """Returns the tokens in a micro-batch, or None if the user has set its number of rows."""
@@ -136,8 +146,8 @@ class Footprint:
         return self.fast and not self.on_gpu
 
     @cached_property
-    def completion_tokens(self) -> int:
-        return int(self.settings.trl_arguments.get("max_completion_length") or COMPLETION_TOKENS)
+    def sampled_tokens(self) -> int:
+        return sampled_tokens(self.settings)
 
     @cached_property
     def group(self) -> int:
@@ -168,8 +178,9 @@ class Footprint:
         settings, shape = self.settings, self.shape
         if settings.method != "full":
             return frozen_bytes(settings, shape, self.width)
-        reference = settings.task_spec.has_reference or bool(settings.trl.get("beta"))
-        untrained = shape.parameters - self.trained + shape.parameters * reference  # towers, and a copy
+        untrained = shape.parameters - self.trained  # the towers
+        if settings.has_reference:
+            untrained += shape.parameters
         return untrained * (self.width if layout.shards_optimizer else 4)
 
     def _states(self, layout: Layout) -> tuple[dict[str, float], float]:

@@ -56,8 +56,7 @@ def passes(settings: Settings) -> int:
 
     KTO has both models score mismatched answers too.
     """
-    reference = settings.task_spec.has_reference or bool(settings.trl.get("beta"))
-    return 2 + (settings.method == "full") + reference + 2 * settings.estimates_kl
+    return 2 + (settings.method == "full") + settings.has_reference + 2 * settings.estimates_kl
 
 
 def forward_flops(shape: ModelShape, lengths: Iterable[float], scored: float) -> float:

@@ -88,6 +88,11 @@ class Settings(Section):
         return list(filter(names_a_run, self.rewards))
 
     @property
+    def has_reference(self) -> bool:
+        """Whether a frozen model scores every row too, as it does for GRPO with a KL penalty."""
+        return self.task_spec.has_reference or bool(self.trl.get("beta"))
+
+    @property
     def estimates_kl(self) -> bool:
         """Whether each prompt is also scored with another row's answer, as KTO's own loss needs."""
         loss = self.task_spec.kl_loss

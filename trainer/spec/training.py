@@ -124,6 +124,11 @@ class Train(Section):
     def steps(self, rows: int) -> int:
         return self.max_steps or max(1, math.ceil(round((self.epochs or 1) * self.steps_per_epoch(rows), 6)))
 
+    def rows_trained(self, rows: int) -> int:
+        """Counts the rows of all steps. An epoch's last step may be short."""
+        epochs, further = divmod(self.steps(rows), self.steps_per_epoch(rows))
+        return epochs * rows + further * self.batch_size
+
 
 def chosen_keys(chosen: Mapping[str, float]) -> str:
     return ", ".join(f"{key} {value:g}" for key, value in sorted(chosen.items()))

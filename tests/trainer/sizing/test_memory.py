@@ -181,3 +181,13 @@ def test_a_sharded_gpus_forecast_is_within_a_tenth_of_the_bytes_allocated_on_fak
 )
 def test_the_precision_follows_the_device(is_gpu, has_bf16, asked, chosen):
     assert Device(is_gpu, has_bf16, memory=0).precision_for(asked, FAMILIES["llama"]) == chosen
+
+
+def test_sampling_leaves_room_for_the_weights_that_it_gathers_or_prepacks():
+    settings, shape, memory = Settings(task="grpo"), shape_of(LLAMA_8B), 200 * GIB
+    for on_gpu, sharding, copies in (True, "ddp", 0), (True, "zero3", 1), (False, "ddp", 1):
+        footprint = Footprint(settings, shape, 2, "fp32", on_gpu)
+        layout = Layout(sharding, offload=False, gradient_checkpointing=True, micro_batch_size=1)
+        need, size = footprint.need(layout), footprint.sampling(layout, memory)
+        spare = int(memory * USABLE_SHARE) - need.device - copies * 4 * shape.parameters
+        assert (size.room, size.prepacks) == (need.parts["activations"] + spare // 2, not on_gpu)

@@ -12,7 +12,9 @@ from trainer import variables
 
 ROOT = Path(__file__).parents[3]
 ROW = """TASKS = {
-    "halved": TaskSpec("trainer.tasks.halved:Halved", "trainer.datasets.kinds.spelt:SpeltRows", (0.125, 0.25), {}),
+    "halved": TaskSpec(
+        "trainer.tasks.halved:Halved", "trainer.datasets.kinds.spelt:SpeltRows", (0.125, 0.25), {}
+    ),
 """
 KIND = """
 from trainer.datasets.kinds import RowKind

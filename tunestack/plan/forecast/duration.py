@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trainer.sizing import speed
-from trainer.sizing.memory import USABLE_SHARE, Footprint
-from trainer.sizing.sampling import SamplingSize
+from trainer.sizing.memory import Footprint
 from trainer.spec.training import USUAL_LENGTH
 from tunestack.plan.forecast.fit import Fit
 from tunestack.plan.forecast.measured import Finished
@@ -75,13 +74,11 @@ def _busy(fit: Fit) -> tuple[float, float]:
 
 
 def _step_seconds(fit: Fit, work: Work, end: int) -> float:
-    settings, completion = fit.footprint.settings, fit.footprint.completion_tokens
+    settings, completion = fit.footprint.settings, fit.footprint.sampled_tokens
     task = settings.task_spec
-    sampled = completion * FILLED[end] * task.samples
+    sampled = completion * FILLED[end]
     row = work.row_tokens or (settings.train.max_length or USUAL_LENGTH) * task.sequences * FILLED[end]
-    footprint = replace(
-        fit.footprint, mean=row + sampled - completion * task.samples
-    )  # which adds them whole
+    footprint = replace(fit.footprint, mean=row + sampled - completion)  # which adds them whole
     step = speed.step_time(footprint, fit.layout, fit.pace)
     further = footprint.reward_parameters / footprint.shape.active_parameters + task.samples
     if tower := footprint.shape.tower:
@@ -95,6 +92,5 @@ def _step_seconds(fit: Fit, work: Work, end: int) -> float:
 
 def _rounds(fit: Fit, footprint: Footprint) -> int:
     """Returns in how many batches a rank samples a step's completions."""
-    spare = max(0, int(fit.hardware.memory * USABLE_SHARE) - fit.need.device)
-    size = SamplingSize(footprint.shape, footprint.width, fit.need.parts["activations"] + spare // 2)
+    size = fit.footprint.sampling(fit.layout, fit.hardware.memory)
     return math.ceil(footprint.rows_per_rank / size.rows(footprint.row_tokens(), own=footprint.fast))

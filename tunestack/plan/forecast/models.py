@@ -13,7 +13,7 @@ from stacks.workloads.volumes import BUCKETS
 from trainer.location import BucketPath, Location, RunResult
 from trainer.runs.folder import MODEL, run_path
 from trainer.sizing.images import Tower
-from trainer.sizing.lengths import UNLIMITED, positions_of
+from trainer.sizing.lengths import UNLIMITED, positions_of, width_of
 from trainer.sizing.model_shape import ModelShape, UnknownShape
 from trainer.sizing.parameters import continuing, with_adapter
 from tunestack.plan.forecast.model_files import Bucket, Folder, Hub, ModelFiles, Service
@@ -33,6 +33,8 @@ class Model:
     hub_id: str | None = None
     """Set if its weights come from the hub."""
     positions: int = UNLIMITED
+    width: int | None = None
+    """The hidden size that the pod will find in its config, and choose a learning rate by."""
 
 
 class Models:
@@ -116,7 +118,9 @@ class Models:
                 *measure(config, place), None, Tower.of(config) if config.get("vision_config") else None
             )
             hub_id = place.model if isinstance(place, Hub) else None
-            model = replace(model, hub_id=hub_id, positions=positions_of(config))
+            # transformers fills in an omitted size, but the pod doesn't look for one named `d_model`.
+            width = width_of(config) or (None if "d_model" in config else model.shape.hidden)
+            model = replace(model, hub_id=hub_id, positions=positions_of(config), width=width)
         elif adapter := _json(place, "adapter_config.json"):
             base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
             model = self._stored(base, base)

@@ -112,7 +112,7 @@ def _at_most(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
     steps, trained = work.steps, work.rows_trained
     for rows in range(1, min(work.rows, defaults.WANTED_STEPS * USUAL_BATCH_SIZE)):
         train = recipe.train.model_copy(update=defaults.choose(recipe, rows, None))
-        steps, trained = max(steps, train.steps(rows)), max(trained, math.ceil(rows * (train.epochs or 1)))
+        steps, trained = max(steps, train.steps(rows)), max(trained, train.rows_trained(rows))
     return replace(work, steps=steps, rows_trained=trained)
 
 
@@ -125,13 +125,12 @@ def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
         weighted_count(round(share.rows), weight) for share, weight in zip(shares, weights, strict=True)
     ]
     count, weighed = max(1, sum(counts)), counts if sum(counts) else None
-    chosen = defaults.choose(recipe, count, model.shape.hidden if model else None)
+    chosen = defaults.choose(recipe, count, model.width if model else None)
     train = recipe.with_train(chosen).train
-    epochs, further = divmod(train.steps(count), train.steps_per_epoch(count))
     return Work(
         count,
         train.steps(count),
-        epochs * count + further * train.batch_size,
+        train.rows_trained(count),
         fmean([share.tokens / (share.rows or 1) for share in shares], weighed) or None,
         None,
         image_tokens=fmean([share.image_tokens for share in shares], weighed),
