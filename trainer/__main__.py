@@ -1,5 +1,6 @@
 """Runs one rank, `python -m trainer`, as the variables in `trainer.variables` direct."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -32,15 +33,14 @@ def main() -> int:
 
 
 def _train(folder: RunFolder) -> None:
-    from trainer.distributed import (
-        ranks,  # after `quiet`, whose variables the libraries read when imported
-        watchdog,
-    )
+    """Imports the libraries only now, since they read the variables that `main` has set."""
+    from trainer.distributed import ranks, watchdog
 
     os.environ["DS_ACCELERATOR"] = ranks.device().type  # DeepSpeed would guess, aloud
     from trainer.spec import Recipe
     from trainer.train.run import run
 
+    gc.freeze()  # The libraries call for full collections, and each would walk all that is imported.
     ranks.join()
     watchdog.start()
     recipe = Recipe.model_validate_json(os.environ[variables.RECIPE])

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.fixtures import faults
-from tests.fixtures.training import assert_same_run, chats, preferences, start, write_rows
+from tests.fixtures.training import SHORT_SAMPLES, assert_same_run, chats, preferences, start, write_rows
 from trainer.distributed.zero import Zero2
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,7 @@ def recipes(quick_model, tmp_path_factory):
                 "eval": write_rows(folder / f"{task}-eval.jsonl", rows[11:]),
             },
             "train": {"epochs": 2, "global_batch_size": 5, "learning_rate": 3e-3, "precision": "fp32"},
+            "eval": SHORT_SAMPLES,
         }
 
     return functools.cache(recipe)

@@ -1,5 +1,6 @@
 """The models that a run can start from: each family, an earlier run's result, and what is refused."""
 
+import functools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.fixtures.training import (
+    SHORT_SAMPLES,
     assert_same_run,
     chats,
     plain_loss,
@@ -46,8 +48,20 @@ def recipe(quick_model, tmp_path_factory):
         "model": str(quick_model),
         "data": {"train": rows, "eval": reworded(rows)},
         "train": {"max_steps": 4, "learning_rate": 5e-3, "precision": "fp32", "max_length": 80},
-        "eval": {"every_steps": 100},
+        "eval": {"every_steps": 100, **SHORT_SAMPLES},
     }
+
+
+@pytest.fixture(scope="module")
+def trained(make_model, recipe, tmp_path_factory):
+    """Gives a family's model, and the run of one process on it."""
+
+    def train(family, method):
+        folder = make_model(family, **FAMILIES[family])
+        run = start(tmp_path_factory.mktemp(family) / "run", recipe, model=str(folder), method=method)
+        return folder, run.succeeded()
+
+    return functools.cache(train)
 
 
 def held_out_loss(model, folder, recipe, cache):
@@ -57,9 +71,8 @@ def held_out_loss(model, folder, recipe, cache):
 
 
 @pytest.mark.parametrize(("family", "method"), [*((name, "lora") for name in FAMILIES), ("mixtral", "full")])
-def test_a_family_trains_and_plain_libraries_agree(make_model, recipe, tmp_path, family, method):
-    folder = make_model(family, **FAMILIES[family])
-    run = start(tmp_path / "run", recipe, model=str(folder), method=method).succeeded()
+def test_a_family_trains_and_plain_libraries_agree(trained, recipe, tmp_path, family, method):
+    folder, run = trained(family, method)
     result = run.json("result.json")
     loader = AutoPeftModelForCausalLM if method == "lora" else AutoModelForCausalLM
     before = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -72,9 +85,9 @@ def test_a_family_trains_and_plain_libraries_agree(make_model, recipe, tmp_path,
     assert (f"the fast path doesn't know {family} models" not in run.output) == known
 
 
-def test_a_mixture_of_experts_gives_the_same_under_zero3(make_model, recipe, tmp_path):
-    recipe = recipe | {"model": str(make_model("mixtral", **FAMILIES["mixtral"]))}
-    alone = start(tmp_path / "alone", recipe).succeeded()
+def test_a_mixture_of_experts_gives_the_same_under_zero3(trained, recipe, tmp_path):
+    folder, alone = trained("mixtral", "lora")
+    recipe = recipe | {"model": str(folder)}
     assert_same_run(start(tmp_path / "two", recipe, 2, compute={"sharding": "zero3"}).succeeded(), alone)
 
 
