@@ -49,13 +49,13 @@ def measure(rows: int) -> tuple[float, ...]:
             assert abs(kept / rows - 0.99) < 0.005
         after = peak()
 
-        from trainer.checkpoints.rows import RowStore  # which imports torch
+        from trainer.checkpoints.marked import RowStore  # which imports torch
 
         store = RowStore(DiskStorage(RunFolder(Path(folder, "run"))), Path(folder, "cache"))
         store.put(data.folder, {})
         path.unlink()
         start = time.process_time()
-        assert TokenizedDataset.open(store.fetch().folder, recipe, tokenizer, None).train[kept - 1]
+        assert TokenizedDataset.open(store.fetch()[0], recipe, tokenizer, None).train[kept - 1]
         return *seconds, time.process_time() - start, before, after
 
 

@@ -157,14 +157,14 @@ def peak_memory():
 def ours(_, recipe, folder, connection):
     from trainer.__main__ import main
     from trainer.tasks.grpo import Grpo
-    from trainer.train.progress import Progress
+    from trainer.train.progress import ProgressLogger
 
     os.environ[variables.RECIPE] = recipe.model_dump_json()
     os.environ.update({variables.OUTPUT: str(folder / "run"), variables.SCRATCH: str(folder)})
-    clock, begin, log = Clock(connection), Progress.on_step_begin, Progress.on_log
+    clock, begin, log = Clock(connection), ProgressLogger.begin_step, ProgressLogger.record
     clock.time_sampling(Grpo, "_sample")
-    Progress.on_step_begin = lambda *given, **named: (clock.begin(), begin(*given, **named))[1]
-    Progress.on_log = lambda *given, **named: (clock.end(named["logs"]), log(*given, **named))[1]
+    ProgressLogger.begin_step = lambda *given, **named: (clock.begin(), begin(*given, **named))[1]
+    ProgressLogger.record = lambda progress, logs: (clock.end(logs), log(progress, logs))[1]
     sys.exit(main())
 
 

@@ -138,7 +138,7 @@ def pretend(fake, ranks=1):
         "trl.kernels.chunked_logprob._addmm_fp32": fake.launch,  # which is one operation on a GPU
         "torch.nn.functional.rms_norm": _FusedNorm.apply,
         "trainer.train.run.choose_plan": _gpu_plan,
-        "trainer.train.progress.Progress._require_finite": lambda *_: None,
+        "trainer.train.progress.ProgressLogger._require_finite": lambda *_: None,
     }
     os.environ[variables.GPUS] = "0"
     if ranks > 1:

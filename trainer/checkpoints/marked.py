@@ -1,4 +1,4 @@
-"""Writes and checks a folder of a run that counts only once it has a marker which its files match."""
+"""Writes and checks the folders that count only once a marker matches their files, such as the rows."""
 
 import hashlib
 from dataclasses import dataclass
@@ -7,19 +7,22 @@ from typing import Any
 
 from trainer import activity
 from trainer.distributed import ranks
-from trainer.runs.folder import MARKER, read_json, write_json
+from trainer.runs import schema
+from trainer.runs.folder import MARKER, ROWS, read_json, write_json
 from trainer.storage.base import RunStorage, files_in, in_parallel
 
+_ALWAYS_CHOSEN = {"recipe", "chosen", "chooses", "steps", "warmup_offset", "loading", "data_fingerprint"}
 
-class Damaged(Exception):
-    """A folder's marker is missing, or a file doesn't match it."""
+
+class DamagedFolder(Exception):
+    """The error that a folder's marker is missing, or that a file doesn't match it."""
 
 
 @dataclass(frozen=True)
 class MarkedFolder:
-    """A checkpoint, or the stored rows."""
+    """A folder in a run's storage whose marker file lists its files' checksums: a checkpoint, or the rows."""
 
-    place: RunStorage
+    storage: RunStorage
     name: str
     cache: Path
     """On local disk, and the same for all ranks of a node."""
@@ -28,36 +31,36 @@ class MarkedFolder:
         """Uploads files from local disk, and returns their entries for the marker."""
 
         def add(name: str) -> dict[str, Any]:
-            self.place.put(f"{self.name}/{name}", source / name)
+            self.storage.put(f"{self.name}/{name}", source / name)
             return _entry(source / name)
 
         return in_parallel(add, sorted(files_in(source)))
 
     def complete(self, marker: dict[str, Any]) -> None:
         write_json(self.cache / MARKER, marker)
-        self.place.put(f"{self.name}/{MARKER}", self.cache / MARKER)
+        self.storage.put(f"{self.name}/{MARKER}", self.cache / MARKER)
 
     def remove(self) -> None:
-        self.place.remove(f"{self.name}/{MARKER}")
-        self.place.remove_all(self.name)
+        self.storage.remove(f"{self.name}/{MARKER}")
+        self.storage.remove_all(self.name)
 
     def checked(self) -> tuple[Path, dict[str, Any]]:
         """Returns its path on this node, and its marker. Every rank must call this; they share the work."""
         marker = ranks.on_first(lambda: read_json(self._fetch(MARKER)) or {})
         files = marker.get("files")
         if not (files and isinstance(files, dict)):
-            raise Damaged(f"it was not written to its end, or has lost its {MARKER}")
-        readers = ranks.on_this_node() if self.place.downloads else ranks.world_size()
+            raise DamagedFolder(f"it was not written to its end, or has lost its {MARKER}")
+        readers = ranks.on_this_node() if self.storage.downloads else ranks.world_size()
         own = sorted(files)[ranks.rank() % readers :: readers]
         found = ranks.on_each(lambda: in_parallel(lambda name: _entry(self._fetch(name)), own))
         if wrong := [name for entries in found for name in entries if entries[name] != files[name]]:
-            for name in own if self.place.downloads else ():  # to make room
+            for name in own if self.storage.downloads else ():  # to make room
                 (self.cache / self.name / name).unlink(missing_ok=True)
-            raise Damaged(f"{wrong[0]} is missing or damaged")
-        return (self.cache if self.place.downloads else self.place.folder.path) / self.name, marker
+            raise DamagedFolder(f"{wrong[0]} is missing or damaged")
+        return (self.cache if self.storage.downloads else self.storage.folder.path) / self.name, marker
 
     def _fetch(self, name: str) -> Path:
-        return self.place.fetch(f"{self.name}/{name}", self.cache)
+        return self.storage.fetch(f"{self.name}/{name}", self.cache)
 
 
 def _entry(file: Path) -> dict[str, Any]:
@@ -66,3 +69,34 @@ def _entry(file: Path) -> dict[str, Any]:
     activity.pulse()
     with file.open("rb") as content:
         return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(content, "sha256").hexdigest()}
+
+
+class RowStore:
+    """A run's stored rows, with what it chose at its first start. Every rank must call `fetch` and `put`."""
+
+    def __init__(self, storage: RunStorage, cache: Path) -> None:
+        self._folder = MarkedFolder(storage, ROWS, cache)
+
+    def fetch(self) -> tuple[Path | None, dict[str, Any]]:
+        """Returns the checked rows' folder on this node and the run's choices, if it has both."""
+        if MARKER not in ranks.on_first(lambda: self._folder.storage.names(ROWS)):
+            return None, {}
+        try:
+            folder, marker = self._folder.checked()
+            choices = marker.get("choices")
+            if schema.misfit(choices, schema.DESCRIPTION) or not set(choices or ()) >= _ALWAYS_CHOSEN:
+                raise DamagedFolder(f"the choices in {MARKER} are damaged")
+        except DamagedFolder as damage:
+            ranks.say(f"passing over the stored rows, and reading the data again: {damage}")
+            return None, {}
+        return folder, marker["choices"]
+
+    def put(self, source: Path, choices: dict[str, Any]) -> None:
+        def put() -> None:
+            self.remove()
+            self._folder.complete({"choices": choices, "files": self._folder.add_files(source)})
+
+        ranks.on_first(put)
+
+    def remove(self) -> None:
+        self._folder.remove()

@@ -1,5 +1,9 @@
-"""Finds, checks and prunes a run's checkpoints. One counts once it has a marker that its files match."""
+"""Uploads, finds, checks and prunes a run's checkpoints."""
 
+import json
+import shutil
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,16 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoints.marked import Damaged, MarkedFolder
+from trainer.checkpoints.marked import DamagedFolder, MarkedFolder
 from trainer.distributed import ranks
 from trainer.runs.folder import CHECKPOINTS, MARKER, STEP_FILE, checkpoint_name
 from trainer.storage.base import RunStorage
 
 BestUntil = Callable[[int], int | None]  # gives the best step up to a step, if the run keeps one
-
-
-def no_best(step: int) -> None:
-    return None
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,23 @@ class SavedCheckpoint:
     names: list[str]
     """As the marker has them. An attempt with more ranks may have left further files in the folder."""
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in self.names]
+
 
 class CheckpointStore:
-    def __init__(self, place: RunStorage, cache: Path) -> None:
+    """A run's checkpoints, on disk or in the bucket. One counts once it has a marker that its files match."""
+
+    def __init__(self, storage: RunStorage, cache: Path) -> None:
         """`cache` is on local disk, and the same for all ranks of a node."""
-        self.place, self.cache = place, cache
+        self.storage, self.cache = storage, cache
         self.passed_over: set[int] = set()
 
     def steps(self) -> dict[int, list[str]]:
         """Returns the files of each step, newest first, complete or not."""
         steps = defaultdict(list)
-        for name in self.place.names(CHECKPOINTS):
+        for name in self.storage.names(CHECKPOINTS):
             if match := STEP_FILE.fullmatch(name):
                 steps[int(match[1])].append(match[2])
         return dict(sorted(steps.items(), reverse=True))
@@ -59,7 +65,7 @@ class CheckpointStore:
         self._folder(step).complete({"step": step, "files": files})
         self.passed_over.discard(step)
 
-    def prune(self, step: int, files: dict[str, Any], keep: int, best_until: BestUntil = no_best) -> None:
+    def prune(self, step: int, files: dict[str, Any], keep: int, best_until: BestUntil) -> None:
         """Removes old, incomplete and damaged checkpoints, once that of `step` is complete."""
         steps = self.steps()
         intact = [other for other in steps if MARKER in steps[other] and other not in self.passed_over]
@@ -68,7 +74,7 @@ class CheckpointStore:
         for other in steps.keys() - {*newest, *map(best_until, newest)}:
             self._folder(other).remove()
         for name in set(steps[step]) - {MARKER, *files}:
-            self.place.remove(f"{checkpoint_name(step)}/{name}")
+            self.storage.remove(f"{checkpoint_name(step)}/{name}")
         self._remove_empty_folders()
 
     def remove_unfinished(self) -> None:
@@ -80,19 +86,19 @@ class CheckpointStore:
 
     def _remove_empty_folders(self) -> None:
         """Removes the folders that a kill left empty. In a bucket, only the mount shows them."""
-        self.place.folder.require_lead()
+        self.storage.folder.require_lead()
         with suppress(OSError):
-            for folder in self.place.folder.path.glob(checkpoint_name("*")):
+            for folder in self.storage.folder.path.glob(checkpoint_name("*")):
                 with suppress(OSError):  # It holds files.
                     folder.rmdir()
 
     def _folder(self, step: int) -> MarkedFolder:
-        return MarkedFolder(self.place, checkpoint_name(step), self.cache)
+        return MarkedFolder(self.storage, checkpoint_name(step), self.cache)
 
     def remove(self, step: int) -> None:
         self._folder(step).remove()
         with suppress(OSError):  # It holds others.
-            (self.place.folder.path / CHECKPOINTS).rmdir()
+            (self.storage.folder.path / CHECKPOINTS).rmdir()
 
     def intact(self, step: int) -> SavedCheckpoint:
         """Raises Damaged if it isn't. Every rank must call this."""
@@ -102,6 +108,68 @@ class CheckpointStore:
     def checked(self, step: int) -> SavedCheckpoint | None:
         try:
             return self.intact(step)
-        except Damaged as damage:
+        except DamagedFolder as damage:
             ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
             return None
+
+
+class CheckpointUpload(threading.Thread):
+    """One rank's upload of a checkpoint while training goes on. Rank 0's writes the marker, last."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        step: int,
+        staging: Path,
+        keep: int,
+        pause: float,
+        best_until: BestUntil,
+    ) -> None:
+        """`pause` is how long training has waited for this checkpoint."""
+        super().__init__(daemon=True)
+        self.store, self.step, self.staging, self.keep, self.pause = store, step, staging, keep, pause
+        self.best_until = best_until
+        self.seconds = 0.0
+        """From its start to the marker."""
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._send()
+        except Exception as error:
+            self.error = error
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def _send(self) -> None:
+        began = time.monotonic()
+        files = self._add_files()
+        shutil.rmtree(self.staging)
+        # Collectives belong to the main thread, so the ranks report through the store.
+        store, keys = ranks.store(), [f"files/{self.step}/{rank}" for rank in range(ranks.world_size())]
+        if ranks.rank() > 0:
+            store.set(keys[ranks.rank()], json.dumps(files))
+            return
+        for key in keys[1:]:
+            while not store.check([key]):
+                time.sleep(0.02)
+            files |= json.loads(store.get(key))
+            store.delete_key(key)
+        self.store.complete(self.step, files)
+        self.seconds = time.monotonic() - began
+        ranks.say(
+            f"saved checkpoint step-{self.step}: training waited {self.pause:.2f} s, "
+            f"and the upload took {self.seconds:.1f} s"
+        )
+        self.store.prune(self.step, files, self.keep, self.best_until)
+
+    def _add_files(self) -> dict[str, Any]:
+        try:
+            return self.store.add_files(self.step, self.staging)
+        except OSError:
+            if not self.store.storage.downloads:  # on a full disk, the next start needs the room
+                with suppress(OSError):
+                    self.store.remove_unfinished()
+            raise

@@ -14,20 +14,21 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from trainer import activity
-from trainer.checkpoints.moments import NAMES, read_moment, write_moment
 from trainer.distributed import ranks
-from trainer.distributed.sharding import Piece, strategy_for
+from trainer.distributed.sharding import ParameterSlice, strategy_for
 from trainer.spec.shardings import SHARDINGS
 
 FILE_BYTES = 2**30  # then the next file begins: they are held in memory one by one, and sent in parallel
 
 
 class TrainedTensors:
+    """The trained weights and AdamW moments that this rank holds."""
+
     def __init__(self, model: torch.nn.Module, optimizer: Any, sharding: str) -> None:
         """`optimizer` is the one that accelerate has prepared."""
         self.model, self.sharding, self.strategy = model, sharding, strategy_for(sharding)
         self.adamw = self.strategy.adamw(optimizer.optimizer)
-        self.buffers: dict[torch.Tensor, list[Piece]] = defaultdict(list)
+        self.buffers: dict[torch.Tensor, list[ParameterSlice]] = defaultdict(list)
         for piece in self.strategy.pieces(model, optimizer.optimizer):
             self.buffers[piece.buffer].append(piece)
 
@@ -55,7 +56,7 @@ class TrainedTensors:
 
     @torch.no_grad()
     def load_weights(self, files: list[Path]) -> None:
-        weights = _Reader(files, "weights")
+        weights = _StoredTensors(files, "weights")
         self.strategy.load_weights(self.model, lambda tensor, name: weights.fill(tensor, name, 0))
         for buffer, pieces in self.buffers.items():
             weights.fill_pieces(buffer, pieces)
@@ -64,14 +65,16 @@ class TrainedTensors:
     def load(self, files: list[Path], updates: int) -> None:
         self.load_weights(files)
         for order, kind in NAMES.items():
-            moments = _Reader(files, kind)
+            moments = _StoredTensors(files, kind)
             for buffer, pieces in self.buffers.items():
                 moment = torch.zeros_like(buffer)
                 moments.fill_pieces(moment, pieces)
                 write_moment(self.adamw, buffer, order, moment, updates)
 
 
-class _Reader:
+class _StoredTensors:
+    """One kind of tensor in a checkpoint's files, readable by parameter and range."""
+
     def __init__(self, files: list[Path], kind: str) -> None:
         self.stored: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         for path in (path for path in files if path.name.startswith(f"{kind}-")):
@@ -80,7 +83,7 @@ class _Reader:
                 name, _, start = key.rpartition("@")
                 self.stored[name].append((int(start), file.get_slice(key)))
 
-    def fill_pieces(self, tensor: torch.Tensor, pieces: list[Piece]) -> None:
+    def fill_pieces(self, tensor: torch.Tensor, pieces: list[ParameterSlice]) -> None:
         for piece in pieces:
             self.fill(piece.of(tensor), piece.name, piece.start)
 
@@ -93,3 +96,40 @@ class _Reader:
                 filled += high - low
         if filled != len(target):
             raise RuntimeError(f"the checkpoint holds {filled} of the {len(target)} values needed of {name}")
+
+
+BLOCK_SIZE = 256  # bitsandbytes' optimizers scale so many values together
+NAMES = {1: "exp_avg", 2: "exp_avg_sq"}
+
+
+def read_moment(optimizer: Any, buffer: torch.Tensor, order: int) -> torch.Tensor:
+    state = optimizer.state.get(buffer)
+    if not state:  # it has had no gradient
+        return torch.zeros_like(buffer)
+    moment: torch.Tensor = state[NAMES[order] if _is_torchs(optimizer) else f"state{order}"]
+    if moment.dtype == torch.uint8:
+        from bitsandbytes.functional import dequantize_blockwise
+
+        scales, code = state[f"absmax{order}"], state[f"qmap{order}"]
+        moment = dequantize_blockwise(moment, absmax=scales, code=code, blocksize=BLOCK_SIZE)
+    return moment
+
+
+def write_moment(
+    optimizer: Any, buffer: torch.Tensor, order: int, moment: torch.Tensor, updates: int
+) -> None:
+    state = optimizer.state[buffer]
+    if _is_torchs(optimizer):
+        state.update({"step": torch.tensor(float(updates), device=buffer.device), NAMES[order]: moment})
+        return
+    state.update({"step": updates, f"state{order}": moment.float()})
+    if buffer.numel() >= optimizer.args.min_8bit_size:
+        from bitsandbytes.functional import create_dynamic_map, quantize_blockwise
+
+        code = create_dynamic_map(signed=order == 1).to(buffer.device)
+        quantised, scales = quantize_blockwise(moment.float(), code=code, blocksize=BLOCK_SIZE)
+        state.update({f"state{order}": quantised, f"absmax{order}": scales.absmax, f"qmap{order}": code})
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    return isinstance(optimizer, torch.optim.AdamW)

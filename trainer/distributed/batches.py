@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RowOrder:
-    """A run's steps, each with its rows and its share of the learning rate."""
+    """A run's schedule: each step's rows, and its share of the learning rate."""
 
     rows: int
     train: Train

@@ -31,7 +31,7 @@ _leaving = threading.Lock()
 
 
 class Interrupted(Exception):
-    """The run stopped early, and can be resumed."""
+    """The signal to stop, raised as an error on all ranks. The run can be resumed."""
 
 
 def _alone(code: int, message: str) -> tuple[int, str]:

@@ -26,11 +26,11 @@ OTHERS_WORDS = re.compile(
 
 
 class TooManyRows(RuntimeError):
-    pass
+    """An out-of-memory error that a smaller micro-batch may cure."""
 
 
 class TooManyActivations(RuntimeError):
-    pass
+    """An out-of-memory error with one row, which gradient checkpointing may cure."""
 
 
 def lowered(count: int) -> int:

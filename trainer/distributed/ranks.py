@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from trainer import variables
+from trainer.distributed import interruption
 from trainer.errors import BadInput
 
 T = TypeVar("T")
@@ -120,6 +121,12 @@ def total(value: float) -> float:
     tensor = torch.tensor(value, dtype=torch.float64)
     dist.all_reduce(tensor, group=_on_hosts())
     return tensor.item()
+
+
+def stop_if_asked() -> None:
+    """Gives up the step if any rank was signalled. Weights change only after its last micro-batch."""
+    if total(interruption.requested.is_set()):
+        raise interruption.Interrupted
 
 
 def gather(value: T) -> list[T]:

@@ -15,17 +15,17 @@ from trainer.spec.shardings import SHARDINGS
 
 
 @dataclass(frozen=True)
-class Piece:
-    """`size` values of a flattened parameter, from `start` on. They lie in `buffer` from `offset` on."""
+class ParameterSlice:
+    """A range of a flattened parameter that this rank updates, and its place in the optimizer's buffer."""
 
     name: str
-    start: int
+    start: int  # in the parameter
     size: int
     buffer: torch.Tensor  # what the optimizer updates: the parameter itself, or one of ZeRO's fp32 partitions
-    offset: int
+    offset: int  # in the buffer
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns the piece's slice of the buffer, or of an optimizer's tensor that is shaped like it."""
+        """Returns its part of the buffer, or of an optimizer's tensor that is shaped like it."""
         return tensor.detach().view(-1)[self.offset : self.offset + self.size]
 
 
@@ -34,7 +34,7 @@ def trained_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 class Strategy(ABC):
-    """Does what differs between shardings. Each `optimizer` is the one inside accelerate's wrapper."""
+    """A way to shard training over the ranks. Each `optimizer` is the one inside accelerate's wrapper."""
 
     @abstractmethod
     def configure(self, make_config: Callable[[], Any], layout: Layout) -> Any:
@@ -55,12 +55,14 @@ class Strategy(ABC):
     def regroup(self, optimizer: Any) -> None:  # noqa: B027
         """Divides a new optimizer's groups of parameters, if their size matters."""
 
-    def pieces(self, model: torch.nn.Module, optimizer: Any) -> Iterator[Piece]:
+    def pieces(self, model: torch.nn.Module, optimizer: Any) -> Iterator[ParameterSlice]:
         names = {parameter: name for name, parameter in trained_parameters(model)}
-        return (Piece(names[each[0]], *each[1:]) for each in self.fragments(optimizer, list(names)))
+        return (ParameterSlice(names[each[0]], *each[1:]) for each in self.fragments(optimizer, list(names)))
 
 
 class Ddp(Strategy):
+    """Plain data parallelism, in which each rank holds the whole model and optimizer."""
+
     def configure(self, make_config: Callable[[], Any], layout: Layout) -> Any:
         return make_config()
 

@@ -25,7 +25,7 @@ _threads: list[threading.Thread] = []
 def start() -> None:
     """Starts watching. Call it once the ranks have met."""
     interruption.agree = _agree
-    watch = _Watch()
+    watch = _Watchdog()
     _threads.extend(threading.Thread(target=task, daemon=True) for task in (watch.talk, watch.judge))
     for thread in _threads:
         thread.start()
@@ -38,8 +38,8 @@ def retire() -> None:
         thread.join(FAREWELL_SECONDS)
 
 
-class _Watch:
-    """Each rank listens to the next one. Talking may block for good, so another thread judges."""
+class _Watchdog:
+    """One rank's monitor of the next rank's heartbeat. Talking may block, so another thread judges."""
 
     def __init__(self) -> None:
         self.neighbour = (ranks.rank() + 1) % ranks.world_size()

@@ -22,6 +22,8 @@ from trainer.sizing.memory import LARGEST_GROUP, Layout
 
 
 class Zero2(Strategy):
+    """DeepSpeed's ZeRO at stage 2, which shards the gradients and the optimizer."""
+
     def configure(self, make_config: Callable[[], Any], layout: Layout) -> Any:
         prepare()
         config = make_config()
@@ -54,6 +56,8 @@ class Zero2(Strategy):
 
 
 class Zero3(Zero2):
+    """DeepSpeed's ZeRO at stage 3, which shards the weights too."""
+
     def regroup(self, optimizer: Any) -> None:
         """ZeRO-3 divides its groups by itself."""
 

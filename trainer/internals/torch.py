@@ -20,9 +20,8 @@ def flash_attention(tensors: Sequence[torch.Tensor], bounds: Bounds, window: int
     `varlen_attn` is this behind a Python operator, which costs more time than a short row's attention.
     """
     sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return torch.ops.aten._flash_attention_forward(*tensors, *bounds, 0.0, True, False, scale=scale, **sides)[
-        0
-    ]
+    attend = torch.ops.aten._flash_attention_forward
+    return attend(*tensors, *bounds, 0.0, True, False, scale=scale, **sides)[0]
 
 
 def efficient_attention(tensors: Sequence[torch.Tensor], bounds: Bounds, scale: float) -> Any:

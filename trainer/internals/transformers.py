@@ -100,7 +100,7 @@ def to_device(trainer: Any, inputs: dict[str, Any]) -> Any:
 
 
 class StartsAtStep:
-    """Goes before `Trainer` in a class's bases, and starts its count of steps at `steps_done`."""
+    """A mixin that has `Trainer` start its count of steps at `steps_done`."""
 
     steps_done: int
     state: Any

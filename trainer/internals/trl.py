@@ -14,24 +14,28 @@ Row = dict[str, Any]
 
 
 class PromptTurns(list[Row]):
-    """Turns that carry their row's arguments for the chat template through TRL, which has none for a row."""
+    """A prompt's turns with its row's arguments for the chat template, for which TRL has no place."""
 
     options: Row
 
 
 class Pretokenized:
+    """A mixin that has a TRL trainer take its rows as they are, already tokenized."""
+
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
 
 class OwnMetrics(TrlTrainer):  # type: ignore[misc]
+    """A mixin that lets a task replace a metric that TRL would log."""
+
     def replace_logged(self, name: str, value: float) -> None:
         """TRL logs the mean of a list, to which each micro-batch appends its figure."""
         self._metrics["train" if self.model.training else "eval"][name] = [value]
 
 
 class GivenKl:
-    """Has KTO take its KL term from a batch's `kl`, where TRL would estimate it from that batch alone."""
+    """A mixin that has KTO take its KL term from a batch's `kl`, and not estimate it from that batch."""
 
     def _compute_kl_logps(self, _model: Any, batch: Row) -> Any:
         """TRL asks for the model's figure and then for the reference's, and takes their difference."""
@@ -39,7 +43,7 @@ class GivenKl:
 
 
 class SampledByCaller(TrlTrainer):  # type: ignore[misc]
-    """Lets a GRPO task sample when it chooses to, where TRL would sample as it prepares a batch."""
+    """A mixin that lets a GRPO task sample when it chooses to, and not as TRL prepares a batch."""
 
     def prompt_ids(self, prompt: Any) -> Any:
         return self._tokenize_prompts([prompt])[0][0]

@@ -9,47 +9,62 @@ import torch
 from huggingface_hub import ModelCard
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 
+from trainer.card.card import card_for
 from trainer.distributed import ranks, sharding
 from trainer.internals.transformers import loading_whole
 from trainer.model.origin import Origin
+from trainer.model.plan import ExecutionPlan
 from trainer.model.processor import copy_processor
+from trainer.model.trained import saved_model
 from trainer.runs import integrity
 from trainer.runs.folder import MODEL, MODEL_CARD, PROMPTS
+from trainer.spec import Recipe
 from trainer.storage.base import RunStorage
-from trainer.tokenize.image_encoder import ImageEncoder
+from trainer.tokenize import TokenizedDataset
 
 
-def export(
-    model: Any,
-    tokenizer: Any,
-    card: ModelCard,
-    dtype: torch.dtype,
-    place: RunStorage,
-    scratch: Path,
-    origin: Origin | None = None,
-    image_encoder: ImageEncoder | None = None,
-    prompts: Path | None = None,
-) -> integrity.Checksums:
-    """Writes the run's `model/` folder, with the processor of `origin`. Every rank must call this."""
-    weights = _gather(model, torch.float32 if isinstance(model, PeftModel) else dtype)
+class ModelExporter:
+    """The writer of a run's `model/` folder: the weights, the tokenizer, the processor and the model card."""
 
-    def write() -> integrity.Checksums:
-        staging = scratch / "model"
+    def __init__(
+        self,
+        recipe: Recipe,
+        plan: ExecutionPlan,
+        origin: Origin,
+        model: Any,
+        tokenizer: Any,
+        data: TokenizedDataset,
+        storage: RunStorage,
+        scratch: Path,
+    ) -> None:
+        self.origin, self.model, self.tokenizer, self.data = origin, model, tokenizer, data
+        self.storage, self.staging = storage, scratch / MODEL
+        self.dtype = torch.float32 if isinstance(model, PeftModel) else plan.dtype
+        self.described = saved_model(recipe, origin, model, tokenizer, plan.precision, data.folder)
+
+    def save(self, step: int) -> None:
+        """Saves the model as it is now, which is as of `step`. Every rank must call this."""
+        card, weights = card_for(self.described, step), _gather(self.model, self.dtype)
+        ranks.on_first(lambda: self._write(weights, card))
+
+    def save_card(self, step: int, result: dict[str, Any]) -> None:
+        """Replaces the card with one that has the result. Call it on the first rank."""
+        card_for(self.described, step, result).save(self.staging / MODEL_CARD)
+        self.storage.put(f"{MODEL}/{MODEL_CARD}", self.staging / MODEL_CARD)
+
+    def _write(self, weights: dict[str, torch.Tensor], card: ModelCard) -> None:
+        model, staging = self.model, self.staging
         with loading_whole():
             (_save_adapter if isinstance(model, PeftModel) else _save_model)(model, weights, staging)
-        tokenizer.save_pretrained(staging)
-        if origin:
-            copy_processor(origin, staging)
-        if image_encoder:
-            image_encoder.save_options(staging)
-        if prompts:
-            shutil.copyfile(prompts, staging / PROMPTS)
+        self.tokenizer.save_pretrained(staging)
+        copy_processor(self.origin, staging)
+        if self.data.image_encoder:
+            self.data.image_encoder.save_options(staging)
+        shutil.copyfile(self.data.folder / PROMPTS, staging / PROMPTS)
         card.save(staging / MODEL_CARD)
-        place.remove_all(MODEL)  # of an attempt that got no further
-        place.put_all(MODEL, staging)
-        return integrity.checksums(staging)
-
-    return ranks.on_first(write)
+        self.storage.remove_all(MODEL)  # of an attempt that got no further
+        self.storage.put_all(MODEL, staging)
+        self.storage.folder.add_to_description({integrity.MODEL_FILES: integrity.checksums(staging)})
 
 
 def _gather(model: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:

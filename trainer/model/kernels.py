@@ -14,6 +14,8 @@ FUSED = "norm", "gate", "rotation"
 
 @dataclass(frozen=True)
 class Kernels:
+    """The GPU kernels that passed their check against plain PyTorch, and those that failed it."""
+
     attention: str | None = None
     proven: list[str] = field(default_factory=list)
     replaced: dict[str, str] = field(default_factory=dict)

@@ -28,9 +28,8 @@ from trainer.sizing.model_shape import UNPACKED
 from trainer.sources.hub import hub_errors
 from trainer.sources.hub_weights import fetch_weights
 from trainer.spec import Lora, Recipe
-from trainer.spec.training import OUTPUT_LAYERS, reaches
+from trainer.spec.training import ALL_LINEAR, OUTPUT_LAYERS, reaches
 
-ALL_LINEAR = ("all-linear",)
 ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 # Where a model's classes, with and without a vision tower, keep the same layers.
 DECODERS = "model", "model.language_model", "language_model.model"
@@ -38,22 +37,18 @@ DECODERS = "model", "model.language_model", "language_model.model"
 
 def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, **options: Any) -> Any:
     """`whole` refuses a model whose config leaves out some of what its files hold for its layers."""
-    base = origin.base
+    base, quantises = origin.base, "quantization_config" in options
     stored = (getattr(origin.config, "quantization_config", None) or {}).get("quant_method")
     if stored == "bitsandbytes":
         mend_unpacking_on_cpu()
     if stored in UNPACKED:
-        if "quantization_config" in options:
+        if quantises:
             message = (
                 f"qlora can't start from the {stored} weights of '{base.name}'; use lora, which unpacks them"
             )
             raise BadInput(Problem(message, "method"))
         ranks.say(f"unpacking the {stored} weights of '{base.name}'")
-    unpacking = (
-        {"quantization_config": AUTO_QUANTIZATION_CONFIG_MAPPING[stored](dequantize=True)}
-        if stored in UNPACKED
-        else {}
-    )
+        options["quantization_config"] = AUTO_QUANTIZATION_CONFIG_MAPPING[stored](dequantize=True)
     try:
         with hub_errors("model", base.name):
             fetch_weights(base)
@@ -63,7 +58,7 @@ def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, *
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
                 use_kernels=False,  # or each change of mode puts the hub's layers in place of ours
-                **options | unpacking,
+                **options,
             )
     except (OSError, SafetensorError) as error:
         if getattr(error, "errno", None) or base.revision:  # the mount or the hub may come back
@@ -86,7 +81,7 @@ def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, *
         raise BadInput(Problem(message, "model"))
     if unused:
         ranks.say(f"{counted(len(unused), 'weight')} of '{base.name}' went unused: {listed(unused)}")
-    if "quantization_config" in options and model.device.type == "cpu":
+    if quantises and model.device.type == "cpu":
         _keep_four_bits_trainable(model)
     return model
 
@@ -101,15 +96,13 @@ def _keep_four_bits_trainable(model: Any) -> None:
 def _parts_left_out(model: Any, unused: list[str]) -> list[str]:
     """Returns the unused weights that belong to the model's own layers, unlike those of another head."""
     modules = dict(model.named_modules())
-    predicts_ahead = getattr(
-        model.config.get_text_config(), "num_nextn_predict_layers", 0
-    )  # in further layers
+    # Such a model has further layers, which predict more than the next token.
+    predicts_ahead = getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0)
     parts = []
     for key in unused:
         owner, _, name = key.rpartition(".")
-        is_of_a_layer = name.endswith(("bias", "scale", "scale_inv")) and hasattr(
-            modules.get(owner), "weight"
-        )
+        has_weight = hasattr(modules.get(owner), "weight")
+        is_of_a_layer = has_weight and name.endswith(("bias", "scale", "scale_inv"))
         layer = re.match(r"(.*?)\.\d+(?=\.)", key)
         is_a_further_layer = bool(layer and layer[1] in modules and layer[0] not in modules)
         if is_of_a_layer or (is_a_further_layer and not predicts_ahead):
@@ -168,9 +161,8 @@ def _misfit(error: Exception) -> str | None:
 
 def load_for_training(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> tuple[Any, LoraConfig | None]:
     """Returns the model, and a new adapter's config for TRL. An earlier adapter is trained further."""
-    if origin.loader is not loader_for(origin.config) and not (
-        recipe.trust_remote_code or origin.is_reward_model
-    ):
+    has_own_class = recipe.trust_remote_code or origin.is_reward_model
+    if origin.loader is not loader_for(origin.config) and not has_own_class:
         ranks.say("as before, the vision tower is left out: the result loads only with AutoModelForCausalLM")
     if recipe.method == "full":
         model = load_whole(recipe, plan, origin)
@@ -179,22 +171,10 @@ def load_for_training(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> tu
         for tower in frozen.values():
             tower.requires_grad_(False)
         return model, None
-    _check_adapter(recipe.lora, origin)
     expose_bias()
     pieces, sharded = pieces_of(recipe, origin.source), plan.layout.shards_weights
-    if origin.adapter and are_new(pieces):
-        message = (
-            f"'{origin.source.name}' is an adapter, which can't take new tokens; `tunestack merge` it first"
-        )
-        raise BadInput(Problem(message, "special_tokens"))
-    if origin.adapter and origin.adapter.trainable_token_indices and sharded:
-        message = (
-            f"can't shard '{origin.source.name}', which has rows for its own tokens; use zero2, or merge it"
-        )
-        raise BadInput(Problem(message, "compute.sharding"))
-    if origin.adapter and recipe.images.train_tower:
-        message = f"'{origin.source.name}' is an adapter, which keeps its layers; `tunestack merge` it first"
-        raise BadInput(Problem(message, "images.train_tower"))
+    if origin.adapter:
+        _require_trainable(recipe, origin, are_new(pieces), sharded)
     model = load_base(
         origin, recipe.trust_remote_code, whole=origin.loading > 2, **_options(recipe, plan, plan.dtype)
     )
@@ -242,19 +222,32 @@ def _options(recipe: Recipe, plan: ExecutionPlan, dtype: torch.dtype) -> dict[st
     return options
 
 
-def _check_adapter(lora: Lora, origin: Origin) -> None:
-    if origin.adapter and lora != Lora():
-        earlier = origin.adapter
-        layers = [*earlier.target_modules, *(f".{name}" for name in earlier.target_parameters or ())]
-        reached = [(t, name) for t in lora.targets for name in layers if reaches(t, name) or reaches(name, t)]
-        same = {t for t, _ in reached} == set(lora.targets) and {name for _, name in reached} == set(layers)
-        asked = lora.rank, lora.alpha, lora.dropout, lora.dora, lora.rslora
-        own = earlier.r, earlier.lora_alpha, earlier.lora_dropout, earlier.use_dora, earlier.use_rslora
-        kept = [*(earlier.modules_to_save or ()), *(OUTPUT_LAYERS if earlier.ensure_weight_tying else ())]
-        saves = all(any(reaches(each, name) for name in kept) for each in lora.modules_to_save)
-        if asked != own or not saves or (lora.targets != ALL_LINEAR and not same):
-            message = (
-                f"'{origin.source.name}' is an adapter of rank {earlier.r}, which is trained further "
-                "with its own settings; remove the lora block, or `tunestack merge` it first"
-            )
-            raise BadInput(Problem(message, "lora"))
+def _require_trainable(recipe: Recipe, origin: Origin, new_tokens: bool, sharded: bool) -> None:
+    """Refuses settings with which an earlier adapter can't be trained further."""
+    name, merge = f"'{origin.source.name}'", "`tunestack merge` it first"
+    if recipe.lora != Lora() and not _describes(recipe.lora, origin.adapter):
+        own = "which is trained further with its own settings; remove the lora block"
+        raise BadInput(Problem(f"{name} is an adapter of rank {origin.adapter.r}, {own}, or {merge}", "lora"))
+    if new_tokens:
+        raise BadInput(
+            Problem(f"{name} is an adapter, which can't take new tokens; {merge}", "special_tokens")
+        )
+    if origin.adapter.trainable_token_indices and sharded:
+        message = f"can't shard {name}, which has rows for its own tokens; use zero2, or merge it"
+        raise BadInput(Problem(message, "compute.sharding"))
+    if recipe.images.train_tower:
+        raise BadInput(
+            Problem(f"{name} is an adapter, which keeps its layers; {merge}", "images.train_tower")
+        )
+
+
+def _describes(lora: Lora, earlier: Any) -> bool:
+    """Tells whether the recipe's `lora` block has the settings of an earlier adapter."""
+    layers = [*earlier.target_modules, *(f".{name}" for name in earlier.target_parameters or ())]
+    reached = [(t, name) for t in lora.targets for name in layers if reaches(t, name) or reaches(name, t)]
+    same = {t for t, _ in reached} == set(lora.targets) and {name for _, name in reached} == set(layers)
+    asked = lora.rank, lora.alpha, lora.dropout, lora.dora, lora.rslora
+    own = earlier.r, earlier.lora_alpha, earlier.lora_dropout, earlier.use_dora, earlier.use_rslora
+    kept = [*(earlier.modules_to_save or ()), *(OUTPUT_LAYERS if earlier.ensure_weight_tying else ())]
+    saves = all(any(reaches(each, name) for name in kept) for each in lora.modules_to_save)
+    return asked == own and saves and (same or lora.targets == (ALL_LINEAR,))

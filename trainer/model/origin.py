@@ -19,7 +19,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from trainer.errors import BadInput, Problem
 from trainer.location import BucketPath, Location
 from trainer.model.classes import has_text_class, loader_for
-from trainer.model.reward_head import TASK_TYPE, WithRewardHead, has_head
+from trainer.model.reward_head import TASK_TYPE, RewardModelLoader, has_head
 from trainer.model.weights import description_beside, require_same_weights
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
@@ -33,6 +33,8 @@ LOADING = 3
 
 @dataclass(frozen=True)
 class Origin:
+    """The model that a run starts from: where its files are, its config, any adapter, and its class."""
+
     source: ModelSource  # what `model` names, and where the tokenizer is
     base: ModelSource  # the whole model: the same, unless `source` is an adapter
     config: PreTrainedConfig
@@ -43,7 +45,7 @@ class Origin:
     @property
     def vision(self) -> bool:
         """Whether the model is loaded as a class that takes images."""
-        return self.loader not in (AutoModelForCausalLM, WithRewardHead)
+        return self.loader not in (AutoModelForCausalLM, RewardModelLoader)
 
     @property
     def processors(self) -> list[ModelSource]:
@@ -58,7 +60,7 @@ class Origin:
     @property
     def is_reward_model(self) -> bool:
         """Whether it is loaded as a reward model."""
-        return self.loader is WithRewardHead
+        return self.loader is RewardModelLoader
 
     def for_task(self, recipe: Recipe) -> "Origin":
         """Returns it with the head that the task trains."""
@@ -74,7 +76,7 @@ class Origin:
                 f"'{name}' has {config.num_labels} labels, and a reward model has one; name its base model"
             )
         else:
-            return replace(self, loader=WithRewardHead)
+            return replace(self, loader=RewardModelLoader)
         raise BadInput(Problem(message, "model"))
 
     @property
@@ -130,7 +132,7 @@ def find_origin(
     if adapter and loader is not AutoModelForCausalLM and has_text_class(config) and _is_for_text(source):
         loader = AutoModelForCausalLM
     if loading > 1 and (has_head(config) or (adapter and adapter.task_type == TASK_TYPE)):
-        loader = WithRewardHead
+        loader = RewardModelLoader
     return Origin(source, whole, config, adapter, loader, loading)
 
 

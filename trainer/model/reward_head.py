@@ -22,8 +22,8 @@ def has_head(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-class WithRewardHead:
-    """Stands in for an auto class. A new head starts at zero, so that it is the same under every sharding."""
+class RewardModelLoader:
+    """The loader of reward models, in place of an auto class. A new head is zero under every sharding."""
 
     @staticmethod
     def from_pretrained(path: Any, output_loading_info: bool = False, **options: Any) -> Any:

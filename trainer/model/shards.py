@@ -28,7 +28,7 @@ def file_of(source: ModelSource, name: str) -> Path | None:
 
 
 class Shards:
-    """A model's tensors by their names in its files. It is empty if the model has no safetensors."""
+    """A model's safetensors files, as tensors by name. It is empty if the model has none."""
 
     def __init__(self, source: ModelSource) -> None:
         self.files: dict[str, Path] = {}

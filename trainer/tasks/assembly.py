@@ -7,55 +7,80 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from trainer.distributed import ranks
-from trainer.distributed.batches import RowOrder
 from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
+from trainer.fast.allocator import keep_freed_memory
+from trainer.fast.forward import speed_up
 from trainer.model.loading import load_for_training
 from trainer.model.origin import Origin
 from trainer.model.plan import ExecutionPlan
 from trainer.model.stops import set_up_generation
+from trainer.sizing.fast_path import suits_own_head
 from trainer.spec import Recipe
 from trainer.spec.tasks import TRACKING
 from trainer.tasks.base import Task
+from trainer.tasks.sft import SftWithImages
+from trainer.tasks.state import TrainingState
 from trainer.tokenize import TokenizedDataset
-
-WITH_IMAGES = "trainer.tasks.sft_with_images:SftWithImages"
 
 
 def make_task(
-    recipe: Recipe,
-    plan: ExecutionPlan,
+    state: TrainingState,
     origin: Origin,
     tokenizer: Any,
     data: TokenizedDataset,
-    arguments: dict[str, Any],
-    order: RowOrder,
-    steps_done: int,
+    trackers: dict[str, Any],
+    scratch: Path,
 ) -> Task:
-    kind: type[Task] = resolve_name(WITH_IMAGES if data.image_encoder else recipe.task_spec.trainer)
+    """Loads the model. `trackers` are further arguments of TRL's config."""
+    recipe, plan = state.recipe, state.plan
+    kind: type[Task] = SftWithImages if data.image_encoder else resolve_name(recipe.task_spec.trainer)
+    arguments = trl_arguments(recipe, plan, origin.config, state.order.steps, scratch) | trackers
     # Before the model is loaded, which ZeRO-3 does in shards.
     config = strategy_for(plan.layout.sharding).configure(
         lambda: kind.config(recipe, origin, arguments), plan.layout
     )
-    trl = {
-        "args": config,
-        "processing_class": tokenizer,
-        "train_dataset": data.train,
-        "eval_dataset": data.eval,
-    }
-    trl |= kind.further_arguments(recipe, plan, origin) | (
-        {"image_encoder": data.image_encoder} if data.image_encoder else {}
-    )
+    trl = kind.further_arguments(recipe, plan, origin)
+    trl.update(args=config, processing_class=tokenizer, train_dataset=data.train, eval_dataset=data.eval)
+    if data.image_encoder:
+        trl["image_encoder"] = data.image_encoder
     model, new_adapter = load_for_training(recipe, plan, origin)
     set_up_generation(model, tokenizer)
     try:
-        task = kind(recipe, plan, order, steps_done, model=model, peft_config=new_adapter, **trl)
+        task = kind(state, model=model, peft_config=new_adapter, **trl)
     except ValueError as error:  # TRL's word on arguments that don't go together, or not with this model
         if not recipe.trl.keys() - TRACKING.keys():
             raise
         raise BadInput(Problem(str(error), "trl")) from None
+    _set_precision_of_updates(task)
+    _take_fast_path(task)
     origin.name_base_of(task.model)
     return task
+
+
+def _set_precision_of_updates(task: Task) -> None:
+    if task.recipe.train.optimizer == "adamw-8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        _, options = task.get_optimizer_cls_and_kwargs(task.args)
+        task.optimizer_cls_and_kwargs = AdamW8bit, {key: options[key] for key in ("lr", "betas", "eps")}
+    if task.recipe.method != "full" and not task.plan.layout.shards_optimizer:
+        for parameter in task.model.parameters():
+            if parameter.requires_grad:  # in 16 bits, whole layers and QLoRA's would lose small updates
+                parameter.data = parameter.data.float()
+
+
+def _take_fast_path(task: Task) -> None:
+    recipe, plan, proven = task.recipe, task.plan, task.plan.kernels.proven
+    if plan.native:
+        keep_freed_memory()
+    if plan.packed_attention:
+        own_head = (plan.native or bool(proven)) and suits_own_head(recipe.task, plan.layout.sharding)
+        multiple = recipe.trl_arguments.get("pad_to_multiple_of")
+        temperature = recipe.trl_arguments.get("temperature", 1.0)
+        for model in filter(None, (task.model, getattr(task, "ref_model", None))):
+            model = task.accelerator.unwrap_model(model)
+            speed_up(model, plan.packed_attention, plan.native, own_head, multiple, temperature, proven)
 
 
 def trl_arguments(

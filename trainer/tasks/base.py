@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -13,25 +12,26 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import GradientCheckpointingLayer, PrinterCallback, TrainerControl, set_seed
 from trl.models import unwrap_model_for_generation
 
-from trainer.distributed import interruption, out_of_memory, ranks
-from trainer.distributed.batches import MicroBatchRows, RowOrder, split_packed, split_padded
+from trainer.distributed import out_of_memory, ranks
+from trainer.distributed.batches import MicroBatchRows, split_packed, split_padded
 from trainer.distributed.sharding import strategy_for
-from trainer.fast.allocator import keep_freed_memory
-from trainer.fast.forward import speed_up
 from trainer.internals.transformers import StartsAtStep, to_device
 from trainer.internals.trl import TrlTrainer
+from trainer.model.loading import load_whole
 from trainer.model.origin import Origin
 from trainer.model.plan import ExecutionPlan
-from trainer.sizing.fast_path import suits_own_head
 from trainer.sizing.speed import forward_flops, passes
 from trainer.spec import Recipe
-from trainer.tasks.tally import Part, Tally
+from trainer.tasks.state import TrainingState
+from trainer.tasks.tally import RowSum, Tally
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The collated rows that one rank computes at a time."""
+
     inputs: dict[str, Any]
     rows: int
     units: int  # what TRL's loss is a mean over here: labelled tokens, or rows. 0 in filler.
@@ -41,71 +41,43 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class StepLoader:
-    """The loader that transformers' loop is given: the whole run as one pass, less the steps already done."""
+    """The data loader of transformers' loop, which yields the row numbers of each step that is left."""
 
     dataset: Any
-    order: RowOrder
-    done: int
-    stopped: Callable[[], bool] = bool
+    run: TrainingState
 
     def __len__(self) -> int:
-        return self.order.steps
+        return self.run.order.steps
 
     def __iter__(self) -> Iterator[dict[str, list[int]]]:
-        return (
-            {"rows": rows} for rows in takewhile(lambda _: not self.stopped(), self.order.after(self.done))
-        )
+        for rows in self.run.order.after(self.run.step):
+            if self.run.stopped_early:
+                return
+            yield {"rows": rows}
 
 
 class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
-    """Goes before one of TRL's trainers in a class's bases."""
+    """A TRL trainer whose steps run in micro-batches, each weighted by its share of the whole step.
+
+    A subclass names it before one of TRL's trainers among its bases.
+    """
 
     control: TrainerControl
     gathers_rows = True
     """Whether TRL gathers a figure for each row from all ranks, which must then hold equally many."""
     judged_by = "loss"
     """The held-out measure that is tallied by row, and gives the verdict of a run without scores."""
+    evaluator: Callable[[Any], dict[str, float]]
+    """Returns the metrics of held-out rows. Whoever has the loop evaluate sets it."""
 
-    def __init__(
-        self, recipe: Recipe, plan: ExecutionPlan, order: RowOrder, steps_done: int, **trl: Any
-    ) -> None:
+    def __init__(self, run: TrainingState, **trl: Any) -> None:
         super().__init__(**trl)
         self.remove_callback(PrinterCallback)
-        self.recipe, self.plan, self.order, self.steps_done = recipe, plan, order, steps_done
-        self.step_tokens, self.step_flops, self.stopped_early = 0, 0.0, False
-        self.further_metrics: Callable[[], dict[str, float]] = dict
-        """Measures what an evaluation reports beside the loss."""
-        self.tallied_steps: tuple[int, ...] = ()
-        """Those after which an evaluation also tallies its rows."""
+        self.run, self.recipe, self.plan, self.steps_done = run, run.recipe, run.plan, run.step
         self.tally: Tally | None = None
-        """Set during such an evaluation."""
-        self.parts: list[Part] = []
-        """What the latest one tallied."""
-        if recipe.train.optimizer == "adamw-8bit":
-            from bitsandbytes.optim import AdamW8bit
-
-            _, options = self.get_optimizer_cls_and_kwargs(self.args)
-            self.optimizer_cls_and_kwargs = AdamW8bit, {key: options[key] for key in ("lr", "betas", "eps")}
-        if recipe.method != "full" and not plan.layout.shards_optimizer:
-            for parameter in self.model.parameters():
-                if parameter.requires_grad:  # in 16 bits, whole layers and QLoRA's would lose small updates
-                    parameter.data = parameter.data.float()
-        if plan.native:
-            keep_freed_memory()
-        if plan.packed_attention:
-            kernels = plan.packed_attention, plan.native, self.own_head
-            multiple = recipe.trl_arguments.get("pad_to_multiple_of")
-            temperature = recipe.trl_arguments.get("temperature", 1.0)
-            for model in filter(None, (self.model, getattr(self, "ref_model", None))):
-                model = self.accelerator.unwrap_model(model)
-                speed_up(model, *kernels, multiple, temperature, plan.kernels.proven)
-        layers = self.model.get_decoder().modules() if plan.layout.checkpointed_layers else ()
+        """Set during an evaluation that keeps its measure row by row."""
+        layers = self.model.get_decoder().modules() if self.plan.layout.checkpointed_layers else ()
         self.layers = [layer for layer in layers if isinstance(layer, GradientCheckpointingLayer)]
-
-    @property
-    def own_head(self) -> bool:
-        has_kernel = self.plan.native or bool(self.plan.kernels.proven)
-        return has_kernel and suits_own_head(self.recipe.task, self.plan.layout.sharding)
 
     def create_optimizer(self, *arguments: Any) -> Any:
         optimizer = super().create_optimizer(*arguments)
@@ -115,7 +87,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Replaces transformers' schedules, whose first step has a learning rate of 0."""
         if self.lr_scheduler is None:  # type: ignore[has-type]
-            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, self.order.rate_share)
+            self.lr_scheduler = LambdaLR(optimizer or self.optimizer, self.run.order.rate_share)
         return self.lr_scheduler
 
     @classmethod
@@ -163,25 +135,18 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     def rows_per_rank(self) -> int:
         return math.ceil(self.recipe.train.batch_size / ranks.world_size())
 
-    def stop_if_asked(self) -> None:
-        """Gives up the step if any rank was signalled. Weights change only after its last micro-batch."""
-        if ranks.total(interruption.requested.is_set()):
-            raise interruption.Interrupted
-
     def training_step(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
         if not self.model.training:  # switching takes milliseconds, and DeepSpeed's wrapper keeps no mode
             model.train()
         self._reseed()
         batches = self.micro_batches([self.train_dataset[row] for row in inputs["rows"]])
-        own = [sum(getattr(batch, name) for batch in batches) for name in ("units", "tokens")]
-        units, self.step_tokens, self.step_flops = map(
-            sum, zip(*ranks.gather([*own, self._flops(batches)]), strict=True)
-        )
+        own = sum(each.units for each in batches), sum(each.tokens for each in batches), self._flops(batches)
+        units, self.run.step_tokens, self.run.step_flops = map(sum, zip(*ranks.gather(own), strict=True))
         for layer in self.layers[self.plan.layout.checkpointed_layers :]:  # generating switches all on again
             layer.gradient_checkpointing = False
         loss = 0.0
         for batch in batches:
-            self.stop_if_asked()
+            ranks.stop_if_asked()
             last = self.accelerator.sync_gradients = batch is batches[-1]
             # Gradients and losses are averaged over the ranks later, where we want their sum.
             weighted = {**batch.inputs, "weight": batch.units / max(1, units) * ranks.world_size()}
@@ -215,23 +180,23 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         return super().compute_loss(model, inputs) * weight
 
     def evaluate(self, ignore_keys: object = None) -> dict[str, float]:
-        loss = self._mean_loss(self.eval_dataset, self.state.global_step in self.tallied_steps)
-        metrics = {"eval_loss": loss, **self.further_metrics()}
+        metrics = self.evaluator(self.eval_dataset)
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def measure(self, rows: Any) -> dict[str, float]:
-        """Returns these rows' metrics, and tallies them. No callback hears, so they choose nothing."""
+    def measure(self, rows: Any) -> tuple[dict[str, float], list[RowSum]]:
+        """Returns these rows' metrics and their tally. No callback hears, so they choose nothing."""
         callbacks, self.callback_handler.callbacks = self.callback_handler.callbacks, []
         try:
-            self.log({"eval_loss": self._mean_loss(rows, tallied=True)})
+            loss, tally = self.held_out_loss(rows, tallied=True)
+            self.log({"eval_loss": loss})  # to which TRL adds its own metrics
         finally:
             self.callback_handler.callbacks = callbacks
-        return dict(self.state.log_history.pop())
+        return dict(self.state.log_history.pop()), tally
 
-    def _mean_loss(self, held_out: Any, tallied: bool) -> float:
-        """Computes the mean over all the rows' units, however they are divided among the ranks."""
+    def held_out_loss(self, held_out: Any, tallied: bool) -> tuple[float, list[RowSum]]:
+        """Returns the mean over all the rows' units, however the ranks divide them, and any tally."""
         self.model_wrapped.eval()
         self._reseed()
         loss, units, size = 0.0, 0, self.recipe.train.batch_size
@@ -242,7 +207,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
                 self.tally.begin_batch(start, rows)
             with torch.no_grad(), self.compute_loss_context_manager():
                 for batch in self.micro_batches(rows):
-                    self.stop_if_asked()
+                    ranks.stop_if_asked()
                     inputs = to_device(self, {**batch.inputs, "weight": batch.units})
                     with out_of_memory.holding(batch.rows):
                         own = self.compute_loss(self.model_wrapped, inputs).item()
@@ -251,9 +216,8 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
                     if self.tally and batch.first_row:
                         self.tally.add(batch.first_row, self.judged_sum(own), batch.units)
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        if self.tally:
-            self.parts, self.tally = self.tally.gathered(), None
-        return ranks.total(loss) / max(1, ranks.total(units))
+        tally, self.tally = self.tally.gathered() if self.tally else [], None
+        return ranks.total(loss) / max(1, ranks.total(units)), tally
 
     def judged_sum(self, loss: float) -> float:
         """Returns the latest micro-batch's sum of `judged_by`, given that of its loss."""
@@ -274,13 +238,23 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
             yield model
 
     def get_train_dataloader(self) -> StepLoader:
-        return StepLoader(self.train_dataset, self.order, self.steps_done, lambda: self.stopped_early)
+        return StepLoader(self.train_dataset, self.run)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self.state.epoch = self.state.global_step / self.order.steps_per_epoch
+        self.state.epoch = self.state.global_step / self.run.order.steps_per_epoch
         super().log(logs, start_time)
 
     def _reseed(self) -> None:
         """Seeds random draws from the step's number, so that a checkpoint needs no random state."""
         entropy = [self.recipe.train.seed, self.state.global_step, ranks.rank()]
         set_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+
+class TaskWithReference(Task):
+    """A task whose loss compares the model with a frozen reference model."""
+
+    @classmethod
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
+        if recipe.method != "full":
+            return {}  # the reference is the same model, with the adapter as it was
+        return {"ref_model": load_whole(recipe, plan, origin).requires_grad_(False)}

@@ -7,11 +7,12 @@ from trl import DPOConfig, DPOTrainer
 from trainer.internals.trl import Pretokenized
 from trainer.model.origin import Origin
 from trainer.spec import Recipe
-from trainer.tasks.base import Row
-from trainer.tasks.reference import WithReference
+from trainer.tasks.base import Row, TaskWithReference
 
 
-class Dpo(WithReference, Pretokenized, DPOTrainer):  # type: ignore[misc]
+class Dpo(TaskWithReference, Pretokenized, DPOTrainer):  # type: ignore[misc]
+    """The task of direct preference optimisation (DPO)."""
+
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         return DPOConfig(**arguments, max_length=None)

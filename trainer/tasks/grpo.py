@@ -22,6 +22,7 @@ from trainer.spec import Recipe
 from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
 from trainer.tasks.base import MicroBatch, Row, Task
 from trainer.tasks.reward_model import RewardModel
+from trainer.tasks.state import TrainingState
 from trainer.tokenize.encoding import TEMPLATE_ARGUMENTS
 
 MEANS_OVER_TOKENS = {"bnpo", "cispo", "dapo", "vespo"}  # the other losses are means over completions
@@ -36,13 +37,15 @@ def _prompt_of(row: Row) -> Any:
 
 
 class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
+    """The task of group relative policy optimisation (GRPO)."""
+
     judged_by = "reward"
 
-    def __init__(self, recipe: Recipe, plan: ExecutionPlan, *arguments: Any, **trl: Any) -> None:
-        gathers = recipe.trl_arguments.get("ds3_gather_for_generation", plan.gather_to_generate)
+    def __init__(self, run: TrainingState, **trl: Any) -> None:
+        gathers = run.recipe.trl_arguments.get("ds3_gather_for_generation", run.plan.gather_to_generate)
         trl["args"].ds3_gather_for_generation = gathers
-        plan = replace(plan, gather_to_generate=gathers or plan.gather_to_generate)
-        super().__init__(recipe, plan, *arguments, **trl)
+        super().__init__(run, **trl)
+        plan = self.plan = replace(run.plan, gather_to_generate=gathers or run.plan.gather_to_generate)
         model, eager = self.accelerator.unwrap_model(self.model), plan.packed_attention == "eager"
         prepack = bool(plan.sampling and plan.sampling.prepacks)
         sampler = Sampler(model, self.generation_config, self.eos_token_ids, plan.dtype, eager, prepack)
@@ -105,7 +108,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         self._sample([row for own in rounds for row in own.rows])
         batches = []
         for own in rounds:
-            self.stop_if_asked()
+            ranks.stop_if_asked()
             with out_of_memory.holding(len(own.rows)):
                 scored, rewards = self.sample_and_score(
                     [row | {"prompt": _prompt_of(row)} for row in own.rows for _ in range(group)]

@@ -14,12 +14,13 @@ from trainer.internals.trl import GivenKl, Pretokenized
 from trainer.model.origin import Origin
 from trainer.sizing.lengths import positions_of
 from trainer.spec import Recipe
-from trainer.tasks.base import MicroBatch, Row
-from trainer.tasks.reference import WithReference
+from trainer.tasks.base import MicroBatch, Row, TaskWithReference
 from trainer.tokenize.encoding import IGNORED
 
 
-class Kto(WithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[misc]
+class Kto(TaskWithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[misc]
+    """The task of Kahneman-Tversky optimisation (KTO)."""
+
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
         return KTOConfig(**arguments, max_length=None)
@@ -48,7 +49,7 @@ class Kto(WithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[mis
 
     def _log_ratio(self, batch: MicroBatch) -> float:
         """Returns by how much the answers' log-probability under the model exceeds the reference's."""
-        self.stop_if_asked()
+        ranks.stop_if_asked()
         inputs = to_device(self, batch.inputs)
         labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, IGNORED)
         tokens = {name: inputs[name] for name in ("input_ids", "attention_mask")}

@@ -8,7 +8,6 @@ from trl import RewardConfig, RewardTrainer
 from trainer.distributed import ranks
 from trainer.internals.trl import OwnMetrics, Pretokenized
 from trainer.model.origin import Origin
-from trainer.model.plan import ExecutionPlan
 from trainer.spec import Recipe
 from trainer.tasks.base import Row, Task
 
@@ -16,10 +15,12 @@ SIDES = "chosen_ids", "rejected_ids"
 
 
 class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[misc]
+    """The task of training a reward model on preference pairs."""
+
     judged_by = "accuracy"
 
-    def __init__(self, recipe: Recipe, plan: ExecutionPlan, *arguments: Any, **trl: Any) -> None:
-        super().__init__(recipe, plan, *arguments, **trl)
+    def __init__(self, *arguments: Any, **trl: Any) -> None:
+        super().__init__(*arguments, **trl)
         collate = self.data_collator  # type: ignore[has-type]
         self.data_collator = lambda rows: collate(
             [{side: row["prompt_ids"] + row[side] for side in SIDES} for row in rows]

@@ -25,7 +25,7 @@ BATCH_TOKENS = 4096
 
 
 class RewardModel:
-    """Each rank holds all of it, and scores its own completions."""
+    """A trained reward model, as a reward function of GRPO. Each rank holds all of it."""
 
     def __init__(self, location: str, recipe: Recipe, precision: str) -> None:
         self.location, self.__name__ = location, location.split("/")[2]  # by which TRL logs its mean

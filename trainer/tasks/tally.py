@@ -8,16 +8,16 @@ from trainer.distributed import ranks
 
 # So many rows get a micro-batch each. The rest are tallied a batch at a time, which costs nothing.
 ROWS_ONE_BY_ONE = 100
-Part = tuple[int, float, float]  # the number of its first row, its sum of the measure, and its weight
+RowSum = tuple[int, float, float]  # the number of its first row, its sum of the measure, and its weight
 
 
 class Tally:
-    """One evaluation's sums. Which rows share a sum doesn't depend on the hardware."""
+    """One evaluation's held-out measure, summed row by row. No hardware changes which rows share a sum."""
 
     def __init__(self) -> None:
         self.one_by_one = False
         self._numbers: dict[int, int] = {}
-        self._parts: list[Part] = []
+        self._sums: list[RowSum] = []
 
     def begin_batch(self, start: int, rows: Sequence[Any]) -> None:
         self.one_by_one = start < ROWS_ONE_BY_ONE
@@ -26,12 +26,12 @@ class Tally:
     def add(self, row: Any, total: float, weight: float) -> None:
         """Adds to the sum that one of the batch's rows belongs to."""
         if weight:
-            self._parts.append((self._numbers[id(row)], total, weight))
+            self._sums.append((self._numbers[id(row)], total, weight))
 
-    def gathered(self) -> list[Part]:
+    def gathered(self) -> list[RowSum]:
         """Returns the sums over all ranks, in the rows' order. Every rank must call this."""
-        sums: dict[int, Part] = {}
-        for number, total, weight in sorted(chain(*ranks.gather(self._parts))):
+        sums: dict[int, RowSum] = {}
+        for number, total, weight in sorted(chain(*ranks.gather(self._sums))):
             _, so_far, weighed = sums.get(number, (number, 0.0, 0.0))
             sums[number] = number, so_far + total, weighed + weight
         return list(sums.values())

@@ -1,1 +1,1 @@
-"""Reports a run: its progress, its trackers, its sample answers and its result."""
+"""Runs the training: its inputs, its loop with evaluation and checkpoints, resuming, and its result."""

@@ -1,9 +1,9 @@
 """Has the model answer the held-out rows before, during and after training, and stops a run that stalls."""
 
 import hashlib
-from typing import Any
-
-from transformers import TrainerCallback, TrainerControl
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from trainer.distributed import ranks
 from trainer.inference.scoring.budget import TokenBudget
@@ -13,75 +13,102 @@ from trainer.inference.scoring.scores import Scored, Scorer
 from trainer.runs.ranking import evaluations_since_best, metric_of
 from trainer.sizing.memory import SAMPLED_PER_TRAINED
 from trainer.spec.evaluation import score_name
-from trainer.tasks.base import Task
+from trainer.tasks.base import Row
+from trainer.tasks.state import TrainingState
+from trainer.tasks.tally import RowSum
 from trainer.tokenize import TokenizedDataset
-from trainer.train.progress import History
 
 
-class Evaluation(TrainerCallback):
-    """Goes before the callback that loads a checkpoint, so that it begins with the untrained model."""
+class EvaluatedModel(Protocol):
+    """The model in training, as far as an evaluation uses it. `Task` implements this."""
 
-    def __init__(self, task: Task, scorer: Scorer, history: History, data: TokenizedDataset) -> None:
-        self.task, self.scorer, self.history, self.data = task, scorer, history, data
-        self.room = TokenBudget.of(task.recipe, scorer.questions)
-        if task.recipe.eval.deciding_score:
-            task.further_metrics = self._deciding_score
+    judged_by: str
+
+    def units(self, row: Row) -> int: ...
+    def held_out_loss(self, rows: Any, tallied: bool) -> tuple[float, list[RowSum]]: ...
+    def measure(self, rows: Any) -> tuple[dict[str, float], list[RowSum]]: ...
+    def generating(self) -> AbstractContextManager[Any]: ...
+
+
+@dataclass(frozen=True)
+class FinalEvaluation:
+    """What was measured of the model that a run ends with."""
+
+    model: EvaluatedModel
+    reported: dict[str, float]
+    """Its metrics on the rows that are kept from choosing, if any rows choose."""
+    tally: list[RowSum]
+    """Its held-out measure on the reported rows, row by row."""
+    comparison: Comparison
+
+
+class Evaluator:
+    """The callback that measures the model on the held-out rows. Every rank must call its methods."""
+
+    def __init__(
+        self, state: TrainingState, model: EvaluatedModel, scorer: Scorer, data: TokenizedDataset
+    ) -> None:
+        self.state, self.model, self.scorer, self.data = state, model, scorer, data
+        self.budget = TokenBudget.of(state.recipe, scorer.questions)
         # If the first and last evaluations give the result's figures, they tally the rows as they go.
-        chooses = data.reporting or task.recipe.eval.best or task.recipe.eval.patience
-        task.tallied_steps = () if chooses else (0, task.order.steps)
+        chooses = data.reporting or state.recipe.eval.best or state.recipe.eval.patience
+        self.tallied_steps = () if chooses else (0, state.order.steps)
+        self.tally_after: list[RowSum] = []
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def measure_untrained(self) -> None:
+        """Fills in what the history lacks of the model before training."""
         # Scores aren't part of a run's id, so a checkpoint may hold the answers to other questions.
-        prompts, history = [question.prompt_ids for question in self.scorer.questions], self.history
-        asked = hashlib.sha256(repr((prompts, self.room)).encode()).hexdigest()[:16]
+        prompts, history = [question.prompt_ids for question in self.scorer.questions], self.state.history
+        asked = hashlib.sha256(repr((prompts, self.budget)).encode()).hexdigest()[:16]
         if history.questions != asked:
             history.answers_before, history.questions = self._answer(self.scorer, "before training"), asked
         self.before = ranks.on_first(lambda: self.scorer.score(history.answers_before))
         self.before.require_complete()
-        if not history.tally_before and (self.task.steps_done or not self.task.tallied_steps):
-            history.reported_before, history.tally_before = self._measure(), self.task.parts
-        self.task.parts = []
-        self._stop_if_stalled()
+        if not history.tally_before and (self.state.step or not self.tallied_steps):
+            history.reported_before, history.tally_before = self._measure_reported()
+        self.stop_if_stalled()
 
-    def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        if not state.global_step and self.task.tallied_steps:
-            self.history.tally_before, self.task.parts = self.task.parts, []
-        self._stop_if_stalled()
-        control.should_training_stop |= self.task.stopped_early
+    def is_due(self) -> bool:
+        step, order = self.state.step, self.state.order
+        every = self.state.recipe.eval.every_steps or order.steps_per_epoch
+        return bool(self.data.eval) and (step % every == 0 or step == order.steps)
 
-    def measure_reported(self) -> dict[str, float]:
-        """Returns the metrics of the rows that are kept from choosing. Every rank must call this.
+    def evaluate(self, rows: Any) -> dict[str, float]:
+        """Returns the metrics that choose a step."""
+        tallied = self.state.step in self.tallied_steps
+        loss, tally = self.model.held_out_loss(rows, tallied)
+        if tallied and self.state.step:
+            self.tally_after = tally
+        elif tallied:
+            self.state.history.tally_before = tally
+        return {"eval_loss": loss, **self._deciding_score()}
 
-        The task's `parts` are then the reported rows' tally, whether or not any choose.
-        """
-        return {} if self.task.parts else self._measure()
-
-    def _measure(self) -> dict[str, float]:
-        rows = self.data.reporting or self.data.eval
-        metrics = self.task.measure(rows) if rows else {}
-        return metrics if self.data.reporting else {}
-
-    def compare(self) -> Comparison:
-        """Scores the model as it is now. Every rank must call this."""
+    def measure_trained(self) -> FinalEvaluation:
+        reported, tally = ({}, self.tally_after) if self.tally_after else self._measure_reported()
         after = self._score(self.scorer, "after training")
         for message in after.errors.values():
             ranks.say(f"warning: {message}; the model is saved, so correct it and use `tunestack score`")
-        return Comparison(self.scorer, self.before, after)
+        return FinalEvaluation(self.model, reported, tally, Comparison(self.scorer, self.before, after))
+
+    def _measure_reported(self) -> tuple[dict[str, float], list[RowSum]]:
+        if self.data.reporting:
+            return self.model.measure(self.data.reporting)
+        return {}, self.model.measure(self.data.eval)[1] if self.data.eval else []
 
     def _answer(self, scorer: Scorer, when: str) -> list[list[int]]:
-        task, questions, held_out = self.task, scorer.questions, self.data.held_out.rows
+        plan, questions, held_out = self.state.plan, scorer.questions, self.data.held_out.rows
         if not questions:
             return []
         if scorer.names:
             asked = len({question.row for question in questions})
             of = f" of {held_out:,}" if held_out > asked else ""
             ranks.say(f"answering {asked:,}{of} held-out rows {when}")
-        tokens = SAMPLED_PER_TRAINED * task.plan.layout.micro_batch_size * task.plan.longest
+        tokens = SAMPLED_PER_TRAINED * plan.layout.micro_batch_size * plan.longest
         # A few samples take less time than a checkpoint, so a signal doesn't cut them short.
-        before_batch = task.stop_if_asked if scorer.names else lambda: None
-        with task.generating() as model:
+        before_batch = ranks.stop_if_asked if scorer.names else lambda: None
+        with self.model.generating() as model:
             return generate_answers(
-                model, scorer.parser, questions, self.room, tokens, before_batch, self.data.image_encoder
+                model, scorer.parser, questions, self.budget, tokens, before_batch, self.data.image_encoder
             )
 
     def _score(self, scorer: Scorer, when: str, names: list[str] | None = None) -> Scored:
@@ -89,7 +116,9 @@ class Evaluation(TrainerCallback):
         return ranks.on_first(lambda: scorer.score(answers, names))
 
     def _deciding_score(self) -> dict[str, float]:
-        name, step = score_name(self.task.recipe.eval.deciding_score or ""), self.task.state.global_step
+        if not (score := self.state.recipe.eval.deciding_score):
+            return {}
+        name, step = score_name(score), self.state.step
         rows = [row for row, question in enumerate(self.scorer.questions) if question.decides]
         if step:
             scored = self._score(self.scorer.of_rows(rows), f"at step {step}", [name])
@@ -102,13 +131,11 @@ class Evaluation(TrainerCallback):
             return {}
         return {metric_of(name): mean}
 
-    def _stop_if_stalled(self) -> None:
-        task, criterion = self.task, self.task.recipe.stopping_criterion
-        patience, steps = task.recipe.eval.patience, self.history.steps
-        if (
-            patience
-            and len(steps) < task.order.steps
-            and evaluations_since_best(steps, criterion) >= patience
-        ):
-            task.stopped_early = True
+    def stop_if_stalled(self) -> None:
+        state, criterion = self.state, self.state.recipe.stopping_criterion
+        patience, steps = state.recipe.eval.patience, state.history.steps
+        if not patience or len(steps) >= state.order.steps:
+            return
+        if evaluations_since_best(steps, criterion) >= patience:
+            state.stopped_early = True
             ranks.say(f"stopping early after step {len(steps)}: no better {criterion} within eval.patience")

@@ -27,7 +27,6 @@ from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.rules import RowRules, Uses
 from trainer.tokenize.selection import Hashes, Mask
 
-KEY = "format_1"  # of a migrated description: what the migration needs to make the rows again
 Prepare = Callable[[RowRules, Path | None], TokenizedDataset]  # in this cache, or else in the usual one
 
 
@@ -46,7 +45,7 @@ def migrate(description: Mapping[str, Any]) -> dict[str, Any]:
         "loading": description.get("loading", 1),
         "chooses": bool(recipe.eval.best or recipe.eval.patience),
         "data_fingerprint": None,
-        KEY: {
+        "format_1": {
             "data_fingerprint": description.get("data_fingerprint"),
             "copies_together": description.get("reading", 1) > 1,
         },
@@ -54,8 +53,8 @@ def migrate(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Rules(RowRules):
-    """Cuts every row, held out or not, and holds out the rows at given positions."""
+class _Format1Rules(RowRules):
+    """Format 1's rules for rows: every row is cut, held out or not, and given positions are held out."""
 
     held_out: frozenset[int] = frozenset()
     splits_text: bool = False
@@ -94,7 +93,7 @@ class _Rules(RowRules):
 
 
 def rows(today: RowRules, stored: Mapping[str, Any], prepare: Prepare) -> tuple[TokenizedDataset, bool]:
-    """Returns a run's rows, and whether they are those that it began with. `stored` is under `KEY`."""
+    """Returns a run's rows, and whether they are those that it began with."""
     with tempfile.TemporaryDirectory(prefix="tunestack-data-") as cache:
         recipe, survey, unsplit = _read_unsplit(today, prepare, Path(cache))
         digests, contents = _hashes(unsplit.folder)
@@ -105,7 +104,7 @@ def rows(today: RowRules, stored: Mapping[str, Any], prepare: Prepare) -> tuple[
     if fraction := recipe.data.eval_fraction:
         held_out = _held_out(positions, contents if stored["copies_together"] else positions, fraction)
         digest.update(held_out.tobytes())
-    rules = _Rules(
+    rules = _Format1Rules(
         recipe, today.positions, today.chooses, today.earlier, frozenset(positions[held_out].tolist())
     )
     data, fingerprint = prepare(rules, None), digest.hexdigest()[:16]
@@ -118,11 +117,13 @@ def rows(today: RowRules, stored: Mapping[str, Any], prepare: Prepare) -> tuple[
     return data, same
 
 
-def _read_unsplit(today: RowRules, prepare: Prepare, cache: Path) -> tuple[Recipe, _Rules, TokenizedDataset]:
+def _read_unsplit(
+    today: RowRules, prepare: Prepare, cache: Path
+) -> tuple[Recipe, _Format1Rules, TokenizedDataset]:
     """Returns first the recipe, less what format 1 passed over and today's readers refuse."""
     recipe = today.recipe
     while True:
-        survey = _Rules(_with_data(recipe, eval_fraction=None), today.positions)
+        survey = _Format1Rules(_with_data(recipe, eval_fraction=None), today.positions)
         try:
             return recipe, survey, prepare(survey, cache)
         except BadInput as error:

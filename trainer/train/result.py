@@ -21,57 +21,71 @@ from trainer.runs.ranking import FLATTERED, LOSS, block, caveats, is_flattered, 
 from trainer.runs.verdict import Verdict, with_verdict, worse
 from trainer.storage.base import files_in
 from trainer.supervisor.parents import ENDED_WORSE
-from trainer.tasks.base import Task
+from trainer.tasks.state import History, TrainingState
 from trainer.tokenize import TokenizedDataset
+from trainer.tokenize.account import result_keys
 from trainer.tokenize.questions import Question
-from trainer.train.progress import History
+from trainer.train.evaluation import FinalEvaluation
+from trainer.train.start import RunInputs
 
 Result = dict[str, Any]
 Metrics = Mapping[str, float]
 SCORE_KEYS = "scores", "scored_rows", "scored_answers", "score_errors", "cut_off", "max_new_tokens"
 MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
+PROMPT_CHARACTERS_SHOWN = 300
 TERMINATION_LOG = "/dev/termination-log"  # Kubernetes puts its text in the pod's status.
 
 
-def totals(history: History) -> dict[str, Any]:
-    return {
-        "steps": len(history.steps),
-        "tokens": sum(line["tokens"] for line in history.steps),
-        "seconds": round(sum(line["seconds"] for line in history.steps), 2),
-        "loss": history.latest["loss"],
+def result_of(state: TrainingState, inputs: RunInputs, final: FinalEvaluation, kept: int) -> Result:
+    """Returns the content of result.json, less its samples, for a run that keeps the step `kept`."""
+    steps, data = state.history.steps, inputs.data
+    result: Result = {
+        "steps": len(steps),
+        "tokens": sum(line["tokens"] for line in steps),
+        "seconds": round(sum(line["seconds"] for line in steps), 2),
+        "loss": steps[-1]["loss"],
+        **_held_out_figures(state, data, final, kept),
     }
+    if changed := inputs.choices.rows_changed_after_step:
+        result["rows_changed_after_step"] = changed
+    result = with_scores(result, final.comparison, data) | {"rows": result_keys(data)}
+    if state.recipe.eval.best:
+        result["best"] = {"by": state.recipe.stopping_criterion, "step": kept}
+    if state.stopped_early:
+        result["stopped_early"] = True
+    return result
 
 
-def held_out_figures(
-    task: Task, data: TokenizedDataset, history: History, step: int, reported: Metrics
+def _held_out_figures(
+    state: TrainingState, data: TokenizedDataset, final: FinalEvaluation, step: int
 ) -> Result:
-    """Returns the figures of the kept `step`. `reported` are its metrics on the rows that don't choose."""
+    recipe, history = state.recipe, state.history
     figures = _before_and_after(history.before, history.steps[step - 1])
     account: Result = {"held_out": asdict(data.held_out)} if data.held_out.rows else {}
-    account |= {"curve": curve_of(history.steps, step)} | _held_out_test(task, data, history)
-    if task.recipe.eval.deciding_score:
-        metric = metric_of(task.recipe.stopping_criterion)
-        failed = sum("eval_loss" in line and metric not in line for line in history.steps)
-        account |= {"unscored_evaluations": failed} if failed else {}
+    account |= {"curve": curve_of(history.steps, step)} | _held_out_test(data, history, final)
+    if recipe.eval.deciding_score:
+        metric = metric_of(recipe.stopping_criterion)
+        if failed := sum("eval_loss" in line and metric not in line for line in history.steps):
+            account["unscored_evaluations"] = failed
     if not (data.eval and data.reporting):
         return figures | account
-    apart, sides = _before_and_after(history.reported_before, reported), (data.eval, data.reporting)
-    units = [sum(map(task.units, rows)) if not task.recipe.task_spec.samples else len(rows) for rows in sides]
+    apart, sides = _before_and_after(history.reported_before, final.reported), (data.eval, data.reporting)
+    units = [len(rows) if recipe.task_spec.samples else sum(map(final.model.units, rows)) for rows in sides]
     together = {key: fmean((figures[key], apart[key]), units) for key in figures.keys() & apart.keys()}
     return apart | account | {"choosing": figures, "all_rows": dict(sorted(together.items()))}
 
 
-def _held_out_test(task: Task, data: TokenizedDataset, history: History) -> Result:
+def _held_out_test(data: TokenizedDataset, history: History, final: FinalEvaluation) -> Result:
     """Tests the change in the task's held-out measure. Rows with one prompt are one observation."""
     before = {number: total / weight for number, total, weight in history.tally_before}
-    parts = [part for part in task.parts if part[0] in before]
-    sign = -1 if task.judged_by == LOSS else 1  # so that a row that got better counts as one
-    pairs = [(sign * before[number] * weight, sign * total) for number, total, weight in parts]
-    test = difference(pairs, [int(data.reported_prompts[number]) for number, _, _ in parts])
+    sums = [each for each in final.tally if each[0] in before]
+    sign = -1 if final.model.judged_by == LOSS else 1  # so that a row that got better counts as one
+    pairs = [(sign * before[number] * weight, sign * total) for number, total, weight in sums]
+    test = difference(pairs, [int(data.reported_prompts[number]) for number, _, _ in sums])
     if not test:
         return {}
     rows = len(set(data.reported_prompts.tolist()))  # of which some were tallied together
-    return {"held_out_test": {"by": task.judged_by, **asdict(test), "rows": rows}}
+    return {"held_out_test": {"by": final.model.judged_by, **asdict(test), "rows": rows}}
 
 
 def _before_and_after(before: Metrics, after: Metrics) -> Result:
@@ -126,13 +140,12 @@ def summary_lines(result: Mapping[str, Any]) -> list[str]:
     ]
     for name, score in result.get("scores", {}).items():
         lines.append(f"{name}: {change(**score)}, on {counted(result['scored_rows'], 'row')}")
-    verdict = Verdict.of(result)
-    return [
-        *lines,
-        *([f"flattered: {FLATTERED}"] if lines and is_flattered(result) else []),
-        *caveats(result),
-        *([f"verdict: {verdict.lines[0]}", *verdict.details] if verdict else []),
-    ]
+    if lines and is_flattered(result):
+        lines.append(f"flattered: {FLATTERED}")
+    lines += caveats(result)
+    if verdict := Verdict.of(result):
+        lines += [f"verdict: {verdict.lines[0]}", *verdict.details]
+    return lines
 
 
 def report_result(folder: RunFolder, result: Result, samples: list[dict[str, str]], scratch: Path) -> None:
@@ -177,9 +190,6 @@ def _copy_to_bucket(folder: RunFolder, result: dict[str, Any], url: str, staging
     bucket.remove(run_folder.ENDED_JSON)
     write_json(staging / run_folder.RESULT_JSON, result)
     bucket.put(run_folder.RESULT_JSON, staging / run_folder.RESULT_JSON)
-
-
-PROMPT_CHARACTERS_SHOWN = 300
 
 
 def show(sample: Mapping[str, str]) -> str:

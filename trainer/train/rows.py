@@ -18,11 +18,12 @@ from trainer.tokenize.image_encoder import ImageEncoder
 from trainer.tokenize.lineage import Lineage
 from trainer.tokenize.rules import RowRules
 from trainer.train import format_1
+from trainer.train.choices import RunChoices
 
 
 @dataclass(frozen=True)
 class RunRows:
-    """Makes or opens the rows of runs that start from one model."""
+    """The source of tokenized rows for runs that start from one model: from their data, or as stored."""
 
     source: ModelSource
     config: Mapping[str, Any]
@@ -43,28 +44,31 @@ class RunRows:
         self.tokenizer.chat_template = template
         return None
 
-    def prepare(self, recipe: Recipe, choices: Mapping[str, Any]) -> tuple[TokenizedDataset, bool]:
+    def prepare(
+        self, recipe: Recipe, choices: RunChoices | Mapping[str, Any]
+    ) -> tuple[TokenizedDataset, bool]:
         """Reads the data. Also returns whether these are the rows that the run's `choices` record."""
-        return self._prepare(RowRules(recipe, self._positions, choices["chooses"], self._inherited), choices)
+        if isinstance(choices, Mapping):
+            choices = RunChoices.from_json({**choices, "format": None})
+        return self._prepare(RowRules(recipe, self._positions, choices.chooses, self._inherited), choices)
 
     def held_out_only(self, recipe: Recipe, finished: Path) -> TokenizedDataset:
         """Reads `data.eval` alone, to judge the run in the folder `finished` by."""
         rules = RowRules(recipe, self._positions, earlier=self._lineage(finished, self._inherited))
         return prepare(recipe, self.tokenizer, self.cache, self.processors, rules, keys=["eval"])
 
-    def _prepare(self, rules: RowRules, choices: Mapping[str, Any]) -> tuple[TokenizedDataset, bool]:
+    def _prepare(self, rules: RowRules, choices: RunChoices) -> tuple[TokenizedDataset, bool]:
         template = self.tokenizer.chat_template
 
         def by(rules: RowRules, cache: Path | None = None) -> TokenizedDataset:
             self.tokenizer.chat_template = template  # Rows that use no template take it off.
             return prepare(rules.recipe, self.tokenizer, cache or self.cache, self.processors, rules)
 
-        if format_1.KEY in choices:
-            data, same = format_1.rows(rules, choices[format_1.KEY], by)
+        if choices.format_1:
+            data, same = format_1.rows(rules, choices.format_1, by)
         else:
             data, same = by(rules), True
-        fingerprint = choices.get("data_fingerprint")
-        return data, data.fingerprint == fingerprint if fingerprint else same
+        return data, data.fingerprint == choices.data_fingerprint if choices.data_fingerprint else same
 
     @property
     def _positions(self) -> int:
@@ -86,13 +90,12 @@ class RunRows:
         if (run / ROWS / PROMPTS).is_file():
             return Lineage.load(run / ROWS)
         described = read_json(run / RUN_JSON) or {}
-        if "data_fingerprint" in described:  # A script's run has none.
-            choices = format_1.migrate(described)
-            recipe = Recipe.model_validate(choices["recipe"])
+        choices = RunChoices.from_json(described if "data_fingerprint" in described else {})
+        if recipe := choices.recipe:  # A script's run has none.
             with suppress(BadInput):
                 then = replace(self, tokenizer=load_tokenizer(recipe, self.source))
                 data, same = then._prepare(
-                    RowRules(recipe, self._positions, choices["chooses"], inherited), choices
+                    RowRules(recipe, self._positions, choices.chooses, inherited), choices
                 )
                 return replace(Lineage.load(data.folder), complete=same and inherited.complete)
         return replace(inherited, complete=False)

@@ -1,36 +1,41 @@
 """Takes one rank through a run, from its recipe to its result."""
 
-from functools import partial
+import os
+from dataclasses import asdict, replace
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from trainer import activity
-from trainer.card.card import card_for
+from trainer import activity, variables
 from trainer.chat.default_system import with_default_system
-from trainer.checkpoints.rows import RowStore
-from trainer.checkpoints.store import CheckpointStore, SavedCheckpoint
+from trainer.checkpoints.marked import RowStore
+from trainer.checkpoints.store import CheckpointStore
 from trainer.distributed import interruption, out_of_memory, ranks, watchdog
 from trainer.distributed.batches import RowOrder
 from trainer.errors import BadInput
 from trainer.inference.scoring.scores import Scorer
-from trainer.model.export import export
-from trainer.model.plan import choose_plan
-from trainer.model.trained import saved_model
+from trainer.internals.transformers import attention_of
+from trainer.model.export import ModelExporter
+from trainer.model.plan import ExecutionPlan, choose_plan
 from trainer.model.weights import record_of
-from trainer.runs import fingerprints, integrity
-from trainer.runs.folder import MODEL, MODEL_CARD, PREDICTIONS_JSONL, PROMPTS, RunFolder
+from trainer.runs.folder import PREDICTIONS_JSONL, RunFolder
 from trainer.spec import Recipe
 from trainer.spec.training import chosen_in_words
 from trainer.storage import storage_for
-from trainer.tasks.assembly import make_task, trl_arguments
-from trainer.tokenize import account
+from trainer.tasks.assembly import make_task
+from trainer.tasks.state import TrainingState
+from trainer.tokenize.account import account
 from trainer.tokenize.questions import SAMPLES
-from trainer.train import format_1, tracking
-from trainer.train.description import Announcer, description_of
-from trainer.train.evaluation import Evaluation
-from trainer.train.progress import Progress
-from trainer.train.result import held_out_figures, report_result, totals, with_scores
-from trainer.train.saver import BestStepLost, Saver, saved_history
-from trainer.train.start import Start, require_same_run, settle
+from trainer.train import tracking
+from trainer.train.checkpointer import BestStepLost, Checkpointer
+from trainer.train.evaluation import Evaluator
+from trainer.train.loop import TrainingLoop
+from trainer.train.progress import ProgressLogger
+from trainer.train.result import report_result, result_of
+from trainer.train.resume import ResumePoint
+from trainer.train.start import RunInputs, require_same_run, resolve_inputs
+
+LIBRARIES = "accelerate", "bitsandbytes", "datasets", "deepspeed", "peft", "torch", "transformers", "trl"
 
 
 def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
@@ -39,123 +44,118 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     folder.start = ranks.on_first(lambda: folder.start)  # only the first node's launcher knows it
     ranks.on_first(lambda: require_same_run(recipe, folder))
     store = CheckpointStore(storage_for(folder), scratch.with_name("resumed"))
-    rows = RowStore(store.place, scratch.with_name("stored"))
-    checkpoint = store.newest()
+    rows = RowStore(store.storage, scratch.with_name("stored"))
+    resume = ResumePoint.find(store)
     try:
-        _train(settle(recipe, folder, rows, checkpoint), folder, scratch, store, rows, checkpoint)
+        inputs = resolve_inputs(recipe, folder, rows, resume)
+        loop, exporter = _set_up(inputs, resume, store, rows, scratch)
+        _train_and_report(inputs, loop, exporter, scratch)
     except (BadInput, RuntimeError) as error:
         refused = ranks.rank() == 0 if isinstance(error, BadInput) else out_of_memory.is_final(error)
         if refused and not folder.markers():  # The next start is the first, and reads the mended data.
             rows.remove()
         raise
+    watchdog.retire()
+    tracking.finish()
 
 
-def _train(
-    start: Start,
-    folder: RunFolder,
-    scratch: Path,
-    store: CheckpointStore,
-    rows: RowStore,
-    checkpoint: SavedCheckpoint | None,
-) -> None:
-    recipe, origin, tokenizer, data = start.recipe, start.origin, start.tokenizer, start.data
-    resumed = RunFolder(checkpoint.folder).description() if checkpoint else {}
-    ranks.say("\n".join([*account.account(data), *chosen_in_words(start.choices["chosen"])]))
-    saved_tokenizer = with_default_system(tokenizer, recipe.data.system)
-    scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
+def _set_up(
+    inputs: RunInputs, resume: ResumePoint, store: CheckpointStore, rows: RowStore, scratch: Path
+) -> tuple[TrainingLoop, ModelExporter]:
+    """What can be refused without the weights comes first."""
+    recipe, origin, data, choices = inputs.recipe, inputs.origin, inputs.data, inputs.choices
+    folder = store.storage.folder
+    ranks.say("\n".join([*account(data), *chosen_in_words(choices.chosen)]))
+    saved_tokenizer = with_default_system(inputs.tokenizer, recipe.data.system)
+    scorer = Scorer(recipe.eval.all_scores, data.questions, inputs.tokenizer)
     plan = choose_plan(
         recipe,
         origin.config,
-        resumed.get("precision"),
+        resume.description.get("precision"),
         data.longest,
         data.mean,
         images=bool(data.image_encoder),
         adapter=origin.adapter,
     )
-    if not start.is_stored:
-        rows.put(data.folder, start.choices)
-    history, changed = saved_history(checkpoint), start.choices.get("rows_changed_after_step")
-    if changed:
-        ranks.say(f"its rows differ since step {changed}, so its held-out figures no longer compare")
-        format_1.set_figures_aside(history, changed)
+    if not inputs.is_stored:
+        rows.put(data.folder, choices.to_json())
+    order = RowOrder(len(data.train), recipe.train, choices.steps, choices.warmup_offset)
+    state = TrainingState(recipe, plan, order, resume.history(choices.rows_changed_after_step), resume.step)
+    wandb_id = ranks.on_first(lambda: tracking.wandb_run_id(folder, resume.description))
+    trackers = tracking.prepare(recipe, folder, scratch, wandb_id)
 
-    order = RowOrder(len(data.train), recipe.train, start.choices["steps"], start.choices["warmup_offset"])
-    wandb_id = ranks.on_first(lambda: tracking.wandb_run_id(folder, resumed))
-    arguments = trl_arguments(recipe, plan, origin.config, order.steps, scratch) | tracking.prepare(
-        recipe, folder, scratch, wandb_id
+    task = make_task(state, origin, inputs.tokenizer, data, trackers, scratch)
+    description = description_of(inputs, plan, task.model, wandb_id)
+    loop = TrainingLoop(
+        task,
+        state,
+        resume,
+        folder,
+        description,
+        Evaluator(state, task, scorer, data),
+        Checkpointer(state, store, description, scratch),
+        ProgressLogger(state, folder),
+        tracking.EventCopier(folder, scratch),
     )
-    task = make_task(
-        recipe, plan, origin, tokenizer, data, arguments, order, checkpoint.step if checkpoint else 0
-    )
-    weights = start.choices.get(fingerprints.WEIGHTS, {})
-    if unrecorded := {role: source for role, source in origin.sources.items() if role not in weights}:
-        weights = weights | ranks.on_first(lambda: record_of(unrecorded))  # The hub's are here only now.
-    description = description_of(task, start.choices | {fingerprints.WEIGHTS: weights}, wandb_id)
-    progress = Progress(task, folder, history)
-    saver = Saver(task, store, checkpoint, description, history, scratch)
-    events = tracking.EventCopier(folder, scratch)
-    evaluation = Evaluation(task, scorer, history, data)
-    for callback in Announcer(task, folder, description), evaluation, saver, progress:
-        task.add_callback(callback)
-    tracking.hide_token_accuracy(task)
-    task.add_callback(events)
-    card = partial(
-        card_for, saved_model(recipe, origin, task.model, saved_tokenizer, plan.precision, data.folder)
+    return loop, ModelExporter(
+        recipe, plan, origin, task.model, saved_tokenizer, data, store.storage, scratch
     )
 
-    def save_model(step: int) -> None:
-        prompts = data.folder / PROMPTS
-        files = export(
-            task.model,
-            saved_tokenizer,
-            card(step),
-            plan.dtype,
-            store.place,
-            scratch,
-            origin,
-            data.image_encoder,
-            prompts,
-        )
-        ranks.on_first(lambda: folder.add_to_description({integrity.MODEL_FILES: files}))
 
+def _train_and_report(inputs: RunInputs, loop: TrainingLoop, exporter: ModelExporter, scratch: Path) -> None:
+    state, checkpointer = loop.state, loop.checkpointer
     try:
-        with task.model.get_input_embeddings().register_forward_pre_hook(activity.pulse):
-            task.train()
-            task.stop_if_asked()
-            saver.wait()
-            watchdog.training.clear()
-            # The model and the last step are saved first, so that nothing that fails later can lose either.
-            try:
-                kept = saver.restore_best()
-                save_model(kept)
-            except BestStepLost:
-                save_model(task.state.global_step)
-                raise
-            finally:
-                saver.save_last()
-            reported, comparison = evaluation.measure_reported(), evaluation.compare()
+        with loop.task.model.get_input_embeddings().register_forward_pre_hook(activity.pulse):
+            loop.train()
+            kept = _save_model(checkpointer, exporter)
+            final = loop.evaluator.measure_trained()
     except interruption.Interrupted:
-        saver.save_before_stopping()
-        ranks.on_first(progress.write)
-        ranks.on_first(events.copy)
-        message = f"stopped after step {task.state.global_step}; start it again to resume"
-        raise interruption.Interrupted(message) from None
+        checkpointer.save_before_stopping()
+        ranks.on_first(loop.flush)
+        raise interruption.Interrupted(f"stopped after step {state.step}; start it again to resume") from None
 
-    def finish() -> None:
-        result = totals(history) | held_out_figures(task, data, history, kept, reported)
-        result |= {"rows_changed_after_step": changed} if changed else {}
-        result = with_scores(result, comparison, data) | {"rows": account.result_keys(data)}
-        result |= {"best": {"by": recipe.stopping_criterion, "step": kept}} if recipe.eval.best else {}
-        result |= {"stopped_early": True} if task.stopped_early else {}
-        progress.write()
-        events.copy()
-        if scorer.names:
-            folder.write_lines(PREDICTIONS_JSONL, comparison.predictions())
-        card(kept, result).save(scratch / MODEL_CARD)
-        store.place.put(f"{MODEL}/{MODEL_CARD}", scratch / MODEL_CARD)
-        report_result(folder, result, comparison.texts()[:SAMPLES], scratch)
-        saver.remove_temporary()
+    def report() -> None:
+        result = result_of(state, inputs, final, kept)
+        loop.flush()
+        if final.comparison.scorer.names:
+            loop.folder.write_lines(PREDICTIONS_JSONL, final.comparison.predictions())
+        exporter.save_card(kept, result)
+        report_result(loop.folder, result, final.comparison.texts()[:SAMPLES], scratch)
+        checkpointer.remove_temporary()
 
-    ranks.on_first(finish)
-    watchdog.retire()
-    tracking.finish()
+    ranks.on_first(report)
+
+
+def _save_model(checkpointer: Checkpointer, exporter: ModelExporter) -> int:
+    """Saves the model and the last step, so that no later failure can lose either. Returns the kept step."""
+    try:
+        kept = checkpointer.restore_best()
+        exporter.save(kept)
+    except BestStepLost:
+        exporter.save(checkpointer.state.step)
+        raise
+    finally:
+        checkpointer.save_last()
+    return kept
+
+
+def description_of(inputs: RunInputs, plan: ExecutionPlan, model: Any, wandb_id: str) -> dict[str, Any]:
+    """Returns the fields of run.json. Every rank must call this, once the weights are loaded."""
+    weights = inputs.choices.weights or {}
+    if unrecorded := {role: source for role, source in inputs.origin.sources.items() if role not in weights}:
+        weights = weights | ranks.on_first(lambda: record_of(unrecorded))  # The hub's are here only now.
+    return {
+        **replace(inputs.choices, recipe=inputs.recipe, weights=weights).to_json(),
+        "wandb_run_id": wandb_id,
+        "versions": {library: version(library) for library in LIBRARIES},
+        "device": ranks.device().type,
+        "hardware": os.environ.get(variables.HARDWARE),
+        "world_size": ranks.world_size(),
+        "precision": plan.precision,
+        "attention": plan.packed_attention or attention_of(model),
+        "fast_path": bool(plan.packed_attention),
+        "kernels": plan.kernels.proven,
+        "kernels_replaced": plan.kernels.replaced,
+        **asdict(plan.layout),
+        "micro_batch_halvings": int(os.environ.get(variables.HALVINGS, 0)),
+    }

@@ -69,31 +69,28 @@ def _wandb_can_report() -> bool:
     return has_login or any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")))
 
 
-class _MetricFilter(TrainerCallback):
-    def on_log(self, *_: Any, **context: Any) -> None:
-        for name in MISLEADING, f"eval_{MISLEADING}":
-            context["logs"].pop(name, None)
+def hide_token_accuracy(logs: dict[str, float]) -> None:
+    for name in MISLEADING, f"eval_{MISLEADING}":
+        logs.pop(name, None)
 
 
-def hide_token_accuracy(trainer: Trainer) -> None:
-    """Moves the trackers behind a filter. The callbacks added so far still get every metric."""
+def pop_trackers(trainer: Trainer) -> list[TrainerCallback]:
     kinds = get_reporting_integration_callbacks(trainer.args.report_to)
-    for callback in _MetricFilter(), *filter(None, map(trainer.pop_callback, kinds)):
-        trainer.add_callback(callback)
+    return list(filter(None, map(trainer.pop_callback, kinds)))
 
 
 class EventCopier(TrainerCallback):
-    """Copies TensorBoard's event files from local disk to the run folder, as a bucket can't append."""
+    """The callback that copies TensorBoard's event files to the run folder, as a bucket can't append."""
 
     def __init__(self, folder: RunFolder, scratch: Path) -> None:
-        self.source, self.place, self.copy_at = scratch / TENSORBOARD, DiskStorage(folder), 0.0
+        self.source, self.storage, self.copy_at = scratch / TENSORBOARD, DiskStorage(folder), 0.0
 
     def on_log(self, *_: Any, **__: Any) -> None:
         if time.monotonic() >= self.copy_at:
             self.copy()
 
     def copy(self) -> None:
-        self.place.put_all(TENSORBOARD, self.source)
+        self.storage.put_all(TENSORBOARD, self.source)
         self.copy_at = time.monotonic() + COPY_SECONDS
 
 

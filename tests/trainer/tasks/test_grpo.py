@@ -17,7 +17,7 @@ def closed(completions):
 # The trainer imports this with the rewards. A completion then follows from the greedy one and its place.
 FIXED_DRAWS = """
 import random
-from trainer.sampling.sampler import Sampler
+from trainer.inference.sampling.sampler import Sampler
 
 def draw(*arguments, greedy=Sampler.sample):
     draws = [random.Random(sum(tokens) * 4 + place % 4) for place, tokens in enumerate(greedy(*arguments))]

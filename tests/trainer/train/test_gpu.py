@@ -80,15 +80,15 @@ def test_sixteen_bits_train_and_resume(recipe, on_cpu, tmp_path, changes):
 
 def count_waits():
     """Has torch warn whenever the host waits for the GPU, from the first step on."""
-    from trainer.train.progress import Progress
+    from trainer.train.progress import ProgressLogger
 
-    def on_step_begin(progress, *_, own=Progress.on_step_begin, **__):
+    def begin_step(progress, own=ProgressLogger.begin_step):
         own(progress)
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         print("a step begins", file=sys.stderr, flush=True)
 
-    Progress.on_step_begin = on_step_begin
+    ProgressLogger.begin_step = begin_step
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])

@@ -222,15 +222,15 @@ def test_data_on_the_hub_counts_by_its_content_and_not_by_its_commit(run, server
 
 
 def killed_while_scoring():
-    from trainer.train.evaluation import Evaluation
+    from trainer.train.evaluation import Evaluator
 
-    Evaluation.compare = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    Evaluator._score = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def with_a_card_that_fails():
-    from trainer.train import run
+    from trainer.model import export
 
-    run.card_for = Mock(side_effect=ValueError)
+    export.card_for = Mock(side_effect=ValueError)
 
 
 @pytest.mark.parametrize("fault", [killed_while_scoring, with_a_card_that_fails])
@@ -244,15 +244,15 @@ def test_a_failure_after_training_costs_no_step(trained, tmp_path, fault):
 
 
 def with_a_best_step_that_rots():
-    from trainer.train import saver
+    from trainer.train import checkpointer
 
-    restore_best = saver.Saver.restore_best
+    restore_best = checkpointer.Checkpointer.restore_best
 
     def rot_first(self):
-        halve(self.store.place.folder.path / "checkpoints/step-2/weights-0.safetensors")
+        halve(self.store.storage.folder.path / "checkpoints/step-2/weights-0.safetensors")
         return restore_best(self)
 
-    saver.Saver.restore_best, saver.best_step = rot_first, lambda *_: 2
+    checkpointer.Checkpointer.restore_best, checkpointer.best_step = rot_first, lambda *_: 2
 
 
 def test_a_best_step_that_cannot_be_restored_is_an_error_that_keeps_the_last(trained, tmp_path):

@@ -4,9 +4,11 @@ The model sees every pass as one sequence, as on the fast path. Only attention k
 token's slot is its position.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,12 +16,15 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trainer.internals.transformers import attention_of, set_attention
+from trainer.sizing.sampling import PROMPT_TOKENS
 
 NAME = "sampled"
 
 
 @dataclass
-class Cache:
+class KeyValueCache:
+    """Each layer's attention keys and values, for the rows that are being sampled."""
+
     rows: int
     slots: int
     dtype: torch.dtype
@@ -40,10 +45,10 @@ class Cache:
 
 
 @dataclass
-class PromptPass:
-    """Reads distinct prompts, and gives each row the keys and values of its own."""
+class PrefillPass:
+    """The attention of a forward pass over distinct prompts, which fills each row's cache."""
 
-    cache: Cache
+    cache: KeyValueCache
     token_of_slot: torch.Tensor
     """By prompt. After its end, any token."""
     slot_of_token: torch.Tensor
@@ -64,10 +69,10 @@ class PromptPass:
 
 
 @dataclass
-class TokenPass:
-    """Reads one more token for each of the first rows. Nothing in it waits for the device."""
+class DecodePass:
+    """The attention of a forward pass over each row's latest token. It never waits for the device."""
 
-    cache: Cache
+    cache: KeyValueCache
     positions: torch.Tensor
     slots: int
     """More than any of the positions."""
@@ -88,7 +93,7 @@ class TokenPass:
 
 @contextmanager
 def attending_to_cache(model: Any) -> Iterator[None]:
-    """Within, the model takes a `PromptPass` or a `TokenPass` as its argument `sampled`."""
+    """Within, the model takes a `PrefillPass` or a `DecodePass` as its argument `sampled`."""
     AttentionInterface.register(NAME, _attend)
     decoder = model.get_decoder()
     own = attention_of(decoder)
@@ -99,7 +104,7 @@ def attending_to_cache(model: Any) -> Iterator[None]:
         set_attention(decoder, own)
 
 
-def _attend(layer: Any, *tensors: torch.Tensor, sampled: PromptPass | TokenPass, **options: Any) -> Any:
+def _attend(layer: Any, *tensors: torch.Tensor, sampled: PrefillPass | DecodePass, **options: Any) -> Any:
     return sampled.attend(layer, [x[0].to(sampled.cache.dtype) for x in tensors[:3]], options)[None], None
 
 
@@ -109,12 +114,12 @@ def _mask(positions: torch.Tensor, slots: int, window: int | None, dtype: torch.
     return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-def _by_hand(cache: Cache, options: dict[str, Any]) -> bool:
+def _by_hand(cache: KeyValueCache, options: dict[str, Any]) -> bool:
     return bool(cache.eager or options.get("softcap") or options.get("s_aux") is not None)
 
 
 def _attention(
-    cache: Cache,
+    cache: KeyValueCache,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -135,3 +140,75 @@ def _attention(
     if (sinks := options.get("s_aux")) is not None:  # each head's score for attending to nothing
         shares *= (scores.logsumexp(dim=-1, keepdim=True) - sinks.view(query.shape[1], -1, 1)).sigmoid()
     return dropout(shares.to(value.dtype), dropped) @ value
+
+
+Tokens = tuple[int, ...]
+
+
+class DecodingBatch:
+    """The sequences that are sampled together, of which the first `size` are still computed.
+
+    Equal prompts must be neighbours, and the longest first.
+    """
+
+    def __init__(self, model: Any, prompts: list[Tokens], cache: KeyValueCache) -> None:
+        self.model, self.prompts, self.cache, self.size = model, prompts, cache, len(prompts)
+        self.device = model.get_input_embeddings().weight.device
+        self.tokens = self._tensor([prompt + prompt[:1] * (cache.slots - len(prompt)) for prompt in prompts])
+        self.positions = self._tensor([len(prompt) - 1 for prompt in prompts])
+        """Of each row's latest token."""
+
+    def read_prompts(self) -> torch.Tensor:
+        """Returns the logits of each row's first token. A prompt is computed once for all its rows."""
+        copies, start, logits = Counter(self.prompts), 0, []
+        left = list(copies)
+        while left:
+            slots = len(left[0])
+            count = max(1, PROMPT_TOKENS // slots)
+            prompts, left = left[:count], left[count:]
+            ends = list(accumulate(map(len, prompts)))
+            of_row = self._tensor([at for at, prompt in enumerate(prompts) for _ in range(copies[prompt])])
+            places = [at * slots + slot for at, prompt in enumerate(prompts) for slot in range(len(prompt))]
+            starts, slot_of_token = self._tensor([0, *ends[:-1]]), self._tensor(places)
+            token_of_slot = starts[:, None] + torch.arange(slots, device=self.device)
+            token_of_slot = token_of_slot.clamp(max=ends[-1] - 1)
+            rows = slice(start, start := start + len(of_row))
+            sampled = PrefillPass(self.cache, token_of_slot, slot_of_token, rows, of_row)
+            tokens = self._tensor([token for prompt in prompts for token in prompt])
+            last = self._logits(tokens, slot_of_token % slots, sampled, self._tensor(ends) - 1)
+            logits.append(last[of_row])
+        return torch.cat(logits)
+
+    def read_latest(self, slots: int) -> torch.Tensor:
+        """Returns the logits of each row's next token. No row has more than `slots` tokens yet."""
+        positions = self.positions[: self.size]
+        tokens = self.tokens[: self.size].gather(1, positions[:, None])[:, 0]
+        return self._logits(tokens, positions, DecodePass(self.cache, positions, slots), 0)
+
+    def append(self, tokens: torch.Tensor) -> None:
+        self.tokens[: self.size].scatter_(1, self.positions[: self.size].add_(1)[:, None], tokens[:, None])
+
+    def keep(self, rows: list[int], slots: int) -> list[int]:
+        """Drops all other rows, moving as few as it can. Returns the kept ones in their new order."""
+        self.size, kept = len(rows), set(rows)
+        gaps = [row for row in range(self.size) if row not in kept]
+        moved = dict(zip(gaps, (row for row in rows if row >= self.size), strict=True))
+        if moved:
+            targets, sources = self._tensor(list(moved)), self._tensor(list(moved.values()))
+            self.cache.move(sources, targets, slots)
+            self.tokens[targets], self.positions[targets] = self.tokens[sources], self.positions[sources]
+        return [moved.get(row, row) for row in range(self.size)]
+
+    def _logits(self, tokens: torch.Tensor, positions: torch.Tensor, sampled: Any, kept: Any) -> torch.Tensor:
+        logits: torch.Tensor = self.model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            attention_mask=tokens.new_empty(1, 1, 0, 0),  # four dimensions pass for a finished mask
+            use_cache=False,
+            logits_to_keep=kept,
+            sampled=sampled,
+        ).logits
+        return logits[0]
+
+    def _tensor(self, values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values).to(self.device, non_blocking=True)

@@ -14,6 +14,8 @@ TOLERANCE = 0.02  # of the error's norm
 
 
 class Replays:
+    """The recorder and player of CUDA graphs of decoding steps."""
+
     def __init__(self) -> None:
         self.stream: Any = torch.cuda.Stream()
         # All graphs take turns in one pool of memory, which lasts only as long as some graph does.

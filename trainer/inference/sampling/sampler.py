@@ -11,16 +11,16 @@ from peft import PeftModel
 
 from trainer import activity
 from trainer.distributed import interruption, out_of_memory
-from trainer.inference.sampling.batch import Batch, Tokens
-from trainer.inference.sampling.cache import Cache, attending_to_cache
-from trainer.inference.sampling.draws import Draws, uncovered
+from trainer.inference.sampling.cache import DecodingBatch, KeyValueCache, Tokens, attending_to_cache
 from trainer.inference.sampling.replay import Replays
 from trainer.inference.sampling.weights import cast_once
-from trainer.internals.transformers import complete_generation_config
+from trainer.internals.transformers import complete_generation_config, generation_defaults, logits_processors
 
 
 @dataclass(frozen=True)
 class DecodingIntervals:
+    """How often the sampler reads its tokens, and changes the shape of its batch."""
+
     tokens: int
     """Are drawn for each row between two looks at them, each of which waits for the device."""
     slots: int
@@ -32,7 +32,7 @@ class DecodingIntervals:
 
 
 # On a GPU each new shape takes a new graph, and a few more rows cost next to nothing.
-PACES = {"cpu": DecodingIntervals(1, 1, 1, 0), "cuda": DecodingIntervals(16, 256, 16, 0.5)}
+INTERVALS = {"cpu": DecodingIntervals(1, 1, 1, 0), "cuda": DecodingIntervals(16, 256, 16, 0.5)}
 SLOT_MULTIPLE = 16  # or PyTorch's attention pads a copy of the mask in each layer
 
 
@@ -41,7 +41,7 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 
 class Sampler:
-    """For the fast path's families, in which only attention looks back at earlier tokens."""
+    """A faster `generate` for the fast path's families, in which only attention looks back."""
 
     def __init__(
         self,
@@ -65,10 +65,8 @@ class Sampler:
         config = self.model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         usual = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-        if (
-            rope.get("rope_type") in ("dynamic", "longrope")
-            and longest_prompt + self.config.max_new_tokens > usual
-        ):
+        longest = longest_prompt + self.config.max_new_tokens
+        if rope.get("rope_type") in ("dynamic", "longrope") and longest > usual:
             return f"this model's rotary embeddings change after {usual:,} tokens"
         return None
 
@@ -87,23 +85,25 @@ class Sampler:
 
     def _complete(self, prompts: list[Tokens], completions: list[list[int]]) -> None:
         most, longest = self.config.max_new_tokens, len(prompts[0])
-        cache = Cache(len(prompts), _rounded_up(longest + most, SLOT_MULTIPLE), self.dtype, self.eager)
-        batch, draw = Batch(self.model, prompts, cache), Draws(self.model, self.config)
-        pace, logits = PACES[batch.device.type], batch.read_prompts()
+        cache = KeyValueCache(
+            len(prompts), _rounded_up(longest + most, SLOT_MULTIPLE), self.dtype, self.eager
+        )
+        batch, draw = DecodingBatch(self.model, prompts, cache), NextTokenChooser(self.model, self.config)
+        every, logits = INTERVALS[batch.device.type], batch.read_prompts()
         steps: Iterator[torch.Tensor] = iter(())
         unread, shape = [], None
         for drawn in count(1):
             activity.pulse()
             unread.append(draw(batch.tokens[: batch.size], logits))
             batch.append(unread[-1])
-            if len(unread) == pace.tokens or drawn == most:
+            if len(unread) == every.tokens or drawn == most:
                 going = self._extend(completions, torch.stack(unread, dim=1).tolist())
                 if not going or drawn == most or interruption.requested.is_set():
                     return
                 unread.clear()
-                if batch.size - len(going) >= max(pace.finished, pace.share * batch.size):
+                if batch.size - len(going) >= max(every.finished, every.share * batch.size):
                     completions = [completions[row] for row in batch.keep(going, longest + drawn)]
-            slots = min(cache.slots, _rounded_up(longest + drawn, pace.slots))
+            slots = min(cache.slots, _rounded_up(longest + drawn, every.slots))
             if shape != (shape := (batch.size, slots)):
                 steps = self._repeated(partial(batch.read_latest, slots), batch.device)
             logits = next(steps)
@@ -121,3 +121,47 @@ class Sampler:
             return (step() for _ in count())
         self.replays = self.replays or Replays()
         return self.replays(step)
+
+
+# What depends on a row's logits and the set of its tokens alone, and what changes no token.
+COVERED = {
+    "do_sample", "epsilon_cutoff", "eta_cutoff", "max_new_tokens", "min_p", "remove_invalid_values",
+    "renormalize_logits", "repetition_penalty", "suppress_tokens", "temperature", "top_h", "top_k", "top_p",
+    "typical_p",
+    "bos_token_id", "disable_compile", "max_length", "pad_token_id", "transformers_version", "use_cache",
+}  # fmt: skip
+
+
+def uncovered(config: Any, stops: list[int]) -> list[str]:
+    """Returns the settings of a complete generation config that `NextTokenChooser` would leave out."""
+    usual = generation_defaults() | {
+        "eos_token_id": stops,
+        "output_attentions": False,
+        "output_hidden_states": False,
+    }
+    found = [
+        name
+        for name, value in config.to_dict().items()
+        if value not in (None, usual.get(name)) and name not in COVERED and not name.startswith("_")
+    ]
+    return found if config.max_new_tokens else [*found, "max_length"]
+
+
+class NextTokenChooser:
+    """The choice of each row's next token from its logits, after transformers' own processors."""
+
+    def __init__(self, model: Any, config: Any) -> None:
+        self.processors, self.greedy = logits_processors(model, config), not config.do_sample
+
+    def __call__(self, seen: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """`seen` holds each row's tokens so far, in any order and any number of times."""
+        scores: torch.Tensor = self.processors(seen, logits.float())
+        if self.greedy:
+            return scores.argmax(dim=-1)
+        shares = scores.softmax(dim=-1)
+        if not shares.is_cpu:
+            return torch.multinomial(shares, 1)[:, 0]
+        # `multinomial` draws a number for each word of the vocabulary, which is slow on a CPU.
+        totals = shares.cumsum_(dim=-1)
+        drawn = torch.searchsorted(totals, (1 - torch.rand(len(totals), 1)) * totals[:, -1:])[:, 0]
+        return drawn.clamp_(max=totals.shape[1] - 1)  # after a NaN, which the loss then reports

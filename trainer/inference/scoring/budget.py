@@ -17,7 +17,7 @@ REPEATS, LONGEST_LOOP = 4, 256  # A loop is so many copies of up to so many toke
 
 @dataclass(frozen=True)
 class TokenBudget:
-    """The tokens that each answer gets at first, and the rule by which an unfinished one gets more."""
+    """The number of tokens that an answer may take at first, and the rule by which it gets more."""
 
     tokens: int
     grows: bool = False

@@ -30,8 +30,8 @@ WITHIN_A_WORD = regex.compile(
 NEGATIONS = "不", "非", "未", "无", "無", "没", "沒", "ไม่"
 
 
-class Unusable(ValueError):
-    """The reference is not of the kind that the score compares."""
+class ScoreError(ValueError):
+    """The error that a score can't rate an answer, as when its reference is of the wrong kind."""
 
 
 def exact_match(answer: str, reference: str) -> float:
@@ -41,7 +41,7 @@ def exact_match(answer: str, reference: str) -> float:
 def contains(answer: str, reference: str) -> float:
     """Looks for the reference as whole words."""
     if not reference.strip():
-        raise Unusable("is empty")
+        raise ScoreError("is empty")
     answer, reference = _composed(answer), _composed(reference)
     places = regex.finditer(regex.escape(reference), answer, overlapped=True)
     whole = (place for place in places if not any(WITHIN_A_WORD.match(answer, at) for at in place.span()))
@@ -52,13 +52,13 @@ def number(answer: str, reference: str) -> float:
     from trainer.inference.scoring.final_number import same_number
 
     if (same := same_number(answer, reference)) is None:
-        raise Unusable("holds no number")
+        raise ScoreError("holds no number")
     return float(same)
 
 
 def same_json(answer: str, reference: str) -> float:
     if (wanted := _canonical_json(reference)) is None:
-        raise Unusable("isn't JSON")
+        raise ScoreError("isn't JSON")
     return float(_canonical_json(answer) == wanted)
 
 

@@ -9,6 +9,8 @@ from trainer.spec.evaluation import PREDICTION_MARKS
 
 @dataclass(frozen=True)
 class Comparison:
+    """The scored answers to the held-out questions, before and after training."""
+
     scorer: Scorer
     before: Scored
     after: Scored

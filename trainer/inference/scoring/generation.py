@@ -27,7 +27,7 @@ def generate_answers(
     model: Any,
     parser: ResponseParser,
     questions: Sequence[Question],
-    room: TokenBudget,
+    budget: TokenBudget,
     batch_tokens: int,
     before_batch: Callable[[], None] = lambda: None,
     image_encoder: ImageEncoder | None = None,
@@ -39,13 +39,11 @@ def generate_answers(
     tokenizer, stops = parser.tokenizer, model.generation_config.eos_token_id
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
     # The model would look for a further image at each of these.
-    image_tokens = (
-        set(image_encoder.blank["input_ids"]) & set(tokenizer.added_tokens_decoder)
-        if image_encoder
-        else set()
-    )
+    image_tokens: set[int] = set()
+    if image_encoder:
+        image_tokens = set(image_encoder.blank["input_ids"]) & set(tokenizer.added_tokens_decoder)
     answers: list[list[int]] = [[] for _ in questions]
-    rows, new_tokens = list(range(len(questions))), room.tokens
+    rows, new_tokens = list(range(len(questions))), budget.tokens
     while rows:
         prompts = [questions[row].prompt_ids + answers[row] for row in rows]
         images = [questions[row].images for row in rows]
@@ -58,7 +56,7 @@ def generate_answers(
             if output[-1] in stops:  # The model's own may be ones that the tokenizer doesn't know as stops.
                 answers[row][-1] = parser.stop_ids[0]
             elif len(prompt) + len(output) < context and image_tokens.isdisjoint(output):
-                more[row] = room.more(parser, questions[row].prompt_ids, answers[row])
+                more[row] = budget.more(parser, questions[row].prompt_ids, answers[row])
         rows, new_tokens = [row for row in more if more[row]], max(more.values(), default=0)
         if rows:
             ranks.say(f"giving {counted(len(rows), 'unfinished answer')} {new_tokens:,} more tokens")
@@ -75,7 +73,7 @@ def _generate(
     image_encoder: ImageEncoder | None,
     images: Sequence[Sequence[str]],
 ) -> list[list[int]]:
-    """With `eyes`, `images` has the hashes of each prompt's."""
+    """With an `image_encoder`, `images` has the hashes of each prompt's."""
     positions, stops = learnt_positions(model.config) or UNLIMITED, model.generation_config.eos_token_id
     config = GenerationConfig(
         do_sample=False,
@@ -85,7 +83,6 @@ def _generate(
         eos_token_id=stops,
         pad_token_id=tokenizer.pad_token_id,
     )
-
     lengths = sorted(map(len, prompts))
 
     def capacity(length: int) -> int:
@@ -99,21 +96,16 @@ def _generate(
 
     model.eval()
     answers: dict[int, list[int]] = {}
-    rows, shown = range(len(prompts)), time.monotonic()
-    for batch in split_padded(
-        rows, lambda row: len(prompts[row]), capacity, ranks.rank(), ranks.world_size()
-    ):
+    rows, shown, world_size = range(len(prompts)), time.monotonic(), ranks.world_size()
+    for batch in split_padded(rows, lambda row: len(prompts[row]), capacity, ranks.rank(), world_size):
         before_batch()
-        ids, shown_images = (
-            [prompts[row] for row in batch.rows],
-            [images[row] for row in batch.rows if image_encoder],
-        )
-        if (
-            image_encoder and ranks.world_size() > 1 and not any(shown_images)
-        ):  # Each rank must run the vision tower.
+        ids = [prompts[row] for row in batch.rows]
+        shown_images = [images[row] for row in batch.rows if image_encoder]
+        if image_encoder and world_size > 1 and not any(shown_images):  # Each rank must run the vision tower.
             ids, shown_images = [*ids, image_encoder.blank["input_ids"]], [image_encoder.blank[HASHES]]
         inputs = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
-        inputs.update(image_encoder.inputs(inputs["input_ids"], shown_images) if image_encoder else {})
+        if image_encoder:
+            inputs.update(image_encoder.inputs(inputs["input_ids"], shown_images))
         inputs = inputs.to(ranks.device())
         config.max_new_tokens = min(new_tokens, positions - inputs["input_ids"].shape[1])
         with torch.no_grad(), out_of_memory.holding(len(batch.rows)):
@@ -121,7 +113,7 @@ def _generate(
         for row, own in () if batch.filler else zip(batch.rows, tokens.tolist(), strict=False):
             answers[row] = own[: next((n for n, token in enumerate(own, 1) if token in stops), None)]
         if time.monotonic() - shown > PROGRESS_SECONDS:
-            shown, done = time.monotonic(), min(len(prompts), len(answers) * ranks.world_size())
+            shown, done = time.monotonic(), min(len(prompts), len(answers) * world_size)
             ranks.say(f"answered {done:,} of {len(prompts):,} held-out rows")
     answers = {row: answer for each in ranks.gather(answers) for row, answer in each.items()}
     return [answers[row] for row in rows]

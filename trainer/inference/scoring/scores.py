@@ -12,7 +12,7 @@ from trainer.chat.answer import Answer
 from trainer.chat.parser import ResponseParser
 from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import loops
-from trainer.inference.scoring.built_in import SCORES, Unusable, same_calls
+from trainer.inference.scoring.built_in import SCORES, ScoreError, same_calls
 from trainer.inference.scoring.user_functions import load_functions
 from trainer.spec.evaluation import score_name
 from trainer.tokenize.questions import Question
@@ -43,6 +43,8 @@ class Scored:
 
 
 class Scorer:
+    """A run's scores and held-out questions, which together rate a model's answers."""
+
     def __init__(self, scores: Sequence[str], questions: list[Question], tokenizer: Any) -> None:
         """Raises BadInput for a function that can't be loaded, or references that a score can't use."""
         self.questions, self.parser = questions, ResponseParser(tokenizer)
@@ -76,7 +78,7 @@ class Scorer:
                     scored.values[name] = self._own(name, answers, outputs)
                 else:
                     scored.values[name] = self._built_in(name, answers, references)
-            except Unusable as error:
+            except ScoreError as error:
                 scored.errors[name] = f"{name} {error}"
             except (Exception, SystemExit) as error:
                 scored.errors[name] = f"{name} raised {error!r}"
@@ -91,18 +93,18 @@ class Scorer:
             where = f"can't be used: the answer of held-out row {question.row + 1}"
             if question.misreading:
                 fix = "set another data.chat_template, or score it with a function of your own"
-                raise Unusable(f"{where}, as the chat template writes it: {question.misreading}; {fix}")
+                raise ScoreError(f"{where}, as the chat template writes it: {question.misreading}; {fix}")
             try:
                 if question.reference is None:
-                    raise Unusable("is missing")
+                    raise ScoreError("is missing")
                 if reference.tool_calls:
                     values.append(same_calls(answer.tool_calls, reference.tool_calls))
                 else:
                     value = SCORES[name](answer.content, reference.content)
                     values.append(0.0 if answer.tool_calls else value)
-            except Unusable as error:
+            except ScoreError as error:
                 if question.row not in calling:  # Such a row is scored by its calls alone.
-                    raise Unusable(f"{where} {error}; correct the row, or choose another score") from None
+                    raise ScoreError(f"{where} {error}; correct the row, or choose another score") from None
                 values.append(None)
         return values
 
@@ -127,7 +129,7 @@ class Scorer:
         )
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(last):
-            raise Unusable(f"must return a list of {len(last)} numbers, one for each completion")
+            raise ScoreError(f"must return a list of {len(last)} numbers, one for each completion")
         numbers = dict(zip(last, map(_as_number, values), strict=True))
         return [numbers.get(index) for index in range(len(answers))]
 
@@ -137,5 +139,5 @@ def _as_number(value: Any) -> float | None:
     if value is None or value != value:
         return None
     if not isinstance(value, Real) or math.isinf(value):
-        raise Unusable(f"must return finite numbers or None, not {value!r:.60}")
+        raise ScoreError(f"must return finite numbers or None, not {value!r:.60}")
     return float(value)

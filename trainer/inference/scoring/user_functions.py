@@ -31,14 +31,12 @@ def load_functions(rewards: Sequence[str], key: str) -> list[Callable[..., Any]]
     for reward in rewards:
         file, _, name = reward.rpartition(":")
         if file not in modules:
-            _offer_neighbours(file, key, beside)
+            _allow_local_imports(file, key, beside)
             modules[file] = _import(file, f"tunestack_{key.rpartition('.')[2]}_{len(modules)}", key)
         known = {each: value for each, value in vars(modules[file]).items() if callable(value)}
         if name not in known:
             problems.append(Problem(f"has no function {name}; {suggest(name, known)}", key, file))
-        elif all(
-            given.kind != given.VAR_KEYWORD for given in inspect.signature(known[name]).parameters.values()
-        ):
+        elif not _takes_keywords(known[name]):
             message = f"{name} must take further keywords: write def {name}(completions, **kwargs)"
             problems.append(Problem(message, key, file))
         else:
@@ -48,10 +46,14 @@ def load_functions(rewards: Sequence[str], key: str) -> list[Callable[..., Any]]
     return functions
 
 
-def _offer_neighbours(file: str, key: str, offered: dict[str, bytes]) -> None:
+def _takes_keywords(function: Callable[..., Any]) -> bool:
+    return any(each.kind == each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+
+
+def _allow_local_imports(file: str, key: str, offered: dict[str, bytes]) -> None:
     """Puts the file's folder on the path. A process has one module of each name, so a clash is refused.
 
-    `offered` holds the neighbours of the files before this one.
+    `offered` holds the local imports of the files before this one.
     """
     path = local_path(file).resolve()
     modules = local_imports(path)

@@ -22,7 +22,7 @@ def low(completion_ids, **kwargs):
 def test_greedy_completions_are_those_of_generate(family, monkeypatch):
     """With several graphs in a batch: rows are dropped, and the cache grows."""
     monkeypatch.setitem(
-        sampler.PACES, "cuda", sampler.DecodingIntervals(tokens=4, slots=16, finished=2, share=0.3)
+        sampler.INTERVALS, "cuda", sampler.DecodingIntervals(tokens=4, slots=16, finished=2, share=0.3)
     )
     model, options = build(family, "lora", device="cuda"), {"do_sample": False, "repetition_penalty": 1.5}
     assert sampled(model, PROMPTS, rows=7, **options) == generated(model, PROMPTS, **options)

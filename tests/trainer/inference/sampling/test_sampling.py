@@ -11,8 +11,8 @@ from tests.trainer.fast import test_equivalence as equivalence
 from tests.trainer.fast.test_equivalence import build
 from trainer.distributed import interruption
 from trainer.fast.forward import speed_up
-from trainer.inference.sampling import batch, sampler
-from trainer.inference.sampling.draws import Draws
+from trainer.inference.sampling import cache, sampler
+from trainer.inference.sampling.sampler import NextTokenChooser
 from trainer.sizing.fast_path import FAMILIES
 from trainer.sizing.model_shape import like_llama
 from trainer.sizing.sampling import SamplingSize
@@ -22,15 +22,17 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_token_is_drawn_from_the_plain_models_logits(family, monkeypatch):
-    monkeypatch.setattr(batch, "PROMPT_TOKENS", 64)
-    steps, logits, append, draw = [], [], batch.Batch.append, Draws.__call__
+    monkeypatch.setattr(cache, "PROMPT_TOKENS", 64)
+    steps, logits, append, draw = [], [], cache.DecodingBatch.append, NextTokenChooser.__call__
 
     def note(rows, tokens):
         steps.append((rows.tokens[: rows.size].clone(), rows.positions[: rows.size].clone()))
         append(rows, tokens)
 
-    monkeypatch.setattr(batch.Batch, "append", note)
-    monkeypatch.setattr(Draws, "__call__", lambda *given: (logits.append(given[2]), draw(*given))[1])
+    monkeypatch.setattr(cache.DecodingBatch, "append", note)
+    monkeypatch.setattr(
+        NextTokenChooser, "__call__", lambda *given: (logits.append(given[2]), draw(*given))[1]
+    )
     sampled(build(family, "lora", "native"), PROMPTS, max_new_tokens=8)
     assert len(logits[-1]) < len(logits[0])
     plain = build(family, "lora")
@@ -43,7 +45,7 @@ def test_each_token_is_drawn_from_the_plain_models_logits(family, monkeypatch):
 @pytest.mark.parametrize(("rows", "eager"), [(1, False), (4, True), (99, False)])
 def test_neither_the_batches_nor_a_gpus_pace_change_a_completion(rows, eager, monkeypatch):
     monkeypatch.setitem(
-        sampler.PACES, "cpu", sampler.DecodingIntervals(tokens=5, slots=16, finished=2, share=0.3)
+        sampler.INTERVALS, "cpu", sampler.DecodingIntervals(tokens=5, slots=16, finished=2, share=0.3)
     )
     model, options = build("mistral", "full"), {"do_sample": False, "repetition_penalty": 1.5}
     assert sampled(model, PROMPTS, rows=rows, eager=eager, **options) == generated(model, PROMPTS, **options)
@@ -93,8 +95,10 @@ def test_in_bf16_a_small_update_counts_and_no_weight_changes(method, monkeypatch
             parameter.data = parameter.data.bfloat16()
         elif "lora_B" in name:
             parameter.data.zero_()
-    draw = Draws.__call__
-    monkeypatch.setattr(Draws, "__call__", lambda *given: (logits.append(given[2].float()), draw(*given))[1])
+    draw = NextTokenChooser.__call__
+    monkeypatch.setattr(
+        NextTokenChooser, "__call__", lambda *given: (logits.append(given[2].float()), draw(*given))[1]
+    )
     ids = torch.randint(97, (64, 8), generator=torch.Generator().manual_seed(0))
     ids = torch.tensor(sorted(ids.tolist()))
 

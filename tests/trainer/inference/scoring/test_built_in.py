@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.inference.scoring.built_in import SCORES, Unusable
+from trainer.inference.scoring.built_in import SCORES, ScoreError
 from trainer.runs.ranking import best_step, evaluations_since_best
 
 
@@ -141,7 +141,7 @@ def test_a_score_has_its_value(score, answer, reference, value):
 
 @pytest.mark.parametrize("score", ["number", "json"])
 def test_a_reference_of_another_kind_is_no_silent_zero(score):
-    with pytest.raises(Unusable):
+    with pytest.raises(ScoreError):
         SCORES[score]("billing", "billing")
 
 

@@ -30,10 +30,10 @@ def store(request, cloud, tmp_path, monkeypatch):
     if "stays_down" in request.node.name:
         monkeypatch.setitem(PERSISTENTLY, "retry", PERSISTENTLY["retry"].with_timeout(1))
     cloud.mend()
-    place = (
+    storage = (
         DiskStorage(folder) if request.param == "disk" else bucket.BucketStorage(folder, f"gs://b{tmp_path}")
     )
-    return CheckpointStore(place, tmp_path / "cache")
+    return CheckpointStore(storage, tmp_path / "cache")
 
 
 @pytest.fixture
@@ -48,16 +48,16 @@ def save(store, tmp_path):
         files = store.add_files(step, source)
         if finish:
             store.complete(step, files)
-            store.prune(step, files, keep=2)
+            store.prune(step, files, keep=2, best_until=lambda _: None)
 
     return save
 
 
 def damage(store, name, content):
-    store.place.remove(f"checkpoints/{name}")
+    store.storage.remove(f"checkpoints/{name}")
     if content is not None:
         (store.cache / "junk").write_text(content)
-        store.place.put(f"checkpoints/{name}", store.cache / "junk")
+        store.storage.put(f"checkpoints/{name}", store.cache / "junk")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_files_of_an_earlier_try_at_the_same_step_go(store, save):
 
 
 def test_a_step_that_has_only_its_folder_goes(store, save):
-    empty = store.place.folder.path / "checkpoints/step-7"
+    empty = store.storage.folder.path / "checkpoints/step-7"
     for tidy in lambda: save(1), store.remove_unfinished:
         empty.mkdir(parents=True)
         tidy()
@@ -120,8 +120,8 @@ def test_nothing_changes_once_a_later_start_has_taken_over(store, save):
     save(1)
     save(2, finish=False)
     before = store.steps()
-    write_json(store.place.folder.logs / "start-00002.json", {})
-    for change in lambda: save(3), store.remove_unfinished, lambda: store.place.folder.write_metrics([]):
+    write_json(store.storage.folder.logs / "start-00002.json", {})
+    for change in lambda: save(3), store.remove_unfinished, lambda: store.storage.folder.write_metrics([]):
         with pytest.raises(Superseded):
             change()
     assert store.steps() == before

@@ -1,0 +1,133 @@
+"""Decides when a run saves a checkpoint, and which step's weights it ends with."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoints.marked import DamagedFolder
+from trainer.checkpoints.store import CheckpointStore, CheckpointUpload
+from trainer.distributed import interruption, ranks
+from trainer.errors import BadInput, Problem
+from trainer.runs.folder import checkpoint_name
+from trainer.runs.ranking import best_step
+from trainer.tasks.state import TrainingState
+from trainer.train.resume import TrainedState
+
+DEFAULT_MINUTES = 10
+
+
+class BestStepLost(BadInput):
+    """The error that the checkpoint of the step which `eval.best` chose is missing or damaged."""
+
+
+class Checkpointer:
+    """The callback that saves checkpoints between steps, with one upload under way at a time."""
+
+    def __init__(
+        self, state: TrainingState, store: CheckpointStore, description: dict[str, Any], scratch: Path
+    ) -> None:
+        self.state, self.store, self.description = state, store, description
+        self.staging, self.saved_step = scratch / "checkpoint", state.step
+        self.upload: CheckpointUpload | None = None
+        self.writing_seconds = 0.0
+        self.temporary: int | None = None
+
+    def begin(self, trained: TrainedState) -> None:
+        """Clears away what earlier starts left. Every rank must call this."""
+        ranks.on_first(self.store.remove_unfinished)  # after which all ranks have read what they need
+        shutil.rmtree(self.store.cache, ignore_errors=True)
+        self.trained, self.saved_at = trained, time.monotonic()
+
+    def wait(self) -> None:
+        """Waits until the checkpoint that is under way is complete. Every rank must call this."""
+        if self.upload:
+            self.upload.join()
+            self.upload.check()
+            ranks.total(0)
+
+    def save_before_stopping(self) -> None:
+        """Saves if there is time left, going by the last save. A first one is always tried."""
+        self.wait()
+        needed = self.writing_seconds + self.upload.seconds if self.upload else 0
+        needed, left = max(ranks.gather(needed)), min(ranks.gather(interruption.seconds_left()))
+        if needed < left:
+            self._save()
+            self.wait()
+        elif self.state.step > self.saved_step:
+            ranks.say(f"not saving again: that takes {needed:.0f} s, and {max(0, left):.0f} s are left")
+
+    def restore_best(self) -> int:
+        """Gives the model the weights of the best step, and returns its number. Every rank must call this.
+
+        Raises BestStepLost, and leaves the last step's weights, if that checkpoint is damaged.
+        """
+        last = self.state.step
+        best = self._best_until(last) or last
+        if best == last:
+            return last
+        self._save()  # now, so that an interruption can't save the best step's weights as the last's
+        self.wait()
+        try:
+            checkpoint = self.store.intact(best)
+        except DamagedFolder as damage:
+            message = (
+                f"the best step, {best}, can't be restored: {damage}. The run isn't finished, and its model/ "
+                f"holds the last step, {last}. Restore this checkpoint, or remove it and the later ones to "
+                "train those steps again; then start the run again"
+            )
+            path = self.store.storage.folder.path / checkpoint_name(best)
+            raise BestStepLost(Problem(message, "eval.best", str(path))) from None
+        self.trained.tensors.load_weights(checkpoint.files)
+        ranks.total(0)
+        shutil.rmtree(self.store.cache, ignore_errors=True)
+        return best
+
+    def save_last(self) -> None:
+        """Saves the last step, so that no later failure has it trained again. Every rank must call this."""
+        if self.state.step > self.saved_step:
+            self.temporary = self.state.step
+            self._save(extra=1)
+        self.wait()
+
+    def remove_temporary(self) -> None:
+        """Removes the checkpoint that `save_last` added. Call it on one rank, once the run is finished."""
+        if self.temporary:
+            with suppress(OSError):
+                self.store.remove(self.temporary)
+
+    def save_if_due(self) -> None:
+        if self.upload:
+            self.upload.check()
+        every = self.state.recipe.checkpoint
+        if steps := every.every_steps or (every.every_epochs or 0) * self.state.order.steps_per_epoch:
+            due = self.state.step % steps == 0
+        else:  # Rank 0's upload is the last to end, so it knows whether training would have to wait.
+            late = (time.monotonic() - self.saved_at) / 60 >= (every.every_minutes or DEFAULT_MINUTES)
+            busy = self.upload and self.upload.is_alive()
+            due = ranks.total(ranks.rank() == 0 and late and not busy) > 0
+        step, evaluated = self.state.step, "eval_loss" in self.state.history.latest
+        if due or (evaluated and self._best_until(step) == step):
+            self._save()
+
+    def _best_until(self, step: int) -> int | None:
+        recipe = self.state.recipe
+        return (
+            best_step(self.state.history.steps, recipe.stopping_criterion, step) if recipe.eval.best else None
+        )
+
+    def _save(self, extra: int = 0) -> None:
+        """Keeps `extra` more checkpoints than the recipe asks for."""
+        step, began = self.state.step, time.monotonic()
+        if step <= self.saved_step:
+            return
+        self.wait()
+        self.saved_step, self.saved_at = step, time.monotonic()
+        self.staging.mkdir()
+        self.trained.save(self.staging, self.state.history, self.description)
+        now = time.monotonic()
+        self.writing_seconds = now - self.saved_at
+        keep = self.state.recipe.checkpoint.keep + extra
+        self.upload = CheckpointUpload(self.store, step, self.staging, keep, now - began, self._best_until)
+        self.upload.start()
