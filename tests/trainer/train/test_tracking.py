@@ -60,7 +60,7 @@ def test_a_tracker_with_nowhere_to_report_is_refused(recipe, tmp_path, tracker, 
     environment = {
         needed: "",
         "WANDB_MODE": "online",
-        "HOME": str(tmp_path),
+        "NETRC": str(tmp_path / "absent"),  # not HOME, in which the kernels would be compiled again
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
     assert (
