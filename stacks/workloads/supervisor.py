@@ -8,7 +8,7 @@ from stacks.config.target import ENVIRONMENT_LABEL, Target
 from stacks.workloads import mounted_source
 from stacks.workloads.placement import GPU, POOL_LABEL, tolerations
 from stacks.workloads.pod import restricted
-from stacks.workloads.workload import Manifest, release_name
+from stacks.workloads.workload import Manifest, granted, release_name
 from trainer.supervisor import objects
 
 MOUNT = "/etc/tunestack/supervisor"
@@ -31,7 +31,7 @@ def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
     attempts = {
         release_name(run): n for run in runs if run.swept and (n := run.experiment.compute.attempt) > 1
     }
-    rbac = "rbac.authorization.k8s.io"
+    account = {"kind": "ServiceAccount", "name": name, "namespace": target.namespace}
     job = {
         "backoffLimit": 0,
         "activeDeadlineSeconds": 300,
@@ -49,13 +49,7 @@ def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
     return [
         *([priority] if target.on_gke else []),
         manifest("v1", "ServiceAccount"),
-        manifest(f"{rbac}/v1", "Role", rules=_rules(target, runs)),
-        manifest(
-            f"{rbac}/v1",
-            "RoleBinding",
-            roleRef={"apiGroup": rbac, "kind": "Role", "name": name},
-            subjects=[{"kind": "ServiceAccount", "name": name, "namespace": target.namespace}],
-        ),
+        *granted("Role", {"name": name}, _rules(target, runs), account),
         manifest("v1", "ConfigMap", data={"attempts": json.dumps(attempts)}),
         manifest("v1", "ConfigMap", f"{name}-program", data=mounted_source.config_map_data(files)),
         manifest("batch/v1", "CronJob", spec=schedule),
