@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainer.runs import schema as run_schema
 from trainer.errors import BadInput, Problem
+from trainer.runs import schema as run_schema
 
 T = TypeVar("T")
 

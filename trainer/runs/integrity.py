@@ -11,9 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from trainer import activity
-from trainer.runs import schema
 from trainer.errors import BadInput, Problem
-from trainer.runs.folder import MARKER, MODEL_CARD, RESTORE, RESULT_JSON, ROWS, RUN_JSON, TOKENS, RunFolder, read_checked, read_json
+from trainer.runs import schema
+from trainer.runs.folder import (
+    MARKER,
+    MODEL_CARD,
+    RESTORE,
+    RESULT_JSON,
+    ROWS,
+    RUN_JSON,
+    TOKENS,
+    RunFolder,
+    read_checked,
+    read_json,
+)
 
 MODEL_FILES = "model_files"  # the key of run.json
 ADAPTER_CONFIG, TEMPLATE = "adapter_config.json", "chat_template.jinja"

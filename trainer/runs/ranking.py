@@ -1,10 +1,9 @@
 """Reads and ranks finished runs' held-out results. The launcher uses it too, so it needs only Python 3.10."""
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 LOSS, REWARD = "loss", "reward"  # Any other criterion is the name of a score.
 FEWEST_IN_A_HALF = 20  # of the held-out rows, when one half chooses and the other is reported
@@ -110,8 +109,6 @@ def caveats(result: Result) -> list[str]:
 
 def _counts(result: Result, key: str) -> Counter[str]:
     return Counter({name: value for name, value in block(result, key).items() if isinstance(value, int)})
-
-
 
 
 Lines = Sequence[Mapping[str, float]]

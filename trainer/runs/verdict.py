@@ -11,9 +11,9 @@ from typing import Any
 
 from trainer.runs import causes
 from trainer.runs.changes import Change, Line, held_out_change, reported, score_changes
+from trainer.runs.folder import METRICS_JSONL, PREDICTIONS_JSONL, parse_json
 from trainer.runs.noise import SIGNIFICANCE_LEVEL
 from trainer.runs.ranking import Result, block, is_flattered
-from trainer.runs.folder import METRICS_JSONL, PREDICTIONS_JSONL, parse_json
 
 BETTER, WORSE, UNCLEAR, NOT_MEASURED = "better", "worse", "no clear change", "not measured"
 HEADLINES = {

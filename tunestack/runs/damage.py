@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trainer.runs import schema as run_schema
 from trainer.errors import BadInput, Problem
+from trainer.runs import schema as run_schema
+from trainer.runs.folder import METRICS_JSONL, PREDICTIONS_JSONL, RESTORE, RESULT_JSON, RUN_JSON, parse_json
 from trainer.runs.ranking import block
 from trainer.spec import Recipe
-from trainer.runs.folder import METRICS_JSONL, PREDICTIONS_JSONL, RESTORE, RESULT_JSON, RUN_JSON, parse_json
 from tunestack.runs.record import RECENT_BYTES, Record
 
 NO_OBJECT = "is cut off, or holds no JSON object"

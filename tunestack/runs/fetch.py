@@ -6,9 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
-from trainer.runs import integrity, schema
 from trainer.errors import BadInput, Problem
-from trainer.runs.folder import ENDED_JSON, MARKER, MODEL, RESULT_JSON, RESUMING, RUN_JSON, START_PREFIX, RunFolder, parse_json, read_json
+from trainer.runs import integrity, schema
+from trainer.runs.folder import (
+    ENDED_JSON,
+    MARKER,
+    MODEL,
+    RESULT_JSON,
+    RESUMING,
+    RUN_JSON,
+    START_PREFIX,
+    RunFolder,
+    parse_json,
+    read_json,
+)
 from tunestack.runs.bucket import BucketFiles
 from tunestack.runs.claim import ClaimFiles
 from tunestack.runs.files import LocalFiles

@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stacks.cloud.errors import CloudError
 from stacks.config.run import Run
 from stacks.config.target import Target
-from stacks.cloud.errors import CloudError
 from stacks.workspace import Workspace
 from trainer.errors import BadInput, Problem, suggest
 from trainer.runs.folder import ANY_RUN, RUNS, is_run_folder, run_path

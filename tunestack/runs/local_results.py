@@ -7,7 +7,7 @@ from stacks.config.run import Run
 from trainer.runs.ranking import block
 from trainer.spec.evaluation import score_name
 from tunestack.runs.files import LocalFiles
-from tunestack.runs.find import RunHandle, RunFinder
+from tunestack.runs.find import RunFinder, RunHandle
 from tunestack.runs.record import Record
 from tunestack.runs.status import status
 from tunestack.runs.sweeps import rank_sweep

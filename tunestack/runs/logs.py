@@ -20,7 +20,7 @@ from tunestack.runs.record import Record
 from tunestack.runs.status import state
 
 if TYPE_CHECKING:
-    from tunestack.runs.live import LiveWorkload, LivePod
+    from tunestack.runs.live import LivePod, LiveWorkload
 
 POLL_SECONDS = 1
 

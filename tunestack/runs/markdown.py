@@ -6,7 +6,17 @@ from tunestack.plan.review.markdown import code
 from tunestack.runs.same_rows import OTHER_ROWS
 from tunestack.runs.status import Status
 from tunestack.runs.sweeps import Sweep
-from tunestack.runs.table import UNKNOWN, by_rows, cells, figure_text, footnote, outcome_text, shown_figures, title_of, verdict_lines
+from tunestack.runs.table import (
+    UNKNOWN,
+    by_rows,
+    cells,
+    figure_text,
+    footnote,
+    outcome_text,
+    shown_figures,
+    title_of,
+    verdict_lines,
+)
 
 
 def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:

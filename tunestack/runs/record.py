@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from trainer.launch.start_records import HEARTBEAT_TIMEOUT_SECONDS
 from trainer.runs import folder
 from trainer.runs.changes import number
-from trainer.launch.start_records import HEARTBEAT_TIMEOUT_SECONDS
 from trainer.runs.folder import StartRecord, parse_json, require_known_format
 from trainer.runs.verdict import judged_from
 from tunestack.runs.files import Files

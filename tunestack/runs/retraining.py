@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from stacks.cloud.claim.manifest import claim_pod
 from stacks.cloud.claim.pod import opened
-from stacks.config.run import Parent, Run
-from stacks.config.target import Target
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import connect
+from stacks.config.run import Parent, Run
+from stacks.config.target import Target
 from trainer.errors import BadInput
-from trainer.spec.former_defaults import former_defaults
 from trainer.runs.folder import run_path
+from trainer.spec.former_defaults import former_defaults
 from tunestack.runs.bucket import RunsBucket
 from tunestack.runs.claim import ClaimFiles
 from tunestack.runs.files import Files

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from stacks.workloads.workload import Workload, release_name_of
 from trainer.errors import EXIT_FAILED
-from trainer.runs.ranking import is_flattered
-from trainer.runs.progress_line import parse_last
 from trainer.runs.folder import METRICS_JSONL, ended_record, ends_attempt
+from trainer.runs.progress_line import parse_last
+from trainer.runs.ranking import is_flattered
 from trainer.runs.verdict import Verdict
 from tunestack.runs.damage import damage
 from tunestack.runs.find import RunHandle

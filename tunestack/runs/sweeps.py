@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trainer.datasets.rows import counted
 from trainer.runs.noise import Difference, difference
 from trainer.runs.ranking import LOSS, REWARD, block, has_choosing_rows, ranked
-from trainer.spec import Recipe
-from trainer.datasets.rows import counted
 from trainer.runs.verdict import BETTER
+from trainer.spec import Recipe
 from tunestack.runs.find import RunHandle
 from tunestack.runs.predictions import predictions
 from tunestack.runs.status import Status
@@ -117,7 +117,9 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
     return Sweep(name, criterion, ordered, lead, same_rows, divided, unlike=bool(results) and not placed)
 
 
-def _lead(best: RunHandle, second: RunHandle, criterion: str, divided: bool) -> tuple[Difference | None, bool]:
+def _lead(
+    best: RunHandle, second: RunHandle, criterion: str, divided: bool
+) -> tuple[Difference | None, bool]:
     recorded = all(block(each.record.result, "held_out").get("fingerprint") for each in (best, second))
     if criterion in (LOSS, REWARD):  # These have no values by row. Another model has other tokens.
         models = {str(_recipe(each).get("model")) for each in (best, second)}

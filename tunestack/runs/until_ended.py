@@ -10,7 +10,7 @@ from stacks.cloud.errors import CloudError
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.runs.folder import run_path
 from tunestack.runs.files import LocalFiles
-from tunestack.runs.find import RunHandle, RunFinder
+from tunestack.runs.find import RunFinder, RunHandle
 from tunestack.runs.status import needs_folder, state
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from stacks.cloud.kubernetes_api import NODES
 from stacks.workloads.workload import Manifest
 from trainer.supervisor import objects
 from trainer.supervisor.parents import awaited
-from tunestack.runs.live import LiveWorkload, LivePod, events
+from tunestack.runs.live import LivePod, LiveWorkload, events
 
 # What is said, as `REASON: MESSAGE`, and what that means. The first row that matches anything wins.
 CAUSES = {
