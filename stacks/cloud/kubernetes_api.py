@@ -15,7 +15,7 @@ from stacks.cloud.errors import CloudError
 from stacks.cloud.kubeconfig import kubeconfig
 from stacks.config.target import Target
 from trainer.errors import BadInput, Problem
-from trainer.supervisor import mpijobs, objects, usage
+from trainer.supervisor import objects, usage
 from trainer.supervisor.objects import RUN_LABEL, Manifest, Resource
 from trainer.supervisor.usage import Usage
 
@@ -53,8 +53,8 @@ class Cluster:
                 if not workload["metadata"].get("ownerReferences"):
                     yield resource, workload
 
-    def workloads(self) -> dict[str, str]:
-        """Returns the state of each release that has a workload: active, finished or failed."""
+    def workloads(self) -> dict[str, objects.Phase]:
+        """Returns the phase of each release that has a workload."""
         usages = self.usages()
         return {
             workload["metadata"]["labels"][RUN_LABEL]: (
@@ -73,7 +73,7 @@ class Cluster:
             if not given_back and objects.deactivated(self.queued(workload)):
                 return "its Workload in Kueue is deactivated, so it won't start"
         elif workload.get("kind") == "MPIJob" and not self.target.environment.supervisor.enabled:
-            for worker in mpijobs.failed_workers(
+            for worker in objects.failed_workers(
                 self.listed(objects.PODS, f"{RUN_LABEL}={name}", needed=False)
             ):
                 return f"its worker {worker['metadata']['name']} has failed, and no supervisor replaces it"

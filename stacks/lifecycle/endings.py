@@ -3,60 +3,50 @@
 The launcher's own files aren't enough: it may have been killed, and Terraform can't read NFS.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from google.api_core.exceptions import Forbidden
 
 from stacks.cloud import buckets
 from stacks.cloud.kubernetes_api import Cluster
 from stacks.lifecycle.releases import Release, releases_in
+from trainer.runs.ending import Ending, EndingNote, of_attempt
 from trainer.runs.folder import (
     ENDED_JSON,
     OUTCOMES_GLOB,
     RESULT_JSON,
     RUNS,
-    ended_record,
-    ends_attempt,
     parse_json,
     run_path,
 )
 from trainer.storage.client import PATIENTLY
-from trainer.supervisor.objects import REVISION, RUN_ID
-
-
-@dataclass(frozen=True)
-class Ending:
-    """A deployed attempt that is over."""
-
-    release: str
-    run: str
-    attempt: int
-    state: str
-    """finished, failed, or gone if its workload was deleted."""
-    cause: dict[str, Any] | None
-    """The content of an ended.json, if the supervisor ended it. Its records go with the environment."""
+from trainer.supervisor.objects import REVISION, RUN_ID, Phase
 
 
 def note_ended(cluster: Cluster) -> None:
-    states, usages, endings = cluster.workloads(), cluster.usages(), []
+    states, usages = cluster.workloads(), cluster.usages()
+    notes: dict[str, str] = {}
     for name, release in releases_in(cluster, cluster.target.namespace).items():
         if not (release.ours and release.deployed and (deployed := _attempt_in(release))):
             continue
-        (run, attempt), state, used = deployed, states.get(name, "gone"), usages.get(name)
-        supervised = used and used.reason and used.attempt == attempt
-        cause = ended_record(attempt, used.reason, used.message) if used and supervised else None
-        if state != "active":
-            endings.append(Ending(name, run, attempt, state, cause))
-    if cluster.target.on_gke:
-        for ending in endings:
-            _note_in_bucket(cluster.target.bucket, ending)
-    elif endings:
-        notes = {key: value for ending in endings for key, value in _notes(cluster, ending).items()}
+        run, attempt = deployed
+        state: Phase | Literal["gone"] = states.get(name) or "gone"
+        if state == "active":
+            continue
+        by_supervisor = of_attempt(usages[name].ending, attempt) if name in usages else None
+        if cluster.target.on_gke:
+            message = f"its workload was {state} when the environment was taken down"
+            _note_in_bucket(cluster.target.bucket, run, by_supervisor or Ending(attempt, state, message))
+        elif state == "finished":  # An attempt that a finished run was spared mustn't start it again.
+            over = max(attempt, cluster.deployed_attempt(name))
+            notes |= EndingNote(over, by_supervisor=by_supervisor).data(name)
+        else:
+            failed = attempt if state == "failed" or by_supervisor else 0
+            notes |= EndingNote(attempt, failed=failed, by_supervisor=by_supervisor).data(name)
+    if notes:
         cluster.merge("config_map", cluster.target.ended_runs, {"data": notes})
 
 
@@ -73,7 +63,7 @@ def over_in_bucket(
                 over.add(run)
             elif blob := blobs.get(f"{run_path(run)}/{ENDED_JSON}"):
                 with suppress(Forbidden):  # to the account that reviews pull requests, which can't deploy
-                    if ends_attempt(parse_json(blob.download_as_bytes(**patience)), attempt):
+                    if of_attempt(Ending.parse(parse_json(blob.download_as_bytes(**patience))), attempt):
                         over.add(run)
     return over
 
@@ -88,26 +78,13 @@ def _attempt_in(release: Release) -> tuple[str, int] | None:
     return run[1], int(attempt[1]) if attempt else 1
 
 
-def _notes(cluster: Cluster, ending: Ending) -> dict[str, str]:
-    release, notes = ending.release, {ending.release: str(ending.attempt)}
-    if ending.state == "finished":  # An attempt that a finished run was spared mustn't start it again.
-        notes[release] = str(max(ending.attempt, cluster.deployed_attempt(release)))
-    elif ending.state == "failed" or ending.cause:
-        notes[f"{release}.failed"] = str(ending.attempt)  # for a child that would wait for it
-    if ending.cause:
-        notes[f"{release}.ended"] = json.dumps(ending.cause)
-    return notes
-
-
-def _note_in_bucket(name: str, ending: Ending) -> None:
+def _note_in_bucket(name: str, run: str, ending: Ending) -> None:
     bucket = buckets.bucket(name)
-    result, note = (f"{run_path(ending.run)}/{file}" for file in (RESULT_JSON, ENDED_JSON))
+    result, note = (f"{run_path(run)}/{file}" for file in (RESULT_JSON, ENDED_JSON))
     with buckets.translate_errors(name):
         if bucket.get_blob(result, **PATIENTLY):
             return
         blob = bucket.get_blob(note, **PATIENTLY)
-        known = parse_json(blob.download_as_bytes(**PATIENTLY)) if blob else None
-    if not ends_attempt(known, ending.attempt):
-        message = f"its workload was {ending.state} when the environment was taken down"
-        record = ending.cause or ended_record(ending.attempt, ending.state, message)
-        buckets.upload(name, note, json.dumps(record).encode())
+        known = Ending.parse(parse_json(blob.download_as_bytes(**PATIENTLY))) if blob else None
+    if not of_attempt(known, ending.attempt):
+        buckets.upload(name, note, ending.as_json().encode())

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from trainer import variables
 from trainer.launch.finished import script_inputs
 from trainer.runs import fingerprints, folder, integrity
+from trainer.runs.ending import Ending, Reason, of_attempt
 from trainer.runs.folder import RunFolder, read_json
 
 
@@ -24,12 +24,12 @@ class AttemptFolder(RunFolder):
         return cls(Path(os.environ[variables.OUTPUT]), os.environ[variables.RUN], attempt=attempt)
 
     @property
-    def ended(self) -> dict[str, Any] | None:
-        """The content of ended.json, if this attempt has ended for good."""
-        return folder.ends_attempt(read_json(self.path / folder.ENDED_JSON), self.attempt)
+    def ended(self) -> Ending | None:
+        """How this attempt has ended, if it has for good."""
+        return of_attempt(Ending.parse(read_json(self.path / folder.ENDED_JSON)), self.attempt)
 
-    def end(self, reason: str, message: str) -> None:
-        self.write(folder.ENDED_JSON, folder.ended_record(self.attempt, reason, message))
+    def end(self, reason: Reason, message: str) -> None:
+        self.write(folder.ENDED_JSON, asdict(Ending(self.attempt, reason, message)))
 
     def reopen(self) -> None:
         self.require_lead()

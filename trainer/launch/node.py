@@ -1,24 +1,21 @@
 """Sets up what the launcher and the ranks of one node share: variables, and a folder on local disk."""
 
-import ctypes
 import json
 import os
 import secrets
 import shutil
 import signal
-import sys
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
 from trainer import variables
 from trainer.launch import working
-from trainer.launch.options import Options
+from trainer.launch.options import Options, signal_when_orphaned
 
 OPTIONS = "TUNESTACK_LAUNCH"
 DRIVER = Path("/usr/local/nvidia")  # where GKE mounts the GPU driver
 CAPTURED: dict[str, Any] = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT}  # for `spawn`
-_PR_SET_PDEATHSIG = 1
 
 
 def folder() -> Path:
@@ -63,9 +60,3 @@ def prepare(options: Options) -> None:
 def spawn(command: list[str], on_orphaned: signal.Signals = signal.SIGKILL, **options: Any) -> Popen[Any]:
     """Starts a child process, which gets a signal if this one dies. `options` are those of `Popen`."""
     return Popen(command, preexec_fn=lambda: signal_when_orphaned(on_orphaned), **options)
-
-
-def signal_when_orphaned(number: signal.Signals) -> None:
-    """Has the calling process signalled when its parent dies. On a laptop nothing else would end it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))

@@ -1,9 +1,15 @@
-"""Defines the launcher's command line, which the manifest writes, and the pod's time limits."""
+"""Defines what the launcher and whoever starts it agree on: its command line, times, port and exit code."""
 
 from __future__ import annotations
 
 import argparse
+import ctypes
+import signal
+import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 
 GRACE_SECONDS = 120  # the pod's terminationGracePeriodSeconds
 SPOT_SECONDS = 15  # what a pod gets of it when Google takes a Spot node back
@@ -11,6 +17,9 @@ SAVE_SECONDS = GRACE_SECONDS - 10  # what ranks get of it; the rest is for the l
 PEER_WAIT_SECONDS = 30 * 60  # a peer's node may have yet to be created, and to pull the image
 RENDEZVOUS_SECONDS = 5 * 60  # for the ranks, once all of their pods have met
 STARTERS = ("torchrun", "openmpi", "intel", "direct")
+SSH_PORT = 2222  # of an MPI worker
+SSH_KEYS_VARIABLE = "TUNESTACK_SSH_KEYS"  # the folder where the operator mounts id_rsa and authorized_keys
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -50,3 +59,20 @@ class Options:
         args = tuple(item.removeprefix("--arg=") for item in arguments if item.startswith("--arg="))
         known = vars(parser.parse_args([item for item in arguments if not item.startswith("--arg=")]))
         return cls(**known, args=args)
+
+
+def combined_exit_code(codes: Iterable[int]) -> int:
+    """Reduces exit codes, in the order in which they came, to one: the first failure caused the rest."""
+    failures = [code for code in codes if code]
+    if not failures:
+        return 0
+    if EXIT_BAD_INPUT in failures:
+        return EXIT_BAD_INPUT
+    interrupted = (EXIT_INTERRUPTED, -signal.SIGTERM, -signal.SIGINT)
+    return EXIT_INTERRUPTED if failures[0] in interrupted else EXIT_FAILED
+
+
+def signal_when_orphaned(number: signal.Signals) -> None:
+    """Has the calling process signalled when its parent dies. On a laptop nothing else would end it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))

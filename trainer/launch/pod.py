@@ -14,10 +14,11 @@ from trainer.launch import finished, node, peers, rank, ssh, starters, worker
 from trainer.launch.folder import AttemptFolder
 from trainer.launch.log import Log
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
-from trainer.launch.parent import Candidates, require_no_worse
 from trainer.launch.ranks import Ranks
-from trainer.launch.start_records import HEARTBEAT_SECONDS, HEARTBEAT_TIMEOUT_SECONDS, StartRecorder
-from trainer.runs.folder import ENDED_JSON, Superseded, storage_fault
+from trainer.launch.start_records import HEARTBEAT_SECONDS, StartRecorder
+from trainer.runs.ending import Reason
+from trainer.runs.folder import ENDED_JSON, HEARTBEAT_TIMEOUT_SECONDS, Superseded, storage_fault
+from trainer.runs.parents import Candidates, require_no_worse
 
 QUIET_SECONDS = 5  # before a pod says which peers it waits for
 SUPERVISOR_SECONDS = 300  # in which the supervisor has long ended an MPIJob
@@ -96,7 +97,7 @@ class Launcher:
             return 0
         finished.require_result_not_lost(self.folder)
         if not self.by_hand and (ended := self.folder.ended):
-            print(f"error: {ended.get('message')}; raise compute.attempt to start again", file=sys.stderr)
+            print(f"error: {ended.message}; raise compute.attempt to start again", file=sys.stderr)
             return EXIT_BAD_INPUT
         return None
 
@@ -132,7 +133,7 @@ class Launcher:
             self.superseded = error
         self.log.save()  # to a file that no other start writes
 
-    def _end(self, reason: str, message: str, *, say: bool = True) -> None:
+    def _end(self, reason: Reason, message: str, *, say: bool = True) -> None:
         """Ends the attempt, even if that can't be written down."""
         self.ended = True
         if say:

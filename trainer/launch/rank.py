@@ -17,9 +17,10 @@ from pathlib import Path
 
 from trainer import variables
 from trainer.errors import EXIT_FAILED, EXIT_HALVE, EXIT_INTERRUPTED, EXIT_RECOMPUTE
-from trainer.launch import node, parent, requirements
+from trainer.launch import node, requirements
 from trainer.launch.options import Options
 from trainer.launch.working import WorkingDirectory
+from trainer.runs import parents
 from trainer.runs.folder import storage_fault
 
 REPORT = re.compile(rb"\x1etunestack rank (\d+) exit (-?\d+)\n")
@@ -76,7 +77,7 @@ def environment(options: Options, master: str, inherited: Mapping[str, str]) -> 
 
 def main(master: str, start: str) -> None:
     options = Options.parse(json.loads(os.environ[node.OPTIONS]))
-    parent.mount_chosen()
+    parents.mount_chosen()
     environ = environment(options, master, os.environ) | {variables.START: start}
     program = [node.path_of(options.script), *options.args] if options.script else ["-m", "trainer"]
     starter, busy = os.getppid(), node.busy_file()

@@ -6,13 +6,12 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
-from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from trainer.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.launch import node, rank, ssh, starters
 from trainer.launch.log import Log
-from trainer.launch.options import SAVE_SECONDS, Options
+from trainer.launch.options import SAVE_SECONDS, Options, combined_exit_code
 
 AFTER_FAILURE_SECONDS = 10  # for the other ranks to say what they saw
 # How the lines begin with which the trainer's ranks leave. They agree on one, which is shown once.
@@ -24,17 +23,6 @@ CLOSING = (
     b"no rank did",
     b"nothing was heard",
 )
-
-
-def combined_exit_code(codes: Iterable[int]) -> int:
-    """Reduces exit codes, in the order in which they came, to one: the first failure caused the rest."""
-    failures = [code for code in codes if code]
-    if not failures:
-        return 0
-    if EXIT_BAD_INPUT in failures:
-        return EXIT_BAD_INPUT
-    interrupted = (EXIT_INTERRUPTED, -signal.SIGTERM, -signal.SIGINT)
-    return EXIT_INTERRUPTED if failures[0] in interrupted else EXIT_FAILED
 
 
 class Ranks:

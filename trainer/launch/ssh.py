@@ -11,9 +11,9 @@ from pathlib import Path
 
 from trainer import variables
 from trainer.launch import node
+from trainer.launch.options import SSH_KEYS_VARIABLE, SSH_PORT
 
-PORT = 2222
-KEYS = "TUNESTACK_SSH_KEYS"  # the folder where the operator mounts id_rsa and authorized_keys
+PORT, KEYS = SSH_PORT, SSH_KEYS_VARIABLE
 SERVER_CONFIG = Path(__file__).with_name("sshd_config")
 
 

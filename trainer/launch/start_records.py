@@ -11,11 +11,9 @@ from pathlib import Path
 
 from trainer.errors import EXIT_FAILED
 from trainer.launch.folder import AttemptFolder
-from trainer.runs import schema
 from trainer.runs.folder import StartRecord, read_json, start_name
 
 HEARTBEAT_SECONDS = 10
-HEARTBEAT_TIMEOUT_SECONDS = 45  # after which a start that never recorded its end counts as dead
 
 
 def _machine() -> str:
@@ -34,10 +32,7 @@ def _running(pid: int) -> bool:
 
 
 def _read(path: Path) -> StartRecord | None:
-    record = read_json(path) or {}
-    with suppress(TypeError):
-        return None if schema.misfit(record, schema.START) else StartRecord(**record)
-    return None
+    return StartRecord.parse(read_json(path))
 
 
 class StartRecorder:

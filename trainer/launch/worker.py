@@ -40,7 +40,7 @@ def serve(folder: AttemptFolder, interrupted: threading.Event) -> int:
                 if time.monotonic() - last_needed > LINGER_SECONDS:
                     return 0
             elif variables.SUPERVISED in os.environ or time.monotonic() - last_needed > LINGER_SECONDS:
-                print(f"error: {(folder.ended or {}).get('message')}", file=sys.stderr)
+                print(f"error: {ending.message if (ending := folder.ended) else None}", file=sys.stderr)
                 return EXIT_BAD_INPUT
         node.stop_file().touch()
         deadline = time.monotonic() + SAVE_SECONDS

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trainer.runs.changes import Change, Line, could_have_been_right, held_out_change, movement, number
+from trainer.runs.changes import Change, Line, could_have_been_right, held_out_change, movement
 from trainer.runs.noise import FEWEST_TO_TELL
 from trainer.runs.ranking import FEWEST_IN_A_HALF, LOSS, REWARD, Result, block, value_of
+from trainer.runs.schema import number
 
 FLATTERED = "those rows also chose the step or the run, or may have been trained on"
 FRESH_ROWS = (

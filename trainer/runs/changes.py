@@ -1,13 +1,13 @@
 """Tests how each score and the held-out measure changed over a run. It needs only Python 3.10."""
 
 import math
-import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from trainer.runs.noise import SIGNIFICANCE_LEVEL, Difference, difference
 from trainer.runs.ranking import LOSS, Result, block
+from trainer.runs.schema import number as number
 
 Line = Mapping[str, Any]  # of predictions.jsonl
 LEAST_LOSS_CHANGE = 0.001  # as a share of the loss; a shift that all rows share passes any test
@@ -56,11 +56,6 @@ def movement(name: str, before: float, after: float) -> str:
     if f"{before:.4f}" == f"{after:.4f}":
         return f"{name} stayed at {after:.4f}"
     return f"{name} {'rose' if after > before else 'fell'} from {before:.4f} to {after:.4f}"
-
-
-def number(value: Any) -> float | None:
-    """Returns a finite number, and None for anything else that a file may hold."""
-    return value if type(value) in (int, float) and abs(value) <= math.sqrt(sys.float_info.max) else None
 
 
 def reported(lines: Sequence[Line], units: Sequence[Hashable] | None = None) -> list[tuple[Hashable, Line]]:

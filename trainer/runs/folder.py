@@ -4,18 +4,22 @@ The folder may be a mounted bucket, so each file is written whole, once through.
 The launcher uses this too, so it needs Python 3.10 and nothing else.
 """
 
+from __future__ import annotations
+
 import errno
 import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.errors import BadInput, Problem
-from trainer.runs import schema as run_schema
+from trainer.runs import schema
+from trainer.runs.ranking import block
 
 T = TypeVar("T")
 
@@ -43,7 +47,9 @@ OUTCOMES_GLOB = f"{ANY_RUN}/{{result,ended}}.json"  # in Cloud Storage's syntax
 STEP_FILE = re.compile(r"step-([1-9][0-9]*)/(.+)")  # under checkpoints/: the step, and the file's name
 
 RESTORE = "restore it from a copy, as `tunestack fetch` does"  # the fix for a damaged file
+NO_OBJECT = "is cut off, or holds no JSON object"
 
+HEARTBEAT_TIMEOUT_SECONDS = 45  # after which a start that never recorded its end counts as dead
 STALE_PAUSES_SECONDS = (0.05, 0.2, 1)
 _LOG_NAME = re.compile(rf"{LOGS}/attempt-\d+-(?P<began>\d{{8}}T\d{{6}}Z)-node-(?P<node>\d+)-")
 _WRITTEN_BEFORE_RUN_JSON = {LOGS, ENDED_JSON, ROWS, TORCHTUNE, WORKING}
@@ -70,6 +76,83 @@ class StartRecord:
     pid: int
     seconds: float = 0
     exit_code: int | None = None
+
+    @classmethod
+    def parse(cls, content: Mapping[str, Any] | None) -> StartRecord | None:
+        """Returns None for a record that is damaged, or is being written."""
+        known = {key: value for key, value in (content or {}).items() if key in cls.__annotations__}
+        times = known.get("began"), known.get("seconds", 0)
+        if None not in map(schema.number, times) and not schema.misfit(known, schema.START):
+            with suppress(TypeError):  # A key is missing.
+                return cls(**known)
+        return None
+
+
+class Description(dict[str, Any]):
+    """The content of run.json: what a run trains, what it chose, and the fingerprints of its inputs."""
+
+    @property
+    def run(self) -> str | None:
+        stated = self.get("run")
+        return stated if stated and isinstance(stated, str) else None
+
+    @property
+    def is_script(self) -> bool:
+        """Whether a script or torchtune wrote the folder."""
+        return "script" in self
+
+    @property
+    def is_by_trainer(self) -> bool:
+        return "data_fingerprint" in self
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The settings as they were stored. `trainer.spec.stored` validates them."""
+        return block(self, "recipe")
+
+    @property
+    def chosen(self) -> dict[str, float]:
+        """The values that the trainer chose for the keys that the experiment omits."""
+        return schema.numbers(block(self, "chosen"))
+
+    @property
+    def precision(self) -> str:
+        """A script's run doesn't record its own."""
+        return str(self.get("precision", "fp32"))
+
+    @property
+    def model_revision(self) -> str | None:
+        return self.get("model_revision")
+
+    @property
+    def data_fingerprint(self) -> str | None:
+        return self.get("data_fingerprint")
+
+    @property
+    def weights(self) -> dict[str, str]:
+        """The fingerprints of its `model` and its `base`, and their commits on the hub."""
+        return block(self, "weights")
+
+    @property
+    def inputs(self) -> Iterator[tuple[str, str, str]]:
+        """The key, the location and the fingerprint of each remote input."""
+        for key, locations in block(self, "inputs").items():
+            for location, fingerprint in locations.items():
+                yield key, location, fingerprint
+
+    @property
+    def model_files(self) -> dict[str, dict[str, Any]]:
+        """The size and the hash of each file that it saved in model/."""
+        return block(self, "model_files")
+
+    def require_known_format(self, folder: str) -> None:
+        if not isinstance(self.get("format"), int):
+            fix = "choose another folder, or restore that file"
+            raise BadInput(
+                f"{folder} holds something other than a run, as its {RUN_JSON} has no format; {fix}"
+            )
+        if self["format"] > FORMAT:
+            raise BadInput(f"{folder} was written by a newer tunestack; upgrade to open it")
 
 
 def run_path(run: str) -> str:
@@ -116,11 +199,6 @@ def ended_record(attempt: int, reason: str, message: str) -> dict[str, Any]:
     return {"attempt": attempt, "reason": reason, "message": message}
 
 
-def ends_attempt(record: dict[str, Any] | None, attempt: int) -> dict[str, Any] | None:
-    """Returns the content of an ended.json if it is about this attempt, and else None."""
-    return record if record and record.get("attempt") == attempt else None
-
-
 def is_run_folder(path: Path) -> bool:
     """Tells whether a run has begun there. One that fails to load its model has logs, but no run.json."""
     return os.path.isfile(path / RUN_JSON) or (  # noqa: PTH113 (Path's raises if the name is too long)
@@ -135,7 +213,7 @@ def storage_fault(error: Exception) -> bool:
     return any(int(number) in _STORAGE_FAULTS for number in re.findall(r"\(os error (\d+)\)", str(error)))
 
 
-def _reopening(use: Callable[[], T]) -> T:
+def reopening(use: Callable[[], T]) -> T:
     """Retries after ESTALE, a mounted bucket's answer for an open file that another node has rewritten."""
     for pause in STALE_PAUSES_SECONDS:
         try:
@@ -156,38 +234,25 @@ def parse_json(text: bytes) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
-    """Returns the file's JSON object, or None if the file is missing or holds none."""
+@contextmanager
+def refusing_unreadable(path: Path) -> Iterator[None]:
     try:
-        return parse_json(_reopening(path.read_bytes))
-    except FileNotFoundError:
-        return None
+        yield
     except (IsADirectoryError, PermissionError) as error:
         raise BadInput(Problem(f"can't be read ({error.strerror}); {RESTORE}", file=str(path))) from None
 
 
-def read_checked(path: Path, schema: Any) -> dict[str, Any]:
-    """Returns the file's JSON object, or {} if there is no file. Refuses one that is damaged."""
-    content = read_json(path)
-    if content is None and path.exists():
-        raise BadInput(Problem(f"is cut off, or holds no JSON object; {RESTORE}", file=str(path)))
-    require_types(content or {}, schema, str(path))
-    return content or {}
+def read_json(path: Path) -> dict[str, Any] | None:
+    """Returns the file's JSON object, or None if the file is missing or holds none."""
+    with refusing_unreadable(path), suppress(FileNotFoundError):
+        return parse_json(reopening(path.read_bytes))
+    return None
 
 
-def require_types(content: Mapping[str, Any], schema: Any, file: str) -> None:
-    """Refuses a file's content that doesn't fit one of the schemas in `run_schema`."""
-    if wrong := run_schema.misfit(content, schema):
-        raise BadInput(Problem(f"{wrong}; correct it, or {RESTORE}", file=file))
-
-
-def require_known_format(description: Mapping[str, Any], folder: str) -> None:
-    """Refuses a folder whose run.json, `description`, isn't a run's or has a newer format."""
-    if not isinstance(description.get("format"), int):
-        fix = "choose another folder, or restore that file"
-        raise BadInput(f"{folder} holds something other than a run, as its {RUN_JSON} has no format; {fix}")
-    if description["format"] > FORMAT:
-        raise BadInput(f"{folder} was written by a newer tunestack; upgrade to open it")
+def require_types(content: Mapping[str, Any], types: Any, file: Path) -> None:
+    """Refuses a file's content that doesn't fit `types`, which is one of `schema`'s."""
+    if wrong := schema.misfit(content, types):
+        raise BadInput(Problem(f"{wrong}; correct it, or {RESTORE}", file=str(file)))
 
 
 def format_json(content: Mapping[str, Any]) -> str:
@@ -203,7 +268,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
             file.write(format_json(content))
             file.truncate()
 
-    _reopening(write)
+    reopening(write)
 
 
 @dataclass
@@ -235,7 +300,7 @@ class RunFolder:
         found = self.path.glob(f"{checkpoint_name('*')}/{MARKER}")
         return [path.relative_to(self.path).as_posix() for path in found]
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Description:
         """Returns run.json, or {} if it is missing or cut off. Refuses a folder that isn't this run's."""
         if self.path.exists() and not self.path.is_dir():
             raise BadInput(f"{self.path} is a file; choose a folder for the output")
@@ -245,14 +310,13 @@ class RunFolder:
             ours = self.starts() or self.markers()
             if names - _WRITTEN_BEFORE_RUN_JSON and not ours:
                 raise BadInput(f"{self.path} holds something other than a run; choose an empty folder")
-            return {}
-        require_known_format(record, str(self.path))
-        require_types(record, run_schema.DESCRIPTION, str(self.path / RUN_JSON))
-        if self.run and record.get("run") not in (None, self.run):
-            raise BadInput(
-                f"{self.path} holds the run {record['run']}, not {self.run}; choose another folder"
-            )
-        return record
+            return Description()
+        found = Description(record)
+        found.require_known_format(str(self.path))
+        require_types(found, schema.DESCRIPTION, self.path / RUN_JSON)
+        if self.run and found.get("run") not in (None, self.run):
+            raise BadInput(f"{self.path} holds the run {found['run']}, not {self.run}; choose another folder")
+        return found
 
     def require_lead(self) -> None:
         """Raises Superseded after a later start. It lists the folder, as NFS caches missing names."""
@@ -275,4 +339,4 @@ class RunFolder:
     def write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(line) + "\n" for line in lines)
         self.require_lead()
-        _reopening(lambda: (self.path / name).write_text(text))
+        reopening(lambda: (self.path / name).write_text(text))

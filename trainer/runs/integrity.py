@@ -1,18 +1,18 @@
-"""Takes the checksums of a run's `model/`, and holds a finished run's folder to what it records.
-
-The launcher uses this too, so it needs Python 3.10 and nothing else.
-"""
+"""Takes the checksums of a run's `model/`, and holds a finished run's folder and inputs to its record."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from trainer import activity
 from trainer.errors import BadInput, Problem
-from trainer.runs import schema
+from trainer.location import names_a_run
+from trainer.runs import fingerprints, schema
 from trainer.runs.folder import (
     MARKER,
     MODEL_CARD,
@@ -21,10 +21,11 @@ from trainer.runs.folder import (
     ROWS,
     RUN_JSON,
     TOKENS,
+    Description,
     RunFolder,
-    read_checked,
     read_json,
 )
+from trainer.runs.record import RunRecord
 
 MODEL_FILES = "model_files"  # the key of run.json
 ADAPTER_CONFIG, TEMPLATE = "adapter_config.json", "chat_template.jinja"
@@ -38,6 +39,8 @@ _LOADED = (
 _AT_ONCE = 8
 
 Checksums = dict[str, dict[str, Any]]
+Input = tuple[str, str, str]  # its key, its location and the fingerprint that the run recorded
+PathOf = Callable[[str], Path | None]  # gives a location's path, unless it has to be downloaded
 
 
 def checksums(model: Path) -> Checksums:
@@ -51,14 +54,15 @@ def require_finished_intact(folder: RunFolder) -> None:
     description = folder.description()
     if not description:
         raise BadInput(Problem(f"is missing or cut off; {RESTORE}", file=str(folder.path / RUN_JSON)))
-    read_checked(folder.path / RESULT_JSON, {} if "script" in description else schema.RESULT)
+    RunRecord.at(folder.path).checked(RESULT_JSON, {} if description.is_script else schema.RESULT)
     require_model_intact(folder.model, description)
 
 
 def require_model_intact(model: Path, description: Mapping[str, Any]) -> None:
     """`description` is the run.json beside that folder. Without checksums, only a loss can be told."""
     fix = f"{RESTORE}; or remove its run's {RESULT_JSON} and start that again, to train what is needed anew"
-    recorded, ours = description.get(MODEL_FILES), "data_fingerprint" in description
+    described = Description(description)
+    recorded, ours = described.model_files, described.is_by_trainer
     if (recorded or ours) and not model.is_dir():
         raise BadInput(Problem(f"is missing; {fix}", file=str(model)))
     if recorded:
@@ -70,7 +74,7 @@ def require_model_intact(model: Path, description: Mapping[str, Any]) -> None:
             if name not in recorded and (model / name).exists()
         ]
     else:
-        lost = _lost_files(model, description) if ours else []
+        lost = _lost_files(model, described) if ours else []
         problems = [Problem(f"is missing; {fix}", file=str(model / name)) for name in lost]
     if problems:
         raise BadInput(*problems)
@@ -79,10 +83,43 @@ def require_model_intact(model: Path, description: Mapping[str, Any]) -> None:
 def require_rows_intact(folder: RunFolder) -> None:
     """Refuses stored rows that don't match their marker. Their tokens, which only training needs, aside."""
     rows = folder.path / ROWS
-    files = read_checked(rows / MARKER, {"files": schema.FILES}).get("files", {})
+    files = RunRecord.at(folder.path).checked(f"{ROWS}/{MARKER}", {"files": schema.FILES}).get("files", {})
     needed = {name: entry for name, entry in files.items() if not name.startswith(f"{TOKENS}/")}
     if problems := list(_differences(rows, needed, f"{RESTORE}; or remove {rows}, to read the data again")):
         raise BadInput(*problems)
+
+
+def require_same_inputs(
+    folder: RunFolder, inputs: Iterable[Input], mounted: PathOf, environ: Mapping[str, str]
+) -> None:
+    problems = []
+    for key, location, recorded in inputs:
+        now = _fingerprint(key, location, mounted(location), environ)
+        if now and now != recorded:
+            message = (
+                f"'{location}' has changed since {folder.run} was trained on it, and the result is kept; "
+                "to train again, give the new content a name of its own, which makes a new run, or move "
+                f"{folder.path} away"
+            )
+            problems.append(Problem(message, key))
+    if problems:
+        raise BadInput(*problems)
+
+
+def _fingerprint(key: str, location: str, path: Path | None, environ: Mapping[str, str]) -> str | None:
+    """Returns None for an input that is gone or out of reach, which leaves the result as true as it was."""
+    if path:
+        if not path.exists():
+            return None
+        is_model = key == "model" or names_a_run(location)
+        return fingerprints.of_model(path) if is_model else fingerprints.of_data(path)
+    command = [sys.executable, "-m", "trainer.sources", key, location]  # which has the clients
+    done = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        print(f"warning: can't tell whether '{location}' has changed: {cause}", file=sys.stderr)
+        return None
+    return done.stdout.strip()
 
 
 def matching(model: Path, recorded: Mapping[str, Any]) -> set[str]:
@@ -90,10 +127,10 @@ def matching(model: Path, recorded: Mapping[str, Any]) -> set[str]:
     return {name for name, entry in _entries(model, recorded).items() if entry and entry == recorded[name]}
 
 
-def _lost_files(model: Path, description: Mapping[str, Any]) -> list[str]:
+def _lost_files(model: Path, description: Description) -> list[str]:
     """Returns the files that the trainer has always saved for such a run, and that aren't there."""
     needed = ["tokenizer_config.json"]
-    if description.get("recipe", {}).get("method") != "full":
+    if description.recipe.get("method") != "full":
         needed += [ADAPTER_CONFIG, "adapter_model.safetensors"]
     else:
         shards = (read_json(model / "model.safetensors.index.json") or {}).get("weight_map")

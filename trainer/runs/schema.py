@@ -5,12 +5,15 @@ in which `str` stands for every other key. A key may be absent, and one that isn
 """
 
 import json
+import math
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 _NUMBER = int, float
 _FIGURE = int, float, None
 _TEXT = str, None
-_TEXTS = dict.fromkeys(("prompt", "reference", "before", "after"), str)
+TEXTS = dict.fromkeys(("prompt", "reference", "before", "after"), str)
 _TEST = {"by": str, "rows": int, "better": int, "worse": int, "p_value": _NUMBER, "total": _NUMBER}
 SCORE = {"before": _FIGURE, "after": _FIGURE}
 _FIGURES = {
@@ -53,12 +56,12 @@ RESULT = {
     "score_tests": {str: _TEST},
     "held_out_test": _TEST,
     "curve": {str: _NUMBER},
-    "samples": [_TEXTS],
+    "samples": [TEXTS],
 }
 STEP = {"step": int, str: _NUMBER}  # a line of metrics.jsonl
 MESSAGE = {"content": _TEXT, "reasoning_content": _TEXT, "tool_calls": [{}], "cut_off": bool, "loops": bool}
 PREDICTION = {  # a line of predictions.jsonl, less its scores
-    **_TEXTS,
+    **TEXTS,
     **{"row": int, "trained": bool, "chooses": bool, "before_message": MESSAGE, "after_message": MESSAGE},
 }
 DESCRIPTION = {
@@ -79,8 +82,17 @@ DESCRIPTION = {
     "inputs": {str: {str: str}},
     "model_files": FILES,
 }
-START = {"step": int, "began": _NUMBER, "pid": int, "seconds": _NUMBER, "exit_code": (int, None)}
+START = {"run": str, "attempt": int, "step": int, "machine": str, "pid": int, "exit_code": (int, None)}
 _WORDS = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", None: "null"}
+
+
+def number(value: Any) -> float | None:
+    """Returns a finite number, and None for anything else that a file may hold."""
+    return value if type(value) in (int, float) and abs(value) <= math.sqrt(sys.float_info.max) else None
+
+
+def numbers(values: Mapping[str, Any] | None) -> dict[str, float]:
+    return {key: value for key, value in (values or {}).items() if number(value) is not None}
 
 
 def misfit(value: Any, schema: Any, key: str = "") -> str | None:

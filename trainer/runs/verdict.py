@@ -3,15 +3,12 @@
 The launcher uses it too, so it needs only Python 3.10.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from trainer.runs import causes
 from trainer.runs.changes import Change, Line, held_out_change, reported, score_changes
-from trainer.runs.folder import METRICS_JSONL, PREDICTIONS_JSONL, parse_json
 from trainer.runs.noise import SIGNIFICANCE_LEVEL
 from trainer.runs.ranking import Result, block, is_flattered
 
@@ -72,31 +69,6 @@ def worse(result: Result) -> str | None:
     if not verdict or verdict.outcome != WORSE:
         return None
     return verdict.lines[0] + (f" (likely cause: {verdict.cause})" if verdict.cause else "")
-
-
-def judged(result: Result, folder: Path) -> dict[str, Any]:
-    """Returns the result of the run in this folder, with a verdict even if an earlier release wrote it."""
-
-    def read(name: str) -> bytes:
-        with suppress(FileNotFoundError):
-            return (folder / name).read_bytes()
-        return b""
-
-    return judged_from(result, read)
-
-
-def judged_from(result: Result, read: Callable[[str], bytes]) -> dict[str, Any]:
-    """As `judged`, for a folder whose files `read` returns by their names."""
-
-    def lines(name: str) -> list[dict[str, Any]]:
-        return list(filter(None, map(parse_json, read(name).splitlines())))
-
-    if Verdict.of(result):
-        return dict(result)
-    if not block(result, "scores"):
-        return with_verdict(result, [])
-    curve = causes.curve_of(lines(METRICS_JSONL), block(result, "best").get("step"))
-    return with_verdict({**result, "curve": curve}, lines(PREDICTIONS_JSONL))
 
 
 def with_verdict(

@@ -1,6 +1,6 @@
 """Reads the recipe in the run.json of one of our trainer's runs, and refuses a damaged one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -27,3 +27,13 @@ def unreadable(error: ValidationError, folder: RunFolder) -> BadInput:
     first = error.errors()[0]
     key = ".".join(map(str, ("recipe", *first["loc"])))
     return BadInput(Problem(f"{first['msg']}; correct it, or {RESTORE}", key, str(folder.path / RUN_JSON)))
+
+
+def mistyped_keys(recipe: Mapping[str, Any]) -> Iterator[Problem]:
+    """Another release's recipe may have other keys, but not other types."""
+    try:
+        Recipe.model_validate(recipe)
+    except ValidationError as error:
+        for each in error.errors():
+            if each["type"].endswith(("_type", "_parsing")):
+                yield Problem(f"recipe.{'.'.join(map(str, each['loc']))} has the wrong type")

@@ -58,10 +58,10 @@ def supervise(api: KubernetesClient, name: str, operators: Sequence[str], now: f
     runs = [run for run in deployed if objects.revision(run.workload)]
     usages = _decide(runs, usage.decode(stored.get("data", {})), now)
     _note_shortages(api, runs, usages)
-    if children := [run for run in runs if run.name in usages and parents.awaited(run.workload)]:
+    if children := [run for run in runs if run.name in usages and objects.awaited(run.workload)]:
         outcomes = _outcomes(deployed, usages, _notes(api, name))
         for child in children:
-            used, awaited = usages[child.name], parents.awaited(child.workload)
+            used, awaited = usages[child.name], objects.awaited(child.workload)
             if not used.reason:
                 parents.follow(used, awaited, outcomes, now)
             if not (used.reason or parents.accepts_worse(child.workload)):
@@ -166,7 +166,7 @@ def _act(api: KubernetesClient, run: SupervisedRun, used: Usage, now: float) -> 
             print(f"Ending {used.run}: {used.message}", file=sys.stderr)
             options = {"propagationPolicy": "Background", "preconditions": {"uid": used.uid}}
             api.call("DELETE", run.resource, run.name, options)
-        elif parents.awaited(run.workload):
+        elif objects.awaited(run.workload):
             if not used.active_parents:
                 print(f"Releasing {used.run}", file=sys.stderr)
                 with _unless(422):  # A deploy has replaced it since.
@@ -184,7 +184,7 @@ def _act(api: KubernetesClient, run: SupervisedRun, used: Usage, now: float) -> 
 
 def _revive(api: KubernetesClient, run: SupervisedRun) -> None:
     """Has an MPIJob's operator replace its failed workers, and a launcher that it may be unable to resume."""
-    for pod in mpijobs.failed_workers(run.pods):
+    for pod in objects.failed_workers(run.pods):
         print(f"Replacing {pod['metadata']['name']}", file=sys.stderr)
         with _unless(404, 409):
             api.call(

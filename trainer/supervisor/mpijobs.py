@@ -15,14 +15,9 @@ from trainer.supervisor.usage import Usage
 SEE_LOGS = "`tunestack logs` shows why"
 
 
-def failed_workers(pods: Iterable[Manifest]) -> list[Manifest]:
-    """Returns the workers that have failed. Once one is deleted, the operator creates it again."""
-    return [pod for pod in _failed(pods) if _role(pod) == "worker"]
-
-
 def count_failures(used: Usage, workload: Manifest, pods: Sequence[Manifest]) -> None:
     """Ends the run on bad input, or once its workers or its launcher have crashed too often."""
-    failed = [pod for pod in _failed(pods) if not _interrupted(pod)]
+    failed = [pod for pod in objects.failed_pods(pods) if not _interrupted(pod)]
     if any(_exit_code(pod) == EXIT_BAD_INPUT for pod in failed):
         used.end("failed", f"it exited with code 2, which is never retried; {SEE_LOGS}")
         return
@@ -31,8 +26,8 @@ def count_failures(used: Usage, workload: Manifest, pods: Sequence[Manifest]) ->
     new = [pod for pod in failed if pod["metadata"]["uid"] not in used.counted_pods]
     used.counted_pods = [pod["metadata"]["uid"] for pod in failed]
     # Workers that crash together have one cause. There is one launcher at a time.
-    used.worker_crashes += any(_role(pod) == "worker" for pod in new)
-    used.launcher_crashes += sum(_role(pod) == "launcher" for pod in new)
+    used.worker_crashes += any(objects.mpi_role(pod) == "worker" for pod in new)
+    used.launcher_crashes += sum(objects.mpi_role(pod) == "launcher" for pod in new)
     for role, crashes in ("workers", used.worker_crashes), ("launcher", used.launcher_crashes):
         if crashes > most:
             used.end(
@@ -56,14 +51,6 @@ def without_eviction(workload: Manifest) -> Manifest:
     """Returns the patch of its status that takes back the failure which an evicted worker has caused."""
     others = [each for each in workload["status"]["conditions"] if each["type"] != "Failed"]
     return {"metadata": {"uid": workload["metadata"]["uid"]}, "status": {"conditions": others}}
-
-
-def _failed(pods: Iterable[Manifest]) -> list[Manifest]:
-    return [pod for pod in pods if pod["status"]["phase"] == "Failed" and not objects.terminating(pod)]
-
-
-def _role(pod: Manifest) -> str:
-    return "launcher" if objects.ROLE_LABEL in pod["metadata"]["labels"] else "worker"
 
 
 def _exit_code(pod: Manifest) -> int | None:

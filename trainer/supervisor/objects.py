@@ -1,11 +1,14 @@
-"""Reads a run's state from its Kubernetes objects, for the supervisor and the command line alike."""
+"""Names and reads a run's Kubernetes objects, for manifests, the command line and the supervisor alike."""
 
+import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 Manifest = dict[str, Any]
 Resource = tuple[str, str, str]  # group, version, plural
+Phase = Literal["active", "finished", "failed"]  # of a workload
 
 PODS = ("", "v1", "pods")
 EVENTS = ("", "v1", "events")
@@ -32,6 +35,7 @@ MAX_RESTARTS = "tunestack.dev/max-restarts"  # of an MPIJob
 WAITS_FOR = "tunestack.dev/waits-for"  # JSON: a child's parent runs, until it is released
 ACCEPTS_WORSE = "tunestack.dev/accepts-worse"  # a child's `accept_worse`
 QUEUE = "tunestack.dev/queue"  # the queue in Kueue that a child joins when it is released
+ENDED_WORSE = "verdict: worse"  # a finished pod's termination message
 
 OUR_FINALIZERS = ("batch.kubernetes.io/job-tracking", "kueue.x-k8s.io/resource-in-use")
 OVERDUE_SECONDS = 30  # past the end of a pod's grace period
@@ -47,8 +51,8 @@ def conditions(manifest: Manifest, status: str = "True") -> dict[str, Manifest]:
     return {condition["type"]: condition for condition in found if condition["status"] == status}
 
 
-def outcome(workload: Manifest) -> str:
-    """Returns what the workload's controller says of it: active, finished or failed."""
+def outcome(workload: Manifest) -> Phase:
+    """Returns what the workload's controller says of it."""
     holding = conditions(workload).keys()
     if holding & SUCCEEDED:
         return "finished"
@@ -158,3 +162,32 @@ def why_no_node(release: str, events: Iterable[Manifest]) -> str | None:
         for event in (each for each in own if each.get("reason") == reason):
             return f"{reason}: {event.get('message', '')}"[:400]
     return None
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """One run of a child's parent."""
+
+    run: str
+    release: str
+    attempt: int
+    """As it was when the child was deployed."""
+
+
+def awaited(workload: Manifest) -> list[Awaited]:
+    """Returns the runs that a workload is held for; none once it has been released."""
+    listed = workload["metadata"].get("annotations", {}).get(WAITS_FOR, "[]")
+    return [Awaited(each["run"], each["release"], each["attempt"]) for each in json.loads(listed)]
+
+
+def failed_pods(pods: Iterable[Manifest]) -> list[Manifest]:
+    return [pod for pod in pods if pod["status"]["phase"] == "Failed" and not terminating(pod)]
+
+
+def mpi_role(pod: Manifest) -> str:
+    return "launcher" if ROLE_LABEL in pod["metadata"]["labels"] else "worker"
+
+
+def failed_workers(pods: Iterable[Manifest]) -> list[Manifest]:
+    """Returns an MPIJob's workers that have failed. Once one is deleted, the operator creates it again."""
+    return [pod for pod in failed_pods(pods) if mpi_role(pod) == "worker"]

@@ -5,26 +5,17 @@ before a `down`, and the child's launcher, which can read them, has the last wor
 than its start, it learns from the termination message of the parent's pod.
 """
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from trainer.runs.ending import EndingNote
 from trainer.supervisor import objects
+from trainer.supervisor.objects import ENDED_WORSE as ENDED_WORSE
+from trainer.supervisor.objects import Awaited as Awaited
 from trainer.supervisor.objects import Manifest
 from trainer.supervisor.usage import Usage
 
 REPLACEMENT_SECONDS = 150  # for which a workload may be missing, because a deploy is replacing it
-ENDED_WORSE = "verdict: worse"  # a finished pod's termination message
-
-
-@dataclass(frozen=True)
-class Awaited:
-    """One run of a child's parent."""
-
-    run: str
-    release: str
-    attempt: int
-    """As it was when the child was deployed."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +36,12 @@ class Outcomes:
         if parent.release in self.failures:
             return f"failed ({self.failures[parent.release]})"
         if parent.release not in self.active | self.finished:
-            for note, words in ("stopped", "was stopped"), ("failed", "had failed before the last `down`"):
-                if int(self.notes.get(f"{parent.release}.{note}", 0)) >= parent.attempt:
-                    return words
+            note = EndingNote.read(self.notes, parent.release)
+            if note.stopped >= parent.attempt:
+                return "was stopped"
+            if note.failed >= parent.attempt:
+                return "had failed before the last `down`"
         return None
-
-
-def awaited(workload: Manifest) -> list[Awaited]:
-    """Returns the runs that a workload is held for; none once it has been released."""
-    listed = workload["metadata"].get("annotations", {}).get(objects.WAITS_FOR, "[]")
-    return [Awaited(each["run"], each["release"], each["attempt"]) for each in json.loads(listed)]
 
 
 def follow(child: Usage, parents: Sequence[Awaited], outcomes: Outcomes, now: float) -> None:

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from typing import Literal
 
+from trainer.runs.ending import Ending, Reason
 from trainer.supervisor import objects
 from trainer.supervisor.objects import Manifest
 
@@ -52,9 +54,13 @@ class Usage:
     launcher_crashes: int = 0
     counted_pods: list[str] = field(default_factory=list)
     """The uids of an MPIJob's pods whose crashes are counted already."""
-    reason: str = ""
-    """Set, with the message, once the supervisor has ended it. The words are those of `ended.json`."""
+    reason: Reason | Literal[""] = ""
+    """Set, with the message, once the supervisor has ended it."""
     message: str = ""
+
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(self.attempt, self.reason, self.message) if self.reason else None
 
     def count(self, workload: Manifest, pods: Sequence[Manifest], now: float) -> None:
         """Adds the time since the last check, and ends the run if it is past a limit."""
@@ -104,7 +110,7 @@ class Usage:
             message = f"compute.max_hours and the allowance of {allowance:.3g} h for starts are used up"
             self.end("time", message)
 
-    def end(self, reason: str, message: str) -> None:
+    def end(self, reason: Reason, message: str) -> None:
         self.reason, self.message = reason, message[:600]
 
     def give_back(self, now: float) -> None:

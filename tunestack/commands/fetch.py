@@ -22,12 +22,13 @@ def fetch(
 ) -> None:
     """Copy a run's folder from the bucket or the claim to this machine, and print its path."""
     from tunestack.runs.fetch import Fetch
-    from tunestack.runs.find import RunFinder
+    from tunestack.runs.find import find_with_claim
+    from tunestack.runs.site import RunSite
 
-    with RunFinder(Path.cwd(), env, ask_cluster=False) as place:
-        runs, fetches = place.find_with_claim([run]), []
+    with RunSite(Path.cwd(), env, ask_cluster=False) as site:
+        runs, fetches = find_with_claim(site, [run]), []
         for found in runs:
-            if found.id not in place.stored and any(other.id in place.stored for other in runs):
+            if found.id not in site.stored and any(other.id in site.stored for other in runs):
                 typer.echo(f"{found.id} has written nothing yet.", err=True)
                 continue
             folder = output / Path(found.id).name if output and len(runs) > 1 else output

@@ -16,13 +16,14 @@ def report(
 ) -> None:
     """Write one self-contained HTML page that compares runs, and print its path."""
     from tunestack.results.report.page import page
-    from tunestack.runs.find import RunFinder
+    from tunestack.runs.find import find_with_claim
     from tunestack.runs.overview import overview
+    from tunestack.runs.site import RunSite
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--output: '{output}' isn't a page's name; end it in .html")
-    with RunFinder(Path.cwd(), env, ask_cluster=False) as place:
-        shown = overview(place.find_with_claim(runs), whole=True)
+    with RunSite(Path.cwd(), env, ask_cluster=False) as site:
+        shown = overview(find_with_claim(site, runs), whole=True)
         html = page(shown)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from trainer.errors import BadInput
 from tunestack.commands.options import RUN_HELP, Json, Where
 
 if TYPE_CHECKING:
-    from tunestack.runs.find import RunHandle
+    from tunestack.runs.handle import RunHandle
     from tunestack.runs.overview import Overview
 
 
@@ -29,7 +29,8 @@ def status(
     ] = False,
 ) -> None:
     """Show each run's state, progress, held-out results, verdict and cost, and why it waits. Rank sweeps."""
-    from tunestack.runs.find import RunFinder
+    from tunestack.runs.find import find_with_claim
+    from tunestack.runs.site import RunSite
     from tunestack.runs.status import needs_folder
     from tunestack.runs.table import table
     from tunestack.runs.until_ended import exit_code, until_ended
@@ -38,16 +39,16 @@ def status(
         raise BadInput("--json and --markdown are two formats; choose one")
     if wait:
         shown = until_ended(Path.cwd(), env, runs or (), _read)
-        place = shown.runs[0].place
+        site = shown.runs[0].site
     else:
-        with RunFinder(Path.cwd(), env) as place:
-            shown = _read(place.find_with_claim(runs or (), useful=needs_folder))
-    if env and not place.cluster:
+        with RunSite(Path.cwd(), env) as site:
+            shown = _read(find_with_claim(site, runs or (), useful=needs_folder))
+    if env and not site.cluster:
         typer.echo(f"{env} is down; this is what its bucket says.", err=True)
-    if not wait and place.cluster and any(live.active for live in place.deployed.values()):
+    if not wait and site.cluster and any(live.active for live in site.deployed.values()):
         from tunestack.runs.supervision import warning
 
-        if message := warning(place.cluster):
+        if message := warning(site.cluster):
             typer.echo(f"warning: {message}", err=True)
     if as_json:
         print(json.dumps([asdict(each) for each in shown.statuses], indent=2))

@@ -7,9 +7,10 @@ from tunestack.commands.options import EnvironmentName, RunNames
 
 def stop(runs: RunNames, env: EnvironmentName) -> None:
     """Let a run's ranks save, and end it. It stays stopped until compute.attempt is raised."""
-    from tunestack.runs.find import RunFinder
+    from tunestack.runs.find import find
+    from tunestack.runs.site import RunSite
 
-    found = RunFinder(Path.cwd(), env).find(runs)
+    found = find(RunSite(Path.cwd(), env), runs)
 
     from tunestack.runs.stop import stop
 

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from trainer.errors import EXIT_INTERRUPTED
-from trainer.launch.node import signal_when_orphaned
-from trainer.launch.ranks import combined_exit_code
+from trainer.launch.options import combined_exit_code, signal_when_orphaned
 from tunestack.local.kubelet import Process
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stacks.toolchain.programs import Tool, search_path
 from trainer.errors import BadInput
-from trainer.launch import ssh
+from trainer.launch.options import SSH_KEYS_VARIABLE
 from tunestack.local.operators import LocalPod
 
 # Open MPI 5 refuses to let its daemons talk over loopback.
@@ -59,7 +59,7 @@ def variables(pods: list[LocalPod], folder: Path, *, real_ssh: bool, port: int) 
             "OMPI_MCA_btl_tcp_if_include": "lo",
         }
         own |= {"OMPI_MCA_pml": "ob1", "MLX_MPI_LIBNAME": str(prefix / "lib/libmpi.so")}
-    return own | {"PATH": search_path(programs, prefix / "bin"), ssh.KEYS: str(keys)}
+    return own | {"PATH": search_path(programs, prefix / "bin"), SSH_KEYS_VARIABLE: str(keys)}
 
 
 def _real_ssh(keys: Path, port: int) -> dict[str, str]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import trainer
 from stacks.config.run import Run
 from trainer.errors import BadInput
-from trainer.launch.parent import Candidates, began_with
 from trainer.location import Location, RunResult
 from trainer.runs.folder import MODEL, RESULT_JSON, RunFolder, run_path
+from trainer.runs.parents import Candidates, began_with
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from stacks.config.run import Run
 from stacks.workspace import Workspace
-from trainer.launch.finished import recorded_inputs, require_same_inputs
 from trainer.location import Location
-from trainer.runs.folder import RUN_JSON, RunFolder, read_checked
+from trainer.runs.folder import RUN_JSON, Description, RunFolder
+from trainer.runs.integrity import require_same_inputs
+from trainer.runs.record import RunRecord
 from trainer.runs.schema import DESCRIPTION
 from tunestack.local.paths import WorkspaceMounts, run_folder
 from tunestack.local.rehearsal import rehearse
@@ -39,6 +40,6 @@ def require_current_ancestors(runs: Sequence[Run]) -> None:
     ancestors = {each.id: each for run in runs for each in run.ancestors}
     for run in ancestors.values():
         if (folder := RunFolder(run_folder(run), run.id)).finished:
-            description = read_checked(folder.path / RUN_JSON, DESCRIPTION)
-            remote = [each for each in recorded_inputs(description) if Location.parse(each[1]).can_change]
+            description = Description(RunRecord.at(folder.path).checked(RUN_JSON, DESCRIPTION))
+            remote = [each for each in description.inputs if Location.parse(each[1]).can_change]
             require_same_inputs(folder, remote, WorkspaceMounts(run.root).path_of, os.environ)

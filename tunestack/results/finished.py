@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import yaml
 from pydantic import ValidationError
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from trainer import quiet
 from trainer.card.card import settings_of
 from trainer.errors import BadInput, Problem
-from trainer.runs import fingerprints, integrity
+from trainer.runs import integrity
 from trainer.runs.folder import (
     EXPORT,
     MERGED,
@@ -21,17 +21,19 @@ from trainer.runs.folder import (
     RESTORE,
     RESULT_JSON,
     RUN_JSON,
+    Description,
     RunFolder,
-    read_checked,
 )
 from trainer.runs.ranking import has_choosing_rows, is_flattered, ranked, value_of
+from trainer.runs.record import RunRecord, TrainingResult
 from trainer.runs.schema import RESULT
-from trainer.runs.verdict import judged, worse
+from trainer.runs.verdict import worse
 from trainer.sources.locations import ModelSource, resolve_model
 from trainer.spec import Settings
 from trainer.spec.stored import recipe_in, unreadable
 from tunestack.results.staging import remove_abandoned
-from tunestack.runs.find import RunHandle, local_runs
+from tunestack.runs.find import local_runs
+from tunestack.runs.handle import RunHandle
 from tunestack.runs.sweeps import present_criterion
 
 if TYPE_CHECKING:
@@ -59,21 +61,25 @@ class FinishedRun:
         """Checks the records alone, which is enough to rank the run."""
         run = cls(RunFolder(path))
         for name in RUN_JSON, RESULT_JSON:
-            read_checked(path / name, {})
+            run.record.checked(name, {})
         if not (run.folder.finished and "recipe" in run.description):
             raise BadInput(Problem("holds no finished training; `tunestack run` it first", file=str(path)))
-        if "data_fingerprint" in run.description:  # which a script's run doesn't have
+        if run.description.is_by_trainer:
             recipe_in(run.description, run.folder)
         _ = run.result, run.settings
         return run
 
     @cached_property
-    def description(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
+        return RunRecord.at(self.folder.path)
+
+    @cached_property
+    def description(self) -> Description:
         return self.folder.description()
 
     @cached_property
-    def result(self) -> dict[str, Any]:
-        return read_checked(self.folder.path / RESULT_JSON, RESULT)
+    def result(self) -> TrainingResult:
+        return TrainingResult(self.record.checked(RESULT_JSON, RESULT))
 
     @cached_property
     def settings(self) -> Settings:
@@ -94,12 +100,11 @@ class FinishedRun:
 
     @property
     def name(self) -> str:
-        return str(self.description.get("run") or self.folder.path)
+        return self.description.run or str(self.folder.path)
 
     @property
     def precision(self) -> str:
-        """A script's run doesn't record its own."""
-        return str(self.description.get("precision", "fp32"))
+        return self.description.precision
 
     @property
     def is_adapter(self) -> bool:
@@ -118,7 +123,7 @@ class FinishedRun:
 
     def require_base(self, model: str) -> None:
         """Refuses a model that hasn't the weights that the adapter was trained on."""
-        if fingerprints.WEIGHTS in self.description:
+        if self.description.weights:
             from trainer.model.weights import require_same_weights
 
             require_same_weights(self.description, "base", resolve_model(model), "name a copy of those")
@@ -194,5 +199,5 @@ def quiet_libraries() -> None:
 
 
 def require_no_worse(run: FinishedRun) -> None:
-    if why := worse(judged(run.result, run.folder.path)):
+    if why := worse(run.record.judged):
         raise BadInput(f"{run.name} is {why.rstrip('.')}; add --accept-worse to take it all the same")

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
+from stacks.cloud.claim.session import ClaimFiles
+from stacks.cloud.runs_bucket import BucketFiles
 from trainer.errors import BadInput, Problem
 from trainer.runs import integrity, schema
 from trainer.runs.folder import (
@@ -20,11 +22,8 @@ from trainer.runs.folder import (
     parse_json,
     read_json,
 )
-from tunestack.runs.bucket import BucketFiles
-from tunestack.runs.claim import ClaimFiles
-from tunestack.runs.files import LocalFiles
-from tunestack.runs.find import RunHandle
-from tunestack.runs.record import Record
+from trainer.runs.record import LocalFiles, RunRecord
+from tunestack.runs.handle import RunHandle
 
 
 class Fetch:
@@ -47,7 +46,7 @@ class Fetch:
 
     def _is_an_earlier_copy(self, listed: Mapping[str, int]) -> bool:
         """Tells a copy from a local run, which has the same id and path but starts of its own."""
-        local = Record(LocalFiles(self.target)) if self.target.is_dir() else None
+        local = RunRecord.at(self.target) if self.target.is_dir() else None
         if local and local.starts:
             return {start.began for start in local.starts} <= {s.began for s in self.found.record.starts}
         names = [name for name in LocalFiles(self.target).sizes() if not name.endswith(".part")]

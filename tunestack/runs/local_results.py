@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stacks.config.run import Run
-from trainer.runs.ranking import block
+from trainer.runs.record import LocalFiles, RunRecord
 from trainer.spec.evaluation import score_name
-from tunestack.runs.files import LocalFiles
-from tunestack.runs.find import RunFinder, RunHandle
-from tunestack.runs.record import Record
+from tunestack.runs.handle import RunHandle
+from tunestack.runs.site import RunSite
 from tunestack.runs.status import status
 from tunestack.runs.sweeps import rank_sweep
 from tunestack.runs.table import table
@@ -20,9 +19,9 @@ def closing_lines(folders: Sequence[tuple[Run, Path]]) -> list[str]:
     if len(folders) < 2:
         return lines
     first, rows = folders[0][0], []
-    place = RunFinder(first.root, None)
+    site = RunSite(first.root, None)
     for run, folder in folders:
-        now = status(found := RunHandle(run.id, place, LocalFiles(folder)))
+        now = status(found := RunHandle(run.id, site, LocalFiles(folder)))
         now.swept = run.swept
         rows.append((found, now))
     sweep = rank_sweep(first.name, rows, first.experiment.ranking_criterion)
@@ -30,10 +29,12 @@ def closing_lines(folders: Sequence[tuple[Run, Path]]) -> list[str]:
 
 
 def _missing_scores(run: Run, folder: Path) -> str:
-    result = Record(LocalFiles(folder)).result
+    result = RunRecord.at(folder).result
+    if result is None:
+        return ""
     names = map(score_name, run.experiment.eval.all_scores)
-    missing = [name for name in names if name not in block(result, "scores")]
-    if result is None or not missing:
+    missing = [name for name in names if name not in result.score_names]
+    if not missing:
         return ""
     them = "them" if len(missing) > 1 else "it"
     return f"{run.id} finished without {', '.join(missing)}; `tunestack score {folder}` adds {them}."

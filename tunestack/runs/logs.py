@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING
 
 from stacks.cloud.errors import CloudError
 from trainer.runs.folder import log_origin
+from trainer.runs.record import RunFiles, RunRecord
 from trainer.supervisor.objects import RUN_LABEL, lost_since, terminating
-from tunestack.runs.files import Files
-from tunestack.runs.find import RunHandle
-from tunestack.runs.record import Record
-from tunestack.runs.status import state
+from tunestack.runs.handle import RunHandle
 
 if TYPE_CHECKING:
     from tunestack.runs.live import LivePod, LiveWorkload
@@ -28,16 +26,16 @@ POLL_SECONDS = 1
 def logs(found: RunHandle, *, follow: bool) -> Iterator[bytes]:
     """Yields the run's lines of output, each led by where it comes from."""
     record, live, seen = found.record, found.live, False
-    name, note = state(found)
+    name, note = found.state()
     if live and (live.active or not record.logs):
         sources = _in_order(live, found.files, follow=follow)
     else:
-        sources = [_saved(found.files, follow=follow and not found.place.target)]
+        sources = [_saved(found.files, follow=follow and not found.site.target)]
     for source in sources:
         for line in source:
             seen = True
             yield line
-        found.place.close()  # The pods may be followed for days.
+        found.site.close()  # The pods may be followed for days.
     if seen:
         return
     if found.out_of_reach and not (live and live.active):
@@ -45,12 +43,12 @@ def logs(found: RunHandle, *, follow: bool) -> Iterator[bytes]:
     print(f"{found.id} has no output: it is {name}.", note, sep="\n" if note else "", file=sys.stderr)
 
 
-def _in_order(live: LiveWorkload, files: Files | None, *, follow: bool) -> list[Iterator[bytes]]:
+def _in_order(live: LiveWorkload, files: RunFiles | None, *, follow: bool) -> list[Iterator[bytes]]:
     """Returns the starts that are over, from their pods or else the folder, and then the running pods."""
     pods = _PodLogs(live)
     readable = [pod for pod in live.pods if not lost_since(pod.manifest, time.time())]
     past = [(pod.lifetime[0], pods.of(pod)) for pod in readable if pod.over or terminating(pod.manifest)]
-    saved = {name: log_origin(name) for name in sorted(Record(files).logs)} if files else {}
+    saved = {name: log_origin(name) for name in sorted(RunRecord(files).logs)} if files else {}
     of_pods = {_own_log(pod, saved.values()) for pod in readable}
     for name, origin in sorted(saved.items(), key=lambda each: each[1]):
         if origin not in of_pods:
@@ -67,13 +65,13 @@ def _own_log(pod: LivePod, origins: Iterable[tuple[str, int]]) -> tuple[str, int
     )
 
 
-def _saved(files: Files | None, *, only: str | None = None, follow: bool = False) -> Iterator[bytes]:
+def _saved(files: RunFiles | None, *, only: str | None = None, follow: bool = False) -> Iterator[bytes]:
     """Yields the lines of the folder's logs, or of one. Each file is written again, whole, as it grows."""
     shown: dict[str, int] = {}
     while files:
-        record = Record(files)
+        record = RunRecord(files)
         more = follow and record.alive
-        sizes = Record(files).logs  # as they are after that answer, so that the last lines aren't missed
+        sizes = RunRecord(files).logs  # as they are after that answer, so that the last lines aren't missed
         for name in sorted(sorted(sizes), key=log_origin):
             node = log_origin(name)[1]
             if only in (None, name) and sizes[name] > shown.get(name, 0):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from trainer.errors import BadInput
-from tunestack.runs.find import RunHandle
+from tunestack.runs.handle import RunHandle
 from tunestack.runs.status import DAMAGED, Status, status
 from tunestack.runs.sweeps import Sweep, rank_sweeps
 

@@ -9,17 +9,15 @@ from dataclasses import replace
 
 from stacks.cloud.claim.manifest import claim_pod
 from stacks.cloud.claim.pod import opened
+from stacks.cloud.claim.session import ClaimFiles
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import connect
+from stacks.cloud.runs_bucket import RunsBucket
 from stacks.config.run import Parent, Run
 from stacks.config.target import Target
 from trainer.errors import BadInput
-from trainer.runs.folder import run_path
+from trainer.runs.record import RunRecord
 from trainer.spec.former_defaults import former_defaults
-from tunestack.runs.bucket import RunsBucket
-from tunestack.runs.claim import ClaimFiles
-from tunestack.runs.files import Files
-from tunestack.runs.record import Record, numbers
 
 Chosen = Mapping[str, float]
 
@@ -94,13 +92,10 @@ def _fixes(run: Run) -> Iterator[str]:
 def _stored(target: Target, ids: set[str]) -> dict[str, Chosen]:
     """Returns the chosen settings of each of the runs that has begun, and so has a result or can resume."""
 
-    def chosen(files: Files) -> Chosen:
-        return numbers(Record(files).description.get("chosen"))
-
     if target.on_gke:
         bucket = RunsBucket(target)
-        return {id: chosen(bucket.folder(id)) for id in ids & bucket.runs()}
+        return {id: RunRecord(bucket.folder(id)).description.chosen for id in ids & bucket.runs()}
     cluster = connect(target)
     assert cluster  # An existing cluster is never down.
     with opened(cluster.api, claim_pod(target)) as claim:
-        return {id: chosen(ClaimFiles(claim, f"{run_path(id)}/")) for id in ids & claim.runs()}
+        return {id: RunRecord(ClaimFiles(claim, id)).description.chosen for id in ids & claim.runs()}

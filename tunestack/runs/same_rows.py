@@ -5,25 +5,24 @@ import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from trainer.runs.ranking import LOSS, REWARD, block
-from tunestack.runs.predictions import predictions
-from tunestack.runs.record import Record
+from trainer.runs.ranking import LOSS, REWARD
+from trainer.runs.record import RunRecord
 
 OTHER_ROWS = "Measured on other rows, so their figures don't compare with those above"
 Rows = dict[str, str]  # a hash for `loss`, which covers the reward too, and one for `scores`
 
 
-def rows_of(record: Record, figures: Collection[str]) -> Rows:
+def rows_of(record: RunRecord, figures: Collection[str]) -> Rows:
     """Identifies the rows behind a run's figures. Where they may differ, so do the hashes."""
-    held_out, described = block(record.result, "held_out"), record.description
+    held_out = record.result.held_out if record.result else {}
     # While a run trains, its figures may be those of the choosing half.
-    part = held_out.get("choosing") or 0 if record.result is not None else "latest"
-    data = described.get("data_fingerprint") or block(described, "recipe").get("data")
+    part = "latest" if record.result is None else held_out.get("choosing") or 0
+    data = record.description.data_fingerprint or record.description.recipe.get("data")
     rows: dict[str, Any] = {}
     if any(name in (LOSS, REWARD) for name in figures):
         rows["loss"] = held_out.get("fingerprint") or data
     if any(name not in (LOSS, REWARD) for name in figures):
-        asked = held_out.get("scored_fingerprint") or [(r.prompt, r.reference) for r in predictions(record)]
+        asked = held_out.get("scored_fingerprint") or [(r.prompt, r.reference) for r in record.predictions()]
         rows["scores"] = asked or data
     return {key: _digest([value, part]) for key, value in rows.items()}
 

@@ -2,16 +2,18 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 from stacks.cloud.errors import CloudError
 from stacks.lifecycle.draining import wait_for_pods
 from stacks.workloads.workload import Manifest
 from trainer.launch.options import GRACE_SECONDS
-from trainer.runs.folder import CHECKPOINTS, ENDED_JSON, complete_steps, ended_record, format_json
-from trainer.supervisor.parents import awaited
-from tunestack.runs.find import RunHandle
+from trainer.runs.ending import Ending, EndingNote
+from trainer.runs.folder import CHECKPOINTS, ENDED_JSON, complete_steps, format_json
+from trainer.supervisor.objects import awaited
+from tunestack.runs.handle import RunHandle
 from tunestack.runs.live import LiveWorkload, pods
-from tunestack.runs.status import AGAIN, attempt, state
+from tunestack.runs.state import AGAIN
 
 TIMEOUT_SECONDS = GRACE_SECONDS + 60
 
@@ -20,7 +22,7 @@ def stop(runs: Sequence[RunHandle]) -> Iterator[str]:
     """Stops the runs, and yields what became of each. All are told to stop before any is waited for."""
     stopped = []
     for found in runs:
-        name, live = state(found)[0], found.live
+        name, live = found.state().name, found.live
         # Between `down` and `up` a run has no workload, but it would get one.
         if (live and (live.active or live.halted)) or name == "interrupted":
             if live:
@@ -40,18 +42,18 @@ def stop(runs: Sequence[RunHandle]) -> Iterator[str]:
 
 def _record_stop(found: RunHandle) -> None:
     """Records the stop where a deploy looks. It comes first, so that no restart can slip in."""
-    place, number = found.place, attempt(found)
+    site, number = found.site, found.attempt
     if found.live:  # A sweep's healthy run was spared the attempt that was deployed, and mustn't get it now.
         number = max(number, found.live.cluster.deployed_attempt(found.live.name))
-    if place.bucket:
-        record = ended_record(number, "stopped", "it was stopped with `tunestack stop`")
-        place.bucket.folder(found.id).write(ENDED_JSON, format_json(record).encode())
+    if site.bucket:
+        ending = Ending(number, "stopped", "it was stopped with `tunestack stop`")
+        site.bucket.folder(found.id).write(ENDED_JSON, format_json(asdict(ending)).encode())
     # The supervisor, which ends a waiting child, can't read the bucket.
-    awaited_runs = {parent.run for live in place.deployed.values() for parent in awaited(live.workload)}
-    if not place.bucket or (found.live and found.id in awaited_runs):
-        assert place.cluster and found.live, "without a bucket, only a workload shows that a run has begun"
-        data = dict.fromkeys((found.live.name, f"{found.live.name}.stopped"), str(number))
-        place.cluster.merge("config_map", place.cluster.target.ended_runs, {"data": data})
+    awaited_runs = {parent.run for live in site.deployed.values() for parent in awaited(live.workload)}
+    if not site.bucket or (found.live and found.id in awaited_runs):
+        assert site.cluster and found.live, "without a bucket, only a workload shows that a run has begun"
+        data = EndingNote(over=number, stopped=number).data(found.live.name)
+        site.cluster.merge("config_map", site.cluster.target.ended_runs, {"data": data})
 
 
 def _wait(live: LiveWorkload) -> None:

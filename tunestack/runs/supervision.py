@@ -3,8 +3,7 @@
 import time
 
 from stacks.cloud.kubernetes_api import CRON_JOBS, Cluster
-from trainer.supervisor.objects import PODS, RUN_LABEL, node_of, timestamp
-from trainer.supervisor.parents import awaited
+from trainer.supervisor.objects import PODS, RUN_LABEL, awaited, node_of, timestamp
 
 SILENCE_SECONDS = 300
 

@@ -9,11 +9,10 @@ from pydantic import ValidationError
 
 from trainer.datasets.rows import counted
 from trainer.runs.noise import Difference, difference
-from trainer.runs.ranking import LOSS, REWARD, block, has_choosing_rows, ranked
+from trainer.runs.ranking import LOSS, REWARD, has_choosing_rows, ranked
 from trainer.runs.verdict import BETTER
 from trainer.spec import Recipe
-from tunestack.runs.find import RunHandle
-from tunestack.runs.predictions import predictions
+from tunestack.runs.handle import RunHandle
 from tunestack.runs.status import Status
 
 Row = tuple[RunHandle, Status]
@@ -61,7 +60,9 @@ class Sweep:
         elif self.lead and self.lead.within_noise:
             noise = f"the noise of {counted(self.lead.rows, 'held-out row')} ({self.lead.p_text})"
             lines.append(f"Its lead over {quote(placed[1].run)} is within {noise}.")
-        if lacking := sum(bool(found.record.result and _recipe(found)) for found, _ in others):
+        if lacking := sum(
+            bool(found.record.result and found.record.description.recipe) for found, _ in others
+        ):
             fix = "`tunestack score` adds it" if by_score else "set data.eval or data.eval_fraction"
             runs = counted(lacking, "finished run")
             lines.append(f"{runs} of {quote(self.name)} can't be ranked without {by}; {fix}.")
@@ -76,11 +77,13 @@ def rank_sweeps(rows: Sequence[Row]) -> tuple[list[Row], list[Sweep]]:
     """Sets the statuses' ranks. Returns the rows with each sweep's together, best first, and the sweeps."""
     experiments: dict[str, list[Row]] = {}
     for row in rows:
-        experiments.setdefault(row[0].id.partition("/")[0], []).append(row)
+        experiments.setdefault(row[0].experiment, []).append(row)
     ordered, sweeps = [], []
     for name, all_rows in experiments.items():
         # As in a pipeline, the runs of an experiment's earlier settings don't compete with its present ones.
-        rivals = [row for row in all_rows if row[0].run] or [row for row in all_rows if _recipe(row[0])]
+        rivals = [row for row in all_rows if row[0].run] or [
+            row for row in all_rows if row[0].record.description.recipe
+        ]
         if len({found.id for found, _ in rivals}) > 1 and (criterion := _criterion(rivals)):
             if not rivals[0][0].run:
                 _infer_swept(rivals)
@@ -120,22 +123,20 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
 def _lead(
     best: RunHandle, second: RunHandle, criterion: str, divided: bool
 ) -> tuple[Difference | None, bool]:
-    recorded = all(block(each.record.result, "held_out").get("fingerprint") for each in (best, second))
+    recorded = all(
+        each.record.result and each.record.result.held_out.get("fingerprint") for each in (best, second)
+    )
     if criterion in (LOSS, REWARD):  # These have no values by row. Another model has other tokens.
-        models = {str(_recipe(each).get("model")) for each in (best, second)}
-        data = {str(each.record.description.get("data_fingerprint")) for each in (best, second)}
+        models = {str(each.record.description.recipe.get("model")) for each in (best, second)}
+        data = {str(each.record.description.data_fingerprint) for each in (best, second)}
         return None, len(data) == 1 or (recorded and len(models) == 1)
-    ours, theirs = (predictions(each.record, divided or None) for each in (best, second))
+    ours, theirs = (each.record.predictions(divided or None) for each in (best, second))
     if not (ours and theirs):
         return None, True
     if [(row.prompt, row.reference) for row in ours] != [(row.prompt, row.reference) for row in theirs]:
         return None, recorded
     pairs = ((a.values(criterion)[1], b.values(criterion)[1]) for a, b in zip(theirs, ours, strict=True))
     return difference(pairs, [row.unit for row in ours]), True
-
-
-def _recipe(found: RunHandle) -> dict[str, Any]:
-    return block(found.record.description, "recipe")
 
 
 def present_criterion(found: RunHandle) -> str | None:
@@ -148,7 +149,7 @@ def _criterion(rows: Sequence[Row]) -> str | None:
         return criterion
     for found, _ in rows:
         with suppress(ValidationError):
-            return Recipe.model_validate(_recipe(found)).ranking_criterion
+            return Recipe.model_validate(found.record.description.recipe).ranking_criterion
     return None
 
 
@@ -159,7 +160,7 @@ def _infer_swept(rows: Sequence[Row]) -> None:
         for key, value in values.items():
             yield from flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
-    recipes = [dict(flat(_recipe(found))) for found, _ in rows]
+    recipes = [dict(flat(found.record.description.recipe)) for found, _ in rows]
     shared = [key for key in recipes[0] if all(key in recipe for recipe in recipes)]
     keys = [key for key in shared if any(recipe[key] != recipes[0][key] for recipe in recipes)]
     for (_, now), recipe in zip(rows, recipes, strict=True):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from trainer.runs.ranking import FEWEST_IN_A_HALF, FLATTERED, LOSS, REWARD
+from trainer.runs.record import WHEN
 from trainer.runs.verdict import BETTER
-from tunestack.runs.held_out import WHEN
 from tunestack.runs.same_rows import OTHER_ROWS, groups
 from tunestack.runs.status import Status
 from tunestack.runs.sweeps import Sweep, swept_text

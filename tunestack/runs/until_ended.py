@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from stacks.cloud.errors import CloudError
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
-from trainer.runs.folder import run_path
-from tunestack.runs.files import LocalFiles
-from tunestack.runs.find import RunFinder, RunHandle
-from tunestack.runs.status import needs_folder, state
+from tunestack.runs.find import find_with_claim
+from tunestack.runs.handle import RunHandle
+from tunestack.runs.site import RunSite
+from tunestack.runs.status import needs_folder
 
 T = TypeVar("T")
 
@@ -36,13 +36,13 @@ def until_ended(root: Path, env: str | None, names: Sequence[str], read: Callabl
 
     while True:
         try:
-            with RunFinder(root, env) as place:
+            with RunSite(root, env) as site:
                 first = not runs
-                runs = _first_look(place, names) if first else _look_again(place, runs)
-                states = [(found, *state(found)) for found in runs]
+                runs = _first_look(site, names) if first else _look_again(site, runs)
+                states = [(found, *found.state()) for found in runs]
                 active = [(found.id, name, note) for found, name, note in states if name in ACTIVE]
                 # An unread claim may hold the result of a run whose workload is gone.
-                unread = any(found.out_of_reach and not found.live for found in runs) and place.cluster
+                unread = any(found.out_of_reach and not found.live for found in runs) and site.cluster
                 if active or (first and unread):
                     gap_ends = monotonic() + GAP_SECONDS
                 may_go_on = unread or any(name in IDLE for _, name, _ in states)
@@ -66,33 +66,34 @@ def exit_code(ended: Sequence[tuple[RunHandle, str]]) -> int:
 def _code(found: RunHandle, name: str) -> int:
     if name == "finished":
         return 0
-    refused = name == "failed" and (found.record.ended or {}).get("reason") == "bad input"
+    ending = found.record.ending
+    refused = name == "failed" and ending and ending.reason == "bad input"
     return EXIT_BAD_INPUT if refused or name == "out of time" else IDLE.get(name, EXIT_FAILED)
 
 
-def _first_look(place: RunFinder, names: Sequence[str]) -> list[RunHandle]:
-    found = place.find_with_claim(names, useful=needs_folder)
+def _first_look(site: RunSite, names: Sequence[str]) -> list[RunHandle]:
+    found = find_with_claim(site, names, useful=needs_folder)
     if not found:
         raise BadInput(
-            f"there is no run to wait for; `tunestack {'up' if place.target else 'run'}` starts some"
+            f"there is no run to wait for; `tunestack {'up' if site.target else 'run'}` starts some"
         )
-    if place.target:
+    if site.target:
         return found
     # `run` takes a sweep's runs in turn, so the later ones have no folder yet.
     begun = {each.id for each in found}
-    named = {each.id.partition("/")[0] for each in found if each.run}
+    named = {each.experiment for each in found if each.run}
     named &= {Path(name).stem for name in names if not Path(name).is_dir()} if names else named
-    later = [run.id for name in sorted(named) for run in place.current(name) if run.id not in begun]
-    return found + [RunHandle(id, place, LocalFiles(place.workspace.root / run_path(id))) for id in later]
+    later = [run.id for name in sorted(named) for run in site.current(name) if run.id not in begun]
+    return found + [RunHandle.at(site, id) for id in later]
 
 
-def _look_again(place: RunFinder, runs: Sequence[RunHandle]) -> list[RunHandle]:
-    if not place.target:
-        return [RunHandle(each.id, place, each.files) for each in runs]
+def _look_again(site: RunSite, runs: Sequence[RunHandle]) -> list[RunHandle]:
+    if not site.target:
+        return [RunHandle(each.id, site, each.files) for each in runs]
     ids = [each.id for each in runs]
     # The claim's pod is started only at the end.
-    over = not any(live.active for id, live in place.deployed.items() if id in ids)
-    return place.find_with_claim(ids, useful=lambda found: over and needs_folder(found))
+    over = not any(live.active for id, live in site.deployed.items() if id in ids)
+    return find_with_claim(site, ids, useful=lambda found: over and needs_folder(found))
 
 
 def _progress(active: Sequence[tuple[str, str, str]]) -> str:

@@ -1,4 +1,4 @@
-"""Explains why a run isn't training yet, from what the cluster's controllers have said."""
+"""Explains why a run isn't training yet, or has failed, from what the cluster's controllers have said."""
 
 import re
 import time
@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from stacks.cloud.kubernetes_api import NODES
 from stacks.workloads.workload import Manifest
 from trainer.supervisor import objects
-from trainer.supervisor.parents import awaited
+from trainer.supervisor.objects import awaited
 from tunestack.runs.live import LivePod, LiveWorkload, events
+from tunestack.runs.state import AGAIN, WorkloadObservation
 
 # What is said, as `REASON: MESSAGE`, and what that means. The first row that matches anything wins.
 CAUSES = {
@@ -45,6 +46,13 @@ CAUSES = {
     r"^Pulling": "its image is being pulled",
 }
 _OF_THE_SCHEDULER = re.compile("Schedul|ScaleUp")
+
+
+def observe_workload(live: LiveWorkload) -> WorkloadObservation:
+    """Takes one that hasn't succeeded."""
+    if live.active:
+        return WorkloadObservation("active", why_waiting(live))
+    return WorkloadObservation("failed", f"{live.halted}; {AGAIN}" if live.halted else _failure(live))
 
 
 def why_waiting(live: LiveWorkload) -> str | None:
@@ -205,3 +213,18 @@ def _of_the_queue(live: LiveWorkload) -> list[str]:
         unmet += [check for check in status.get("admissionChecks", []) if check["state"] != "Ready"]
         return [f"Queued: {fact['message']}" for fact in unmet if fact.get("message")] or ["Queued"]
     return ["Suspended"]
+
+
+def _failure(live: LiveWorkload) -> str:
+    """Explains a failed workload. Its condition says that a pod failed, and only the pod says why."""
+    lines = [f"its {live.kind} failed; {AGAIN}", live.conditions["Failed"].get("message", "")]
+    for pod in reversed(live.pods):
+        if pod.status.get("reason"):
+            return "\n".join([*lines, f"{pod.status['reason']}: {pod.status.get('message', '')}"])
+        for container in pod.containers:
+            end = container["state"].get("terminated") or container.get("lastState", {}).get("terminated", {})
+            if end.get("reason") == "OOMKilled":
+                return "\n".join([*lines, "A pod ran out of host memory."])
+            if errors := re.findall(r"^error: .*", end.get("message", ""), re.MULTILINE):
+                return "\n".join([*lines, *errors])
+    return "\n".join(lines)

@@ -5,12 +5,13 @@ import io
 import json
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from stacks.cloud.claim.agent import CHUNK_BYTES
 from stacks.cloud.errors import CloudError
-from trainer.runs.folder import ENDED_JSON, FIRST_START, RUN_JSON, RUNS
+from trainer.runs.folder import ENDED_JSON, FIRST_START, RUN_JSON, RUNS, run_path
 
 
 def checksum(path: Path) -> str:
@@ -95,3 +96,38 @@ class Session:
 
     def _lost(self) -> CloudError:
         return CloudError(f"the transfer through the pod on the claim {self.name} broke off; try again")
+
+
+@dataclass(frozen=True)
+class ClaimFiles:
+    claim: Session
+    run: str
+
+    @property
+    def prefix(self) -> str:
+        return f"{run_path(self.run)}/"
+
+    def __str__(self) -> str:
+        return f"nfs://{self.prefix}"
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        return {folder + name: size for name, size in self.claim.sizes(self.prefix + folder).items()}
+
+    def read(self, name: str, last: int | None = None) -> bytes:
+        content = io.BytesIO()
+        self.claim.read(self.prefix + name, content, last)
+        return content.getvalue()
+
+    def age(self, name: str) -> float | None:
+        return self.claim.age(self.prefix + name)
+
+    def holds(self, name: str, local: Path) -> bool:
+        return self.claim.holds(self.prefix + name, local)
+
+    def download(self, name: str, target: Path, size: int = 0) -> bool:
+        """Streams a file to `target`. Returns False if it has gone since it was listed."""
+        with target.open("wb") as file:
+            found = self.claim.read(self.prefix + name, file)
+        if not found:
+            target.unlink()
+        return found

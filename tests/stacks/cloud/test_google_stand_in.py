@@ -4,8 +4,8 @@ import pytest
 
 from stacks.cloud import buckets, google_api
 from stacks.cloud.errors import CloudError
+from stacks.cloud.runs_bucket import RunsBucket
 from tests.fixtures.google import PROJECT
-from tunestack.runs.bucket import RunsBucket
 
 POOLS = f"projects/{PROJECT}/locations/us-central1/clusters/c/nodePools"
 

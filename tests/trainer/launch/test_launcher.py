@@ -15,12 +15,12 @@ import pytest
 from stacks.workloads import launcher_source
 from tests.fixtures.cluster import eventually
 from trainer.launch.folder import AttemptFolder
-from trainer.launch.ranks import combined_exit_code
+from trainer.launch.options import combined_exit_code
 from trainer.launch.start_records import StartRecorder
 from trainer.runs.folder import write_json
 
 WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"
-HASTY = "import trainer.launch.start_records as m; m.HEARTBEAT_SECONDS, m.HEARTBEAT_TIMEOUT_SECONDS = 0.1, 1"
+HASTY = "import trainer.launch.pod as m; m.HEARTBEAT_SECONDS, m.HEARTBEAT_TIMEOUT_SECONDS = 0.1, 1"
 # Once the file `broken` exists, the launcher can write no JSON.
 FAILING = """
 import errno, os, trainer.runs.folder as module

@@ -7,8 +7,8 @@ import pytest
 from tests.fixtures.run_folders import save, scored_files
 from trainer import variables
 from trainer.errors import BadInput
-from trainer.launch.parent import Candidates, require_no_worse
 from trainer.runs.folder import RunFolder, write_json
+from trainer.runs.parents import Candidates, require_no_worse
 
 
 @pytest.fixture

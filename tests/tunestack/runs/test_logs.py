@@ -9,7 +9,7 @@ from tests.fixtures.controllers import SUCCESS, terminated
 from tests.fixtures.run_folders import run_files, save
 from trainer.supervisor.objects import RUN_LABEL
 from tunestack.runs import logs
-from tunestack.runs.find import RunFinder
+from tunestack.runs.site import RunSite
 
 SAVED = {
     "logs/attempt-1-20200101T000000Z-node-10-7.000.log": "ten\n",
@@ -26,7 +26,7 @@ def quick_polls(monkeypatch):
 
 
 def follow(env):
-    [found] = RunFinder(Path.cwd(), env).find(["x"])
+    [found] = RunSite(Path.cwd(), env).find(["x"])
     return (line.decode().rstrip() for line in logs.logs(found, follow=True))
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from stacks.cloud.errors import CloudError
 from tests.fixtures.run_folders import SWEEP, run_files, save, scored_files
+from trainer.runs.record import LocalFiles
 from tunestack.runs import until_ended
-from tunestack.runs.files import LocalFiles
 
 
 @pytest.fixture(autouse=True)

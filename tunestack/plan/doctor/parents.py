@@ -1,17 +1,16 @@
 """Checks that each `run://` model exists, or that the deploy will produce it."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from stacks.cloud import buckets
 from stacks.cloud.kubernetes_api import connect
+from stacks.cloud.runs_bucket import RunsBucket
 from stacks.config.run import Parent, Run
 from stacks.workloads.workload import Workload
 from trainer.location import RunResult
-from trainer.runs.folder import RESULT_JSON, parse_json, run_path
+from trainer.runs.folder import RESULT_JSON
 from trainer.runs.ranking import ranked, value_of
+from trainer.runs.record import RunRecord, TrainingResult
 from trainer.runs.verdict import worse
-from trainer.storage.client import PROMPTLY
 from trainer.supervisor import objects
 from tunestack.plan.doctor.deploy import Deploy
 from tunestack.plan.doctor.findings import Finding, failed_if
@@ -64,7 +63,7 @@ def parent(deploy: Deploy, run: Run, awaited: Parent) -> Iterator[Finding]:
     yield finding or Finding(check, "passed", "its runs have finished, or are part of this deploy")
 
 
-def _worse(deploy: Deploy, run: Run, location: str, taken: str, result: dict[str, Any]) -> Finding | None:
+def _worse(deploy: Deploy, run: Run, location: str, taken: str, result: TrainingResult) -> Finding | None:
     """Finds a result that the child's launcher would refuse."""
     if run.experiment.accept_worse or not (why := worse(result)):
         return None
@@ -73,11 +72,10 @@ def _worse(deploy: Deploy, run: Run, location: str, taken: str, result: dict[str
     return Finding(f"model {location}", failed_if(stops), f"{taken} is {why}", fix)
 
 
-def _result(deploy: Deploy, run: str) -> dict[str, Any] | None:
-    bucket = buckets.bucket(deploy.target.bucket)
-    with buckets.translate_errors(bucket.name):
-        blob = bucket.get_blob(f"{run_path(run)}/{RESULT_JSON}", **PROMPTLY)
-        return parse_json(blob.download_as_bytes(**PROMPTLY)) if blob else None
+def _result(deploy: Deploy, run: str) -> TrainingResult | None:
+    files = RunsBucket(deploy.target).folder(run)
+    # If the file is closed to us, Google says why more plainly here than in answer to a download.
+    return None if files.age(RESULT_JSON) is None else RunRecord(files).result
 
 
 def _finished_in_cluster(deploy: Deploy, run: str) -> bool:

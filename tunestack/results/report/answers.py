@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainer.runs.changes import is_cut_off, stored_test
+from trainer.runs.changes import is_cut_off
 from trainer.runs.noise import Difference
-from trainer.runs.ranking import Result, block
+from trainer.runs.ranking import block
+from trainer.runs.record import Prediction, TrainingResult
 from trainer.runs.schema import MESSAGE, misfit
-from tunestack.runs.predictions import Prediction
 from tunestack.runs.status import Status
 
 MOST_ROWS = 10  # that are wrong, that got better, and that got worse
@@ -58,10 +58,9 @@ class Answers:
     confusion: Confusion | None
 
 
-def compare_answers(status: Status, result: Result, rows: Sequence[Prediction]) -> Answers | None:
+def compare_answers(status: Status, result: TrainingResult, rows: Sequence[Prediction]) -> Answers | None:
     """Returns None for a run that has no scored rows. `result` has the tests that its verdict comes from."""
-    tests = block(result, "score_tests")
-    differences = {name: test for name in tests if (test := stored_test(block(tests, name)))}
+    differences = result.score_tests
     if not (differences and rows):
         return None
     preferred = status.verdict and status.verdict.by, status.ranked_by, *differences

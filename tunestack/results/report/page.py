@@ -9,14 +9,14 @@ from typing import Any
 import jinja2
 
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
-from trainer.runs.folder import ends_attempt
+from trainer.runs.ending import of_attempt
 from trainer.runs.ranking import block, metric_of
+from trainer.runs.record import RunRecord
+from trainer.runs.schema import numbers
 from tunestack.results.report.answers import Answers, compare_answers, message
 from tunestack.results.report.plots import MOST_POINTS, Plot, Point, plot, stretches
-from tunestack.runs.find import RunHandle
+from tunestack.runs.handle import RunHandle
 from tunestack.runs.overview import Overview
-from tunestack.runs.predictions import predictions
-from tunestack.runs.record import Record, numbers
 from tunestack.runs.same_rows import OTHER_ROWS, groups
 from tunestack.runs.status import DAMAGED, Status
 from tunestack.runs.sweeps import swept_text
@@ -54,7 +54,7 @@ def page(shown: Overview) -> str:
     compared = {
         run: found
         for run, (record, now) in enumerate(zip(records, statuses, strict=True))
-        if (found := compare_answers(now, record.judged or {}, predictions(record)))
+        if (found := compare_answers(now, record.judged, record.predictions()))
     }
     ids = [found.id for found in runs]
     # One run may have been made twice, as on a laptop and on a cluster.
@@ -112,7 +112,7 @@ def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[Status]) -> list
     """Groups the held-out curves by their rows. An unfinished run has those of a finished sibling."""
 
     def data_of(found: RunHandle) -> tuple[str, str]:
-        return found.id.partition("/")[0], str(found.record.description.get("data_fingerprint", found.id))
+        return found.experiment, str(found.record.description.get("data_fingerprint", found.id))
 
     pairs = list(zip(runs, statuses, strict=True))
     finished = {data_of(found): now.measured_on for found, now in pairs if now.verdict}
@@ -124,7 +124,7 @@ def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[Status]) -> list
     )
 
 
-def _device_use(records: Sequence[Record]) -> Iterator[dict[str, str]]:
+def _device_use(records: Sequence[RunRecord]) -> Iterator[dict[str, str]]:
     """Yields each run's further cells. Scripts and earlier releases record neither figure."""
     shares = [[share for _, share in _series(record, "mfu")] for record in records]
     peaks = [[size for _, size in _memory(record)] for record in records]
@@ -143,16 +143,16 @@ def _summary(found: RunHandle, now: Status, device_use: dict[str, str]) -> dict[
         **device_use,
         "Wall time": duration(sum(start.seconds for start in record.starts)) if record.starts else UNKNOWN,
         "Restarts": restarts,
-    } | ({"Cost": cost} if found.place.target else {})
+    } | ({"Cost": cost} if found.site.target else {})
 
 
-def _series(record: Record, measure: str) -> list[Point]:
+def _series(record: RunRecord, measure: str) -> list[Point]:
     before = numbers(block(record.result, "choosing") or record.result).get(f"{measure}_before")
     points = [(line["step"], line[measure]) for line in record.metrics if measure in line]
     return points if before is None else [(0, before), *points]
 
 
-def _speed(record: Record) -> list[Point]:
+def _speed(record: RunRecord) -> list[Point]:
     """Returns tokens a second over stretches of steps, since single steps differ by more than runs do."""
     timed = [line for line in record.metrics if "tokens" in line and line.get("seconds", 0) > 0]
     return [
@@ -161,13 +161,13 @@ def _speed(record: Record) -> list[Point]:
     ]
 
 
-def _memory(record: Record) -> list[Point]:
+def _memory(record: RunRecord) -> list[Point]:
     """Returns GiB. Where a point stands for several steps it is their largest, which a mean would hide."""
     parts = stretches(_series(record, "peak_memory"), MOST_POINTS)
     return [(part[-1][0], max(size for _, size in part) / 2**30) for part in parts]
 
 
-def _plots(records: Sequence[Record], same_rows: list[list[int]]) -> Iterator[Plot | None]:
+def _plots(records: Sequence[RunRecord], same_rows: list[list[int]]) -> Iterator[Plot | None]:
     def of(measure: str) -> dict[int, list[Point]]:
         return {run: _series(record, measure) for run, record in enumerate(records)}
 
@@ -200,10 +200,10 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _differences(records: Sequence[Record]) -> dict[str, list[str]]:
+def _differences(records: Sequence[RunRecord]) -> dict[str, list[str]]:
     """Returns the settings in which runs differ: the recipe's, then what the trainer found or chose."""
     settings = [
-        dict(_flat(block(record.description, "recipe")))
+        dict(_flat(record.description.recipe))
         | dict(_flat({key: value for key, value in record.description.items() if key not in NOT_SETTINGS}))
         for record in records
     ]
@@ -214,13 +214,13 @@ def _differences(records: Sequence[Record]) -> dict[str, list[str]]:
     return {key: row for key, row in rows.items() if len({row[run] for run in known}) > 1}
 
 
-def _interruptions(record: Record) -> Iterator[dict[str, str]]:
+def _interruptions(record: RunRecord) -> Iterator[dict[str, str]]:
     for start, following in zip(record.starts, [*record.starts[1:], None], strict=False):
         if start.exit_code == 0 or (not following and record.alive):
             continue
         ended, what = start.began + start.seconds, ENDS.get(start.exit_code, "failed")
-        if not following and (ending := ends_attempt(record.ended, start.attempt)):
-            what = str(ending.get("message", what))
+        if not following and (ending := of_attempt(record.ending, start.attempt)):
+            what = what if ending.message is None else ending.message
         yield {
             "When (UTC)": datetime.fromtimestamp(ended, UTC).strftime("%Y-%m-%d %H:%M:%S"),
             "What": what,
@@ -230,11 +230,11 @@ def _interruptions(record: Record) -> Iterator[dict[str, str]]:
         }
 
 
-def _samples(records: Mapping[int, Record]) -> dict[tuple[str, str], dict[int, dict[str, Any]]]:
+def _samples(records: Mapping[int, RunRecord]) -> dict[tuple[str, str], dict[int, dict[str, Any]]]:
     """Returns each run's answers, by prompt and reference."""
     grouped: dict[tuple[str, str], dict[int, dict[str, Any]]] = {}
     for run, record in records.items():
-        samples = (record.result or {}).get("samples")
+        samples = record.result.get("samples") if record.result else None
         for sample in samples if isinstance(samples, list) else ():
             if isinstance(sample, dict) and {"prompt", "before", "after"} <= sample.keys():
                 question = str(sample["prompt"]), str(sample.get("reference", ""))
