@@ -9,6 +9,7 @@ from tests.fixtures.controllers import SUCCESS, terminated
 from tests.fixtures.run_folders import run_files, save
 from trainer.supervisor.objects import RUN_LABEL
 from tunestack.runs import logs
+from tunestack.runs.find import find
 from tunestack.runs.site import RunSite
 
 SAVED = {
@@ -26,7 +27,7 @@ def quick_polls(monkeypatch):
 
 
 def follow(env):
-    [found] = RunSite(Path.cwd(), env).find(["x"])
+    [found] = find(RunSite(Path.cwd(), env), ["x"])
     return (line.decode().rstrip() for line in logs.logs(found, follow=True))
 
 

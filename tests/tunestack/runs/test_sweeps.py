@@ -6,8 +6,8 @@ import pytest
 
 from tests.fixtures.run_folders import SWEEP, run_files, save, scored_files
 from trainer.errors import BadInput
-from trainer.launch.parent import Candidates
 from trainer.runs.causes import FLATTERED
+from trainer.runs.parents import Candidates
 from trainer.runs.verdict import UNCLEAR
 from tunestack.results.finished import one_run
 from tunestack.runs.same_rows import OTHER_ROWS
