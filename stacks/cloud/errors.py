@@ -4,7 +4,7 @@ DISABLED = "SERVICE_DISABLED"  # Google's reason for a 403 from an API that is o
 
 
 class CloudError(RuntimeError):
-    """Google Cloud, the cluster or Terraform failed. It is shown without a traceback, and the exit is 1."""
+    """A failure of Google Cloud, the cluster or Terraform. It is shown without a traceback, and exits 1."""
 
     def __init__(self, message: str, status: int | None = None, reason: str | None = None) -> None:
         super().__init__(message)

@@ -22,15 +22,19 @@ from trainer.supervisor.usage import Usage
 TIMEOUT = (5, 60)
 NODES, NAMESPACES = ("", "v1", "nodes"), ("", "v1", "namespaces")
 CLAIMS, VOLUMES = ("", "v1", "persistentvolumeclaims"), ("", "v1", "persistentvolumes")
+SECRETS, SERVICE_ACCOUNTS = ("", "v1", "secrets"), ("", "v1", "serviceaccounts")
 CRON_JOBS, DEPLOYMENTS = ("batch", "v1", "cronjobs"), ("apps", "v1", "deployments")
 RUNTIMES = ("trainer.kubeflow.org", "v1alpha1", "trainingruntimes")
 _CORE = {  # as the client's methods spell them
     "configmaps": "config_map",
+    "events": "event",
     "namespaces": "namespace",
     "nodes": "node",
     "persistentvolumeclaims": "persistent_volume_claim",
     "persistentvolumes": "persistent_volume",
     "pods": "pod",
+    "secrets": "secret",
+    "serviceaccounts": "service_account",
 }
 
 
@@ -55,13 +59,11 @@ class Cluster:
 
     def workloads(self) -> dict[str, objects.Phase]:
         """Returns the phase of each release that has a workload."""
-        usages = self.usages()
-        return {
-            workload["metadata"]["labels"][RUN_LABEL]: (
-                "failed" if self.why_halted(workload, usages) else objects.outcome(workload)
-            )
-            for _, workload in self.run_workloads()
-        }
+        usages, phases = self.usages(), dict[str, objects.Phase]()
+        for _, workload in self.run_workloads():
+            release = workload["metadata"]["labels"][RUN_LABEL]
+            phases[release] = "failed" if self.why_halted(workload, usages) else objects.outcome(workload)
+        return phases
 
     def why_halted(self, workload: Manifest, usages: Mapping[str, Usage]) -> str | None:
         """Returns why a workload will never go on, though its controller hasn't said that it has failed."""
@@ -73,9 +75,8 @@ class Cluster:
             if not given_back and objects.deactivated(self.queued(workload)):
                 return "its Workload in Kueue is deactivated, so it won't start"
         elif workload.get("kind") == "MPIJob" and not self.target.environment.supervisor.enabled:
-            for worker in objects.failed_workers(
-                self.listed(objects.PODS, f"{RUN_LABEL}={name}", needed=False)
-            ):
+            pods = self.listed(objects.PODS, f"{RUN_LABEL}={name}", needed=False)
+            for worker in objects.failed_workers(pods):
                 return f"its worker {worker['metadata']['name']} has failed, and no supervisor replaces it"
         return None
 
@@ -149,17 +150,13 @@ class Cluster:
 
     def served_kinds(self, groups: Collection[str]) -> set[tuple[str, str]]:
         """Returns the group and the name of each kind that the cluster serves, in any version."""
-        api = client.CustomObjectsApi(self.api)
+        api, kinds = client.CustomObjectsApi(self.api), set()
         with self.translate_errors():
-            return {
-                (group.name, each.kind)
-                for group in client.ApisApi(self.api).get_api_versions(_request_timeout=TIMEOUT).groups
-                if group.name in groups
-                for version in group.versions
-                for each in api.get_api_resources(
-                    group.name, version.version, _request_timeout=TIMEOUT
-                ).resources
-            }
+            for group in client.ApisApi(self.api).get_api_versions(_request_timeout=TIMEOUT).groups:
+                for version in group.versions if group.name in groups else ():
+                    served = api.get_api_resources(group.name, version.version, _request_timeout=TIMEOUT)
+                    kinds |= {(group.name, each.kind) for each in served.resources}
+        return kinds
 
     def remove_finalizers(self, resource: Resource, manifest: Manifest) -> None:
         """Removes the finalizers that Kubernetes and Kueue put on an object of ours, and no others."""
@@ -194,19 +191,16 @@ class Cluster:
 
     def config_map(self, name: str) -> dict[str, str]:
         """Returns a ConfigMap's data, which is empty if it doesn't exist."""
-        with self.translate_errors(unless=[404]):
-            found = self._call("read", objects.CONFIG_MAPS, self.target.namespace, name=name)
-            return dict(found.get("data", {}))
-        return {}
+        return dict((self.get(objects.CONFIG_MAPS, name, self.target.namespace) or {}).get("data", {}))
 
-    def merge(self, kind: str, name: str, body: dict[str, Any]) -> None:
-        """Sets some keys of a `config_map` or a `secret` in the runs' namespace, creating it if need be."""
-        namespace, body = self.target.namespace, body | {"metadata": {"name": name}}
+    def merge(self, resource: Resource, name: str, data: Mapping[str, str]) -> None:
+        """Sets some keys of a ConfigMap or a Secret in the runs' namespace, creating it if need be."""
+        body = {"metadata": {"name": name}, "data": data}
         with self.translate_errors(unless=[409]):
-            getattr(self.core, f"create_namespaced_{kind}")(namespace, body, _request_timeout=TIMEOUT)
+            self._call("create", resource, self.target.namespace, body=body)
             return
         with self.translate_errors():
-            getattr(self.core, f"patch_namespaced_{kind}")(name, namespace, body, _request_timeout=TIMEOUT)
+            self._call("patch", resource, self.target.namespace, name=name, body=body)
 
     @contextlib.contextmanager
     def translate_errors(self, unless: Sequence[int] = ()) -> Iterator[None]:

@@ -24,6 +24,8 @@ BEGUN = f"{ANY_RUN}/{{{RUN_JSON},{ENDED_JSON}}}", f"{ANY_RUN}/{FIRST_START}"
 
 
 class RunsBucket:
+    """The Cloud Storage bucket that holds an environment's run folders."""
+
     def __init__(self, target: Target) -> None:
         self.target, self.objects = target, buckets.bucket(target.bucket)
 
@@ -44,6 +46,8 @@ class RunsBucket:
 
 @dataclass(frozen=True)
 class BucketFiles:
+    """The files of one run folder in a bucket."""
+
     bucket: RunsBucket
     prefix: str
 

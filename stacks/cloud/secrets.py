@@ -6,7 +6,7 @@ import sys
 
 from stacks.cloud import google_api
 from stacks.cloud.errors import DISABLED, CloudError
-from stacks.cloud.kubernetes_api import TIMEOUT, connect
+from stacks.cloud.kubernetes_api import SECRETS, connect
 from stacks.config.target import Target
 from trainer.errors import BadInput
 
@@ -32,7 +32,7 @@ def store(target: Target, name: str, value: bytes) -> None:
     if not target.on_gke:
         cluster = connect(target)
         assert cluster
-        cluster.merge("secret", target.secrets, {"data": {name: encoded}})
+        cluster.merge(SECRETS, target.secrets, {name: encoded})
         return
     try:
         google_api.call(
@@ -80,9 +80,7 @@ def ask_for_missing(target: Target) -> None:
 def _cluster_secret(target: Target) -> dict[str, str]:
     """Returns the values, in base64, of the Secret on an existing cluster."""
     if (cluster := connect(target)) and target.environment.secrets:
-        with cluster.translate_errors(unless=[404]):
-            read = cluster.core.read_namespaced_secret
-            return read(target.secrets, target.namespace, _request_timeout=TIMEOUT).data or {}
+        return dict((cluster.get(SECRETS, target.secrets, target.namespace) or {}).get("data", {}))
     return {}
 
 

@@ -8,7 +8,7 @@ from stacks.cloud.errors import CloudError
 from stacks.config.environment import Environment
 from stacks.config.target import Target
 from stacks.lifecycle.order import DELETE_OTHERS, ORDER, decode
-from stacks.lifecycle.steps import Steps
+from stacks.lifecycle.steps import LifecycleSteps
 from stacks.toolchain.programs import InstallFailed
 from trainer.errors import BadInput
 
@@ -17,7 +17,9 @@ def main(step: str) -> None:
     order = decode(os.environ.get(ORDER) or json.load(sys.stdin)[ORDER])
     os.environ["KUBECONFIG"] = order["kubeconfig"]
     target = Target(order["name"], Environment.model_validate(order["environment"]))
-    steps = Steps(target, delete_others=target.on_gke and os.environ.get(DELETE_OTHERS) == target.name)
+    steps = LifecycleSteps(
+        target, delete_others=target.on_gke and os.environ.get(DELETE_OTHERS) == target.name
+    )
     if (answer := getattr(steps, step)(**order["arguments"])) is not None:
         print(json.dumps(answer))
 

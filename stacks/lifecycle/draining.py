@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import CLAIMS, CRON_JOBS, RUNTIMES, VOLUMES, Cluster
-from stacks.lifecycle.ownership import BUILT_IN, OPERATORS_KINDS, Object, Ownership
+from stacks.lifecycle.ownership import BUILT_IN, OPERATORS_KINDS, ClusterObject, Ownership
 from stacks.workloads import supervisor
 from trainer.launch.options import GRACE_SECONDS
 from trainer.supervisor import objects
@@ -35,25 +35,22 @@ def wait_for_pods(
 def wait_for_removed_runs(cluster: Cluster) -> None:
     """Waits for the pods of removed releases, which Helm doesn't."""
     ownership, standing = Ownership(cluster), cluster.workloads()
-    supervised = any(job["metadata"]["name"] == cluster.target.supervisor for job in _cron_jobs(cluster))
+    cron_jobs = cluster.listed(CRON_JOBS, "", needed=False)
+    supervised = any(job["metadata"]["name"] == cluster.target.supervisor for job in cron_jobs)
 
     def pods() -> list[Manifest]:
         of_runs = cluster.listed(PODS, RUN_LABEL)
         orphans = [pod for pod in of_runs if pod["metadata"]["labels"][RUN_LABEL] not in standing]
         orphans += [] if supervised else cluster.listed(PODS, f"{ROLE_LABEL}={supervisor.ROLE}")
-        return [pod for pod in orphans if ownership.ours(Object(PODS, pod))]
+        return [pod for pod in orphans if ownership.ours(ClusterObject(PODS, pod))]
 
     if names := wait_for_pods(cluster, pods):
         raise CloudError(f"the pod {names[0]} doesn't go; see `kubectl describe pod`, and try again")
     # A runtime is created ahead of its release, which may never have followed.
     for runtime in cluster.listed(RUNTIMES, RUN_LABEL, needed=False):
-        found = Object(RUNTIMES, runtime)
+        found = ClusterObject(RUNTIMES, runtime)
         if ownership.ours(found) and not ownership.installed(found):
             cluster.delete(RUNTIMES, runtime)
-
-
-def _cron_jobs(cluster: Cluster) -> list[Manifest]:
-    return cluster.listed(CRON_JOBS, "", needed=False)
 
 
 def empty_namespace(cluster: Cluster) -> None:

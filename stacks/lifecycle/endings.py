@@ -23,7 +23,7 @@ from trainer.runs.folder import (
     run_path,
 )
 from trainer.storage.client import PATIENTLY
-from trainer.supervisor.objects import REVISION, RUN_ID, Phase
+from trainer.supervisor.objects import CONFIG_MAPS, REVISION, RUN_ID, Phase
 
 
 def note_ended(cluster: Cluster) -> None:
@@ -47,7 +47,7 @@ def note_ended(cluster: Cluster) -> None:
             failed = attempt if state == "failed" or by_supervisor else 0
             notes |= EndingNote(attempt, failed=failed, by_supervisor=by_supervisor).data(name)
     if notes:
-        cluster.merge("config_map", cluster.target.ended_runs, {"data": notes})
+        cluster.merge(CONFIG_MAPS, cluster.target.ended_runs, notes)
 
 
 def over_in_bucket(

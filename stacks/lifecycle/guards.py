@@ -59,9 +59,6 @@ def require_no_results(target: Target) -> None:
 
 def idle_usd(target: Target) -> float:
     """Returns what a teardown saves in a month."""
-    environment = target.environment
-    return (
-        CLUSTER_USD
-        + (0 if environment.autopilot else SYSTEM_NODE_USD)
-        + (0 if environment.network else NAT_USD)
-    )
+    system_node = 0 if target.environment.autopilot else SYSTEM_NODE_USD
+    nat = 0 if target.environment.network else NAT_USD
+    return CLUSTER_USD + system_node + nat

@@ -22,7 +22,7 @@ RUNS_NAMESPACE = "tunestack.dev/runs-namespace"  # beside it, to tell environmen
 
 @dataclass(frozen=True)
 class Installation:
-    """What a cluster has of one operator."""
+    """The state of one operator in a cluster: whether it is installed, and by whom."""
 
     state: Literal["absent", "ours", "theirs", "crds"]
     """`crds`: someone else's CRD is there, and no controller can be seen."""

@@ -1,6 +1,6 @@
 """Tells the objects that an environment made from everyone else's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,8 +31,8 @@ GKE_NAMESPACES = ("kube-system", "gke-system", "gke-connect", "gke-mcs", "gke-gm
 
 
 @dataclass(frozen=True)
-class Object:
-    """An object in the cluster, with its type."""
+class ClusterObject:
+    """A Kubernetes object's manifest, with its resource type."""
 
     resource: Resource
     manifest: Manifest
@@ -51,20 +51,20 @@ class Object:
 
 
 class Ownership:
-    """Says whose an object is. What can't be shown to be ours isn't."""
+    """The test of which Kubernetes objects an environment made. What can't be shown to be ours isn't."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.target = cluster, cluster.target
 
-    def everything(self, resources: Iterable[Resource], namespace: str = "") -> list[Object]:
+    def everything(self, resources: Iterable[Resource], namespace: str = "") -> list[ClusterObject]:
         """Returns these types' objects in one namespace, or in the whole cluster."""
         return [
-            Object(resource, manifest)
+            ClusterObject(resource, manifest)
             for resource in resources
             for manifest in self.cluster.listed(resource, "", namespace=namespace)
         ]
 
-    def ours(self, found: Object) -> bool:
+    def ours(self, found: ClusterObject) -> bool:
         target, labels = self.target, found.manifest["metadata"].get("labels", {})
         namespace, release = release_of(found.manifest)
         if namespace in (target.operators_namespace, target.setup_namespace):
@@ -85,7 +85,7 @@ class Ownership:
             return bool(found.owners) and run not in self._others_runs
         return ROLE_LABEL in labels and ENVIRONMENT_LABEL not in labels  # a command's pod on the claim
 
-    def installed(self, found: Object) -> bool:
+    def installed(self, found: ClusterObject) -> bool:
         """Tells whether a release that still stands made the object, so that removing it is up to Helm."""
         if KEPT_BY_HELM.items() <= found.manifest["metadata"].get("annotations", {}).items():
             return False
@@ -94,17 +94,15 @@ class Ownership:
             namespace == self.target.operators_namespace and release in self._operators
         )
 
-    def others_workloads(self, namespace: str = "") -> list[Object]:
+    def others_workloads(self, namespace: str = "") -> list[ClusterObject]:
         """Returns the claims and the workloads that neither we nor GKE made, without their own pods."""
-        return list(self._others_workloads(namespace))
-
-    def _others_workloads(self, namespace: str) -> Iterator[Object]:
-        kinds = BUILT_IN | OPERATORS_KINDS
+        kinds, others = BUILT_IN | OPERATORS_KINDS, []
         for found in self.everything(kinds, namespace):
             derived = any(owner["kind"] in (*kinds.values(), "Node") for owner in found.owners)
             of_gke = found.namespace in GKE_NAMESPACES or found.namespace.startswith("gke-managed-")
             if not (derived or (of_gke and found.resource != CLAIMS) or self.ours(found)):
-                yield found
+                others.append(found)
+        return others
 
     @cached_property
     def _releases(self) -> dict[str, Release]:
@@ -117,7 +115,7 @@ class Ownership:
     @cached_property
     def _others_runs(self) -> set[str]:
         """The runs that carry our label but aren't ours, such as a rendered manifest that someone applied."""
-        workloads = (Object(*each) for each in self.cluster.run_workloads())
+        workloads = (ClusterObject(*each) for each in self.cluster.run_workloads())
         return {each.manifest["metadata"]["labels"][RUN_LABEL] for each in workloads if not self.ours(each)}
 
 
@@ -130,7 +128,7 @@ def _run_of(manifest: Manifest) -> str | None:
     return None
 
 
-def listing(found: Iterable[Object], most: int = 5) -> str:
+def listing(found: Iterable[ClusterObject], most: int = 5) -> str:
     names = [str(each) for each in found]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -10,7 +10,7 @@ from stacks.config.operators import APIS, QUEUES
 from stacks.config.target import ENVIRONMENT_LABEL
 from stacks.lifecycle.draining import until_none
 from stacks.lifecycle.installation import CRDS, WEBHOOKS, found_crds, namesake
-from stacks.lifecycle.ownership import Object, Ownership, listing
+from stacks.lifecycle.ownership import ClusterObject, Ownership, listing
 from stacks.lifecycle.releases import Release, release_of, releases_in
 from trainer.supervisor import objects
 from trainer.supervisor.objects import KUEUE_WORKLOADS, PODS, Manifest, Resource
@@ -93,13 +93,13 @@ def bypass_dead_kueue(cluster: Cluster, *, delete_others: bool) -> None:
     """Removes the webhooks of a Kueue that is about to go, if it isn't running. They block any change."""
     if not (_dead_kueue(cluster) and (release := operators_releases(cluster).get("kueue"))):
         return
-    if not _why_shared(release, delete_others) and until_none(
-        lambda: _dead_kueue(cluster), "Kueue to start", RESTART_SECONDS
-    ):
-        webhooks = [Object(kind, each) for kind in WEBHOOKS for each in _of(cluster, kind, "kueue")]
-        for webhook in webhooks:
-            print(f"Removing {webhook.manifest['metadata']['name']}, as Kueue isn't running", file=sys.stderr)
-            cluster.delete(webhook.resource, webhook.manifest)
+    if _why_shared(release, delete_others):
+        return
+    if until_none(lambda: _dead_kueue(cluster), "Kueue to start", RESTART_SECONDS):
+        webhooks = [(kind, each) for kind in WEBHOOKS for each in _of(cluster, kind, "kueue")]
+        for kind, webhook in webhooks:
+            print(f"Removing {webhook['metadata']['name']}, as Kueue isn't running", file=sys.stderr)
+            cluster.delete(kind, webhook)
 
 
 def _why_shared(release: Release, delete_others: bool) -> str | None:
@@ -127,7 +127,7 @@ def _why_needed(release: Release, delete_others: bool) -> str | None:
     return None
 
 
-def _users(release: Release, ownership: Ownership) -> list[Object]:
+def _users(release: Release, ownership: Ownership) -> list[ClusterObject]:
     """Returns the objects that would go with the release, or that would keep it from going."""
     cluster = release.cluster
     if release.name == QUEUES:
@@ -137,12 +137,12 @@ def _users(release: Release, ownership: Ownership) -> list[Object]:
     return [each for each in found if release_of(each.manifest) != (release.namespace, release.name)]
 
 
-def _in_our_queues(ownership: Ownership) -> list[Object]:
+def _in_our_queues(ownership: Ownership) -> list[ClusterObject]:
     """Returns the LocalQueues that lead to our ClusterQueues, and the Workloads that hold their quota."""
     local, shared = ((*KUEUE_WORKLOADS[:2], plural) for plural in ("localqueues", "clusterqueues"))
     ours = {each["metadata"]["name"] for each in _of(ownership.cluster, shared, QUEUES)}
 
-    def queue_of(found: Object) -> str | None:
+    def queue_of(found: ClusterObject) -> str | None:
         if found.resource == local:
             return found.manifest.get("spec", {}).get("clusterQueue")  # type: ignore[no-any-return]
         admission = found.manifest.get("status", {}).get("admission") or {}

@@ -15,8 +15,11 @@ from stacks.lifecycle.releases import releases_in
 from trainer.supervisor.objects import Manifest
 
 
-class Steps:
-    """The steps of one environment. Each may be taken again, and has nothing to do if the cluster is gone."""
+class LifecycleSteps:
+    """The hooks that Terraform calls while it deploys or destroys one environment.
+
+    Each may be run again, and has nothing to do if the cluster is gone.
+    """
 
     def __init__(self, target: Target, *, delete_others: bool) -> None:
         self.target, self.delete_others = target, delete_others

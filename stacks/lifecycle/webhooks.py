@@ -52,12 +52,8 @@ def _probes(target: Target) -> Iterator[tuple[Resource, Manifest]]:
         # On GKE the runs' namespace comes with the workloads stack.
         namespace = target.operators_namespace if target.on_gke else target.namespace
         metadata = {"name": "tunestack-probe", "namespace": namespace}
-        return resource, {
-            "apiVersion": "/".join(resource[:2]),
-            "kind": kind,
-            "metadata": metadata,
-            "spec": spec,
-        }
+        version = "/".join(resource[:2])
+        return resource, {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
 
     operators = target.environment.operators
     if "jobset" in operators:

@@ -10,8 +10,8 @@ from trainer.runs.folder import LOG_SUFFIX, log_stem
 PART_BYTES = 4 * 2**20
 
 
-class Log:
-    """A pod's log, in parts. A bucket has no cheap append, so each save writes the current part whole."""
+class PodLog:
+    """A pod's log, saved in parts. A bucket has no cheap append, so each save writes one part whole."""
 
     def __init__(self, folder: Path, attempt: int, node: int) -> None:
         self._stem = folder / log_stem(attempt, node)

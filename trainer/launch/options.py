@@ -24,6 +24,8 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Options:
+    """The launcher's command-line options, which a manifest writes and a pod parses."""
+
     via: str
     nodes: int
     processes: int

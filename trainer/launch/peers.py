@@ -24,7 +24,9 @@ def address() -> tuple[str, int]:
     return host, int(environ.get("PET_MASTER_PORT") or environ.get("MASTER_PORT", "29500"))
 
 
-class Leader:
+class BarrierLeader:
+    """Node 0's side of the barrier at which a run's pods wait for each other."""
+
     def __init__(self, nodes: int) -> None:
         host, port = address()
         local = host == "127.0.0.1"
@@ -63,7 +65,9 @@ class Leader:
             each.close()
 
 
-class Follower:
+class BarrierFollower:
+    """Another node's side of the barrier at which a run's pods wait for each other."""
+
     def __init__(self, node: int) -> None:
         self._node = node
         self._leader: socket.socket | None = None

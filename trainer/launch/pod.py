@@ -11,11 +11,10 @@ from contextlib import closing, suppress
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.launch import finished, node, peers, rank, ssh, starters, worker
-from trainer.launch.folder import AttemptFolder
-from trainer.launch.log import Log
+from trainer.launch.attempt import HEARTBEAT_SECONDS, AttemptFolder, StartRecorder
+from trainer.launch.log import PodLog
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
-from trainer.launch.ranks import Ranks
-from trainer.launch.start_records import HEARTBEAT_SECONDS, StartRecorder
+from trainer.launch.ranks import RankProcesses
 from trainer.runs.ending import Reason
 from trainer.runs.folder import ENDED_JSON, HEARTBEAT_TIMEOUT_SECONDS, Superseded, storage_fault
 from trainer.runs.parents import Candidates, require_no_worse
@@ -51,12 +50,14 @@ def main(arguments: list[str]) -> int:
 
 
 class Launcher:
+    """A pod's first process, which decides whether to start, runs the ranks, and records how they ended."""
+
     def __init__(self, options: Options, folder: AttemptFolder, interrupted: threading.Event) -> None:
         self.options, self.folder, self.interrupted = options, folder, interrupted
         self.node = starters.node_rank()
         self.leads = self.node == 0
         self.by_hand = variables.BY_HAND in os.environ
-        self.log = Log(folder.logs, options.attempt, self.node)
+        self.log = PodLog(folder.logs, options.attempt, self.node)
         self.recorder = StartRecorder(folder)
         self.done = threading.Event()
         self.code = EXIT_FAILED
@@ -195,7 +196,7 @@ class Launcher:
             if self.leads:
                 self.folder.start_script(options.script, options.args)
         os.environ[variables.START] = str(self.folder.start)
-        ranks, stopping = Ranks(options, self.log), False
+        ranks, stopping = RankProcesses(options, self.log), False
         while (outcome := ranks.poll()) is None:
             if self.superseded:
                 raise self.superseded  # the ranks die with this process, and get no time to save
@@ -214,7 +215,9 @@ class Launcher:
             return self._wait(lambda: ssh.unreachable(starters.hosts(self.options)), pause=1)
         if self.options.nodes == 1:
             return None
-        with closing(peers.Leader(self.options.nodes) if self.leads else peers.Follower(self.node)) as side:
+        with closing(
+            peers.BarrierLeader(self.options.nodes) if self.leads else peers.BarrierFollower(self.node)
+        ) as side:
             return self._wait(side.missing, pause=0)
 
     def _wait(self, look: Callable[[], dict[str, str]], pause: float) -> int | None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from trainer.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.launch import node, rank, ssh, starters
-from trainer.launch.log import Log
+from trainer.launch.log import PodLog
 from trainer.launch.options import SAVE_SECONDS, Options, combined_exit_code
 
 AFTER_FAILURE_SECONDS = 10  # for the other ranks to say what they saw
@@ -25,8 +25,10 @@ CLOSING = (
 )
 
 
-class Ranks:
-    def __init__(self, options: Options, log: Log) -> None:
+class RankProcesses:
+    """A pod's running training processes, under the torchrun or mpirun that started them."""
+
+    def __init__(self, options: Options, log: PodLog) -> None:
         self._log = log
         self._hosts = starters.hosts(options)
         self._count = options.processes * (options.nodes if options.mpi else 1)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.launch import node, ssh
-from trainer.launch.folder import AttemptFolder
+from trainer.launch.attempt import AttemptFolder
 from trainer.launch.options import SAVE_SECONDS
 
 # The launcher pod is created once all workers are ready, and it alone can end the workload properly.

@@ -32,7 +32,7 @@ def note_what_is_there() -> None:
 
 @dataclass(frozen=True)
 class WorkingDirectory:
-    """One node's, which its ranks share."""
+    """The working directory that one node's ranks share, with its copy in the run folder."""
 
     path: Path
     copy: Path
@@ -69,9 +69,9 @@ def _stamps(root: Path) -> Stamps:
     """Leaves out mounts, and the hidden entries at the top: in a home, those hold caches and credentials."""
     own = {Path(os.environ[name]).resolve() for name in (variables.OUTPUT, variables.SCRATCH)}
     stamps: Stamps = {}
-    for parent, folders, names in (
-        os.walk(root) if root != root.parent else ()
-    ):  # A pod's user can't write to /.
+    if root == root.parent:  # A pod's user can't write to /.
+        return stamps
+    for parent, folders, names in os.walk(root):
         here = Path(parent)
         hidden = {name for name in (*folders, *names) if name.startswith(".")} if here == root else set()
         folders[:] = [

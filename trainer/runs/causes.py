@@ -1,10 +1,10 @@
-"""Finds the likely cause of a verdict in a run's own figures, and what to try. It needs only Python 3.10."""
+"""Finds the likely cause of a verdict in a run's own figures, and what to try."""
 
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trainer.runs.changes import Change, Line, could_have_been_right, held_out_change, movement
+from trainer.runs.changes import Line, MeasureChange, could_have_been_right, held_out_change, movement
 from trainer.runs.noise import FEWEST_TO_TELL
 from trainer.runs.ranking import FEWEST_IN_A_HALF, LOSS, REWARD, Result, block, value_of
 from trainer.runs.schema import number
@@ -25,6 +25,8 @@ PLENTY_OF_ROWS = 200
 
 
 class Cause(NamedTuple):
+    """The likely reason for a run's verdict, with advice on what to try."""
+
     cause: str
     advice: str
 
@@ -77,7 +79,7 @@ def why_not_measured(result: Result) -> Cause:
     return Cause("it has no held-out rows", advice)
 
 
-def likely(result: Result, change: Change, lines: Sequence[Line], worse: bool) -> Cause:
+def likely(result: Result, change: MeasureChange, lines: Sequence[Line], worse: bool) -> Cause:
     """Returns the first explanation that the run's figures support, for a run that isn't better."""
     curve = {key: value for key, value in block(result, "curve").items() if number(value) is not None}
     first, last = curve.get("loss_first", 0), curve.get("loss_last", 0)

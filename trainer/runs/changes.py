@@ -1,11 +1,11 @@
-"""Tests how each score and the held-out measure changed over a run. It needs only Python 3.10."""
+"""Tests how each score and the held-out measure changed over a run."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from trainer.runs.noise import SIGNIFICANCE_LEVEL, Difference, difference
+from trainer.runs.noise import SIGNIFICANCE_LEVEL, PairedTest, difference
 from trainer.runs.ranking import LOSS, Result, block
 from trainer.runs.schema import number as number
 
@@ -14,17 +14,17 @@ LEAST_LOSS_CHANGE = 0.001  # as a share of the loss; a shift that all rows share
 
 
 @dataclass(frozen=True)
-class Change:
-    """One measure before and after training, with the paired test of its rows."""
+class MeasureChange:
+    """The change of one measure from before training to after, with the paired test of its rows."""
 
     name: str
     before: float
     after: float
-    test: Difference
+    test: PairedTest
     is_score: bool = False
     short_of_room: int = 0
     """How many untrained answers were cut off while they could still have turned out right."""
-    test_given_room: Difference | None = None
+    test_given_room: PairedTest | None = None
     """The test in which those answers' rows gain nothing."""
 
     @property
@@ -75,7 +75,7 @@ def values_of(line: Line, score: str) -> tuple[float | None, float | None]:
     return number(block(line, score).get("before")), number(block(line, score).get("after"))
 
 
-def score_changes(names: Sequence[str], rows: Sequence[tuple[Hashable, Line]]) -> list[Change]:
+def score_changes(names: Sequence[str], rows: Sequence[tuple[Hashable, Line]]) -> list[MeasureChange]:
     """Returns the change of each score that has values on both sides."""
     changes = []
     for name in names:
@@ -91,22 +91,22 @@ def score_changes(names: Sequence[str], rows: Sequence[tuple[Hashable, Line]]) -
             given_room.append((before, min(before, after) if lacked_room else after))
         if test := difference(pairs, units):
             first, last = (math.fsum(side) / len(pairs) for side in zip(*pairs, strict=True))
-            changes.append(Change(name, first, last, test, True, short, difference(given_room, units)))
+            changes.append(MeasureChange(name, first, last, test, True, short, difference(given_room, units)))
     return changes
 
 
-def held_out_change(result: Result) -> Change | None:
+def held_out_change(result: Result) -> MeasureChange | None:
     """Reads the test of the held-out loss, reward or accuracy, which only the trainer can make."""
     stated = block(result, "held_out_test")
     name = str(stated.get("by"))
     values: list[Any] = [number(result.get(f"eval_{name}_{when}")) for when in ("before", "after")]
     test = stored_test(stated)
-    return Change(name, values[0], values[1], test) if test and None not in values else None
+    return MeasureChange(name, values[0], values[1], test) if test and None not in values else None
 
 
-def stored_test(stated: Mapping[str, Any]) -> Difference | None:
-    values: list[Any] = [number(stated.get(each.name)) for each in fields(Difference)]
-    return None if None in values else Difference(*values)
+def stored_test(stated: Mapping[str, Any]) -> PairedTest | None:
+    values: list[Any] = [number(stated.get(each.name)) for each in fields(PairedTest)]
+    return None if None in values else PairedTest(*values)
 
 
 def is_cut_off(line: Line, when: str) -> bool:

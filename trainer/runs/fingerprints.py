@@ -1,6 +1,6 @@
 """Fingerprints a model's weights and a data set by their content, and reads only samples of large ones.
 
-Runs record these, so the rules here can never change. The launcher needs Python 3.10 and nothing else.
+Runs record these, so the rules here can never change.
 """
 
 import hashlib

@@ -1,7 +1,6 @@
 """Defines the run folder: the names of its files, their formats, and how they are written.
 
 The folder may be a mounted bucket, so each file is written whole, once through.
-The launcher uses this too, so it needs Python 3.10 and nothing else.
 """
 
 from __future__ import annotations
@@ -60,12 +59,12 @@ _STORAGE_FAULTS = {
 
 
 class Superseded(Exception):
-    """Raised when this start was taken for dead, and a later one has the folder."""
+    """The error of a start that was taken for dead, and whose folder a later start now has."""
 
 
 @dataclass
 class StartRecord:
-    """The content of logs/start-N.json. The launcher rewrites it as its heartbeat."""
+    """The record of one start of a run, logs/start-N.json, which its launcher rewrites as a heartbeat."""
 
     run: str
     attempt: int
@@ -273,6 +272,8 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 @dataclass
 class RunFolder:
+    """A run's output folder, as the process that writes it sees it. `RunRecord` is for those who read it."""
+
     path: Path
     run: str | None = None
     """The id of the run that means to write here."""

@@ -1,4 +1,4 @@
-"""Tells whether two sets of values on the same rows differ by more than chance. Needs only Python 3.10."""
+"""Tells whether two sets of values on the same rows differ by more than chance."""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,8 +11,8 @@ EXACT_EQUAL, EXACT_ANY = 1000, 15
 
 
 @dataclass(frozen=True)
-class Difference:
-    """The outcome of a paired test."""
+class PairedTest:
+    """The outcome of a paired significance test of two sets of values on the same rows."""
 
     rows: int
     """How many have a value on both sides."""
@@ -33,7 +33,7 @@ class Difference:
 
 def difference(
     pairs: Iterable[tuple[float | None, float | None]], units: Sequence[Hashable] | None = None
-) -> Difference | None:
+) -> PairedTest | None:
     """Compares each pair's second value with its first. Returns None if no pair has both.
 
     Pairs with equal `units` aren't independent, so their changes are added up and count as one row.
@@ -46,7 +46,7 @@ def difference(
     if not (changes := list(sums.values())):
         return None
     better, worse = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
-    return Difference(len(changes), better, worse, sign_flip_p_value(changes), math.fsum(changes))
+    return PairedTest(len(changes), better, worse, sign_flip_p_value(changes), math.fsum(changes))
 
 
 def sign_flip_p_value(differences: Sequence[float]) -> float:

@@ -20,7 +20,7 @@ from trainer.runs.verdict import worse
 
 @dataclass(frozen=True)
 class Candidates:
-    """The runs that `model: run://NAME` stands for."""
+    """The parent runs among which a child with `model: run://NAME` chooses the one to start from."""
 
     location: str
     folders: dict[str, str]

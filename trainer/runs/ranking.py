@@ -1,4 +1,4 @@
-"""Reads and ranks finished runs' held-out results. The launcher uses it too, so it needs only Python 3.10."""
+"""Reads and ranks finished runs' held-out results."""
 
 import math
 from collections import Counter

@@ -30,7 +30,7 @@ from trainer.runs.folder import (
     StartRecord,
     parse_json,
 )
-from trainer.runs.noise import Difference
+from trainer.runs.noise import PairedTest
 from trainer.runs.ranking import LOSS, REWARD, block, caveats, metric_of, value_of
 from trainer.runs.schema import number, numbers
 from trainer.runs.verdict import Verdict, with_verdict
@@ -105,7 +105,7 @@ class TrainingResult(dict[str, Any]):
         return None if step is None else int(step)
 
     @property
-    def score_tests(self) -> dict[str, Difference]:
+    def score_tests(self) -> dict[str, PairedTest]:
         """The paired test of each score, between before and after training."""
         tests = block(self, "score_tests")
         return {name: test for name in tests if (test := stored_test(block(tests, name)))}

@@ -17,11 +17,8 @@ TEXTS = dict.fromkeys(("prompt", "reference", "before", "after"), str)
 _TEST = {"by": str, "rows": int, "better": int, "worse": int, "p_value": _NUMBER, "total": _NUMBER}
 SCORE = {"before": _FIGURE, "after": _FIGURE}
 _FIGURES = {
-    **{
-        f"eval_{name}_{when}": _FIGURE
-        for name in ("loss", "reward", "accuracy")
-        for when in ("before", "after")
-    },
+    **dict.fromkeys(("eval_loss_before", "eval_reward_before", "eval_accuracy_before"), _FIGURE),
+    **dict.fromkeys(("eval_loss_after", "eval_reward_after", "eval_accuracy_after"), _FIGURE),
     "scores": {str: SCORE},
     "scored_rows": int,
     "scored_answers": int,
@@ -44,7 +41,6 @@ RESULT = {
     "rows": dict.fromkeys(("read", "cut", "dropped"), int),
     "stopped_early": bool,
     "unscored_evaluations": int,
-    "scored_answers": int,
     "rows_changed_after_step": int,
     "best": {"by": str, "step": int},
     "cut_off": {str: int},

@@ -1,14 +1,11 @@
-"""Says whether a finished run is better than its start, by a paired test on its reported rows.
-
-The launcher uses it too, so it needs only Python 3.10.
-"""
+"""Says whether a finished run is better than its start, by a paired test on its reported rows."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from trainer.runs import causes
-from trainer.runs.changes import Change, Line, held_out_change, reported, score_changes
+from trainer.runs.changes import Line, MeasureChange, held_out_change, reported, score_changes
 from trainer.runs.noise import SIGNIFICANCE_LEVEL
 from trainer.runs.ranking import Result, block, is_flattered
 
@@ -23,7 +20,7 @@ HEADLINES = {
 
 @dataclass(frozen=True)
 class Verdict:
-    """The `verdict` of result.json."""
+    """The judgement of whether a finished run is better than its start, with its evidence."""
 
     outcome: str
     evidence: str
@@ -88,14 +85,14 @@ def with_verdict(
     return {**result, "score_tests": tests, "verdict": asdict(verdict)}
 
 
-def _decide(result: Result, scores: list[Change], lines: list[Line]) -> Verdict:
+def _decide(result: Result, scores: list[MeasureChange], lines: list[Line]) -> Verdict:
     held_out = held_out_change(result)
     changes = scores or ([held_out] if held_out else [])
     if not changes:
         evidence, advice = causes.why_not_measured(result)
         return Verdict(NOT_MEASURED, evidence, advice=advice)
 
-    def explained(outcome: str, change: Change, evidence: str) -> Verdict:
+    def explained(outcome: str, change: MeasureChange, evidence: str) -> Verdict:
         cause = causes.likely(result, change, lines, worse=outcome == WORSE)
         return Verdict(outcome, evidence, *cause, by=change.name)
 

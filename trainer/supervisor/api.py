@@ -19,6 +19,8 @@ TIMEOUT_SECONDS = 20
 
 @dataclass(frozen=True)
 class KubernetesClient:
+    """The supervisor's client for the Kubernetes API in one namespace."""
+
     url: str
     namespace: str
     token: str

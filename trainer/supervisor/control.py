@@ -22,6 +22,8 @@ KEPT_ENDINGS = 300  # of runs that it has ended; a ConfigMap holds 1 MiB
 
 @dataclass(frozen=True)
 class SupervisedRun:
+    """A deployed run as one pass of the supervisor sees it: its workload and its pods."""
+
     resource: Resource
     workload: Manifest
     pods: list[Manifest]
@@ -134,7 +136,7 @@ def _notes(api: KubernetesClient, name: str) -> dict[str, str]:
 
 def _outcomes(
     runs: Sequence[SupervisedRun], usages: dict[str, Usage], notes: dict[str, str]
-) -> parents.Outcomes:
+) -> parents.RunOutcomes:
     failures = {name: used.message for name, used in usages.items() if used.reason}
     states = {run.name: objects.outcome(run.workload) for run in runs}
     for run in runs:
@@ -145,7 +147,7 @@ def _outcomes(
             failures.setdefault(run.name, "its Workload in Kueue is deactivated")
     finished = {name for name, state in states.items() if state == "finished"}
     worse = {run.name for run in runs if run.name in finished and parents.ended_worse(run.pods)}
-    return parents.Outcomes(states.keys() - finished - failures.keys(), finished, failures, notes, worse)
+    return parents.RunOutcomes(states.keys() - finished - failures.keys(), finished, failures, notes, worse)
 
 
 def _healthy(runs: Sequence[SupervisedRun], usages: dict[str, Usage]) -> dict[str, int]:

@@ -54,10 +54,11 @@ def without_eviction(workload: Manifest) -> Manifest:
 
 
 def _exit_code(pod: Manifest) -> int | None:
-    statuses = pod["status"].get("containerStatuses", ())
-    return next(
-        (s["state"].get("terminated", {}).get("exitCode") for s in statuses if s["name"] == "node"), None
-    )
+    for status in pod["status"].get("containerStatuses", ()):
+        if status["name"] == "node":
+            code: int | None = status["state"].get("terminated", {}).get("exitCode")
+            return code
+    return None
 
 
 def _interrupted(pod: Manifest) -> bool:

@@ -166,7 +166,7 @@ def why_no_node(release: str, events: Iterable[Manifest]) -> str | None:
 
 @dataclass(frozen=True)
 class Awaited:
-    """One run of a child's parent."""
+    """A run of a child's parent, which the child's workload is held for."""
 
     run: str
     release: str

@@ -20,8 +20,8 @@ REPLACEMENT_SECONDS = 150  # for which a workload may be missing, because a depl
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """What the cluster knows of its runs, by release."""
+class RunOutcomes:
+    """The cluster's knowledge of which runs are active, finished or failed, by release."""
 
     active: set[str]
     finished: set[str]
@@ -45,7 +45,7 @@ class Outcomes:
         return None
 
 
-def follow(child: Usage, parents: Sequence[Awaited], outcomes: Outcomes, now: float) -> None:
+def follow(child: Usage, parents: Sequence[Awaited], outcomes: RunOutcomes, now: float) -> None:
     """Updates which runs the child still waits for, and ends it if one of them won't finish."""
     for parent in parents:
         ending = outcomes.ending(parent)
@@ -60,7 +60,7 @@ def follow(child: Usage, parents: Sequence[Awaited], outcomes: Outcomes, now: fl
             return
 
 
-def refuse_worse(child: Usage, parents: Sequence[Awaited], outcomes: Outcomes) -> None:
+def refuse_worse(child: Usage, parents: Sequence[Awaited], outcomes: RunOutcomes) -> None:
     """Ends the child if every run of one parent is worse than its start, and so the best one too."""
     seen = {parent.run for parent in parents if parent.release in outcomes.worse}
     child.worse_parents = sorted(seen.union(child.worse_parents))

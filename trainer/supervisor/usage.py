@@ -24,7 +24,7 @@ def allowance_hours(nodes: int, max_hours: float) -> float:
 
 @dataclass
 class Usage:
-    """The supervisor's record of one workload."""
+    """The supervisor's stored record of one workload: the node time that it has used, and how it ended."""
 
     uid: str
     run: str

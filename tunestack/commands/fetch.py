@@ -21,7 +21,7 @@ def fetch(
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Fetch these too.")] = False,
 ) -> None:
     """Copy a run's folder from the bucket or the claim to this machine, and print its path."""
-    from tunestack.runs.fetch import Fetch
+    from tunestack.runs.fetch import RunDownload
     from tunestack.runs.find import find_with_claim
     from tunestack.runs.site import RunSite
 
@@ -32,7 +32,7 @@ def fetch(
                 typer.echo(f"{found.id} has written nothing yet.", err=True)
                 continue
             folder = output / Path(found.id).name if output and len(runs) > 1 else output
-            fetches.append(Fetch(found, folder or Path(run_path(found.id)), checkpoints=checkpoints))
+            fetches.append(RunDownload(found, folder or Path(run_path(found.id)), checkpoints=checkpoints))
         for each in fetches:
             each.run()
             print(each.target)

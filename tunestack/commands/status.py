@@ -3,16 +3,12 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from trainer.errors import BadInput
 from tunestack.commands.options import RUN_HELP, Json, Where
-
-if TYPE_CHECKING:
-    from tunestack.runs.handle import RunHandle
-    from tunestack.runs.overview import Overview
 
 
 def status(
@@ -30,6 +26,7 @@ def status(
 ) -> None:
     """Show each run's state, progress, held-out results, verdict and cost, and why it waits. Rank sweeps."""
     from tunestack.runs.find import find_with_claim
+    from tunestack.runs.overview import overview
     from tunestack.runs.site import RunSite
     from tunestack.runs.status import needs_folder
     from tunestack.runs.table import table
@@ -38,17 +35,17 @@ def status(
     if as_json and as_markdown:
         raise BadInput("--json and --markdown are two formats; choose one")
     if wait:
-        shown = until_ended(Path.cwd(), env, runs or (), _read)
+        shown = until_ended(Path.cwd(), env, runs or (), overview)
         site = shown.runs[0].site
     else:
         with RunSite(Path.cwd(), env) as site:
-            shown = _read(find_with_claim(site, runs or (), useful=needs_folder))
+            shown = overview(find_with_claim(site, runs or (), useful=needs_folder))
     if env and not site.cluster:
         typer.echo(f"{env} is down; this is what its bucket says.", err=True)
     if not wait and site.cluster and any(live.active for live in site.deployed.values()):
-        from tunestack.runs.supervision import warning
+        from tunestack.runs.live import supervisor_warning
 
-        if message := warning(site.cluster):
+        if message := supervisor_warning(site.cluster):
             typer.echo(f"warning: {message}", err=True)
     if as_json:
         print(json.dumps([asdict(each) for each in shown.statuses], indent=2))
@@ -65,9 +62,3 @@ def status(
     shown.require_undamaged()
     if wait:
         raise typer.Exit(exit_code(list(zip(shown.runs, (now.state for now in shown.statuses), strict=True))))
-
-
-def _read(found: "list[RunHandle]") -> "Overview":
-    from tunestack.runs.overview import overview
-
-    return overview(found)

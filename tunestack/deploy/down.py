@@ -1,20 +1,24 @@
 """Takes an environment down, once its pods have saved and ended."""
 
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from stacks.cloud.kubernetes_api import Cluster
+from stacks.cloud.kubernetes_api import NODES, Cluster
+from stacks.config.environment import SYSTEM_POOL
 from stacks.config.operators import NAMESPACE_RESOURCE
 from stacks.config.target import IN_CLUSTER, Target
 from stacks.lifecycle import draining, guards, installation, removal
 from stacks.lifecycle.order import DELETE_OTHERS, STEP
 from stacks.lifecycle.ownership import Ownership, listing
 from stacks.lifecycle.releases import releases_in
-from stacks.lifecycle.steps import Steps
+from stacks.lifecycle.steps import LifecycleSteps
+from stacks.workloads.placement import POOL_LABEL
 from trainer.errors import BadInput
+from trainer.supervisor import objects
+from trainer.supervisor.objects import PODS, Manifest
 from tunestack.deploy import leftovers, runs, state
-from tunestack.deploy.busy import why_busy
 from tunestack.deploy.prompts import answer, confirm
 from tunestack.deploy.up import deployed_cluster
 from tunestack.plan.review import kept
@@ -45,9 +49,9 @@ def down(
             return f"{target.name} has {why}, and stays up."
         if cluster and target.on_gke and not delete_others:
             guards.require_only_ours(cluster)
-        _ask(target, cluster, runs.Deployed.among(stored["workloads"].values()), yes=yes, purge=purge)
+        _ask(target, cluster, runs.DeployedRun.among(stored["workloads"].values()), yes=yes, purge=purge)
         if cluster:  # The stack takes this step too, unless its deploy was cut short.
-            Steps(target, delete_others=delete_others).before_removing_runs()
+            LifecycleSteps(target, delete_others=delete_others).before_removing_runs()
         if cluster and not target.on_gke:
             left = _leave_existing_cluster(cluster, stacks, stored)
         else:
@@ -117,7 +121,7 @@ def _check(target: Target, *, purge: bool, forget: bool, delete_others: bool) ->
 
 
 def _ask(
-    target: Target, cluster: Cluster | None, deployed: list[runs.Deployed], *, yes: bool, purge: bool
+    target: Target, cluster: Cluster | None, deployed: list[runs.DeployedRun], *, yes: bool, purge: bool
 ) -> None:
     states = cluster.workloads() if cluster else {}
     for run in deployed:
@@ -150,3 +154,51 @@ def _destroy(stack: StackFolder, stored: State) -> None:
             if plan.changes and all(change.action == "update" for change in plan.changes):
                 stack.apply(plan)
     stack.apply(stack.plan("-destroy"))
+
+
+# The namespaces of Kubernetes, of GKE, and of the operators.
+SYSTEM_NAMESPACES = (
+    "kube-",
+    "gke-",
+    "gmp-",
+    "jobset-system",
+    "kubeflow-system",
+    "kueue-system",
+    "mpi-operator",
+)
+
+
+def why_busy(cluster: Cluster) -> str | None:
+    """Names an active run, or anyone's pod that runs on one of the pools; None if there is neither."""
+    if "active" in cluster.workloads().values():
+        return "an active run"
+    nodes = {node["metadata"]["name"]: node for node in cluster.listed(NODES, "", needed=False, namespace="")}
+    # Someone who may not look at the whole cluster goes by the runs' namespace.
+    for pod in cluster.listed(PODS, "", needed=False, namespace="") or cluster.listed(PODS, ""):
+        node = nodes.get(objects.node_of(pod))
+        if _works(cluster, pod) and (not node or _in_a_pool(cluster, node["metadata"].get("labels", {}))):
+            return f"the running pod {pod['metadata']['namespace']}/{pod['metadata']['name']}"
+    return None
+
+
+def _works(cluster: Cluster, pod: Manifest) -> bool:
+    """Returns whether a pod is a reason to stay up. A dead run's pod, or a system pod, is not."""
+    metadata, target = pod["metadata"], cluster.target
+    if not objects.node_of(pod) or objects.over(pod) or not objects.started(pod):
+        return False
+    if metadata["namespace"] == target.namespace:
+        system = bool({objects.RUN_LABEL, objects.ROLE_LABEL} & metadata.get("labels", {}).keys())
+    else:
+        system = metadata["namespace"].startswith((*SYSTEM_NAMESPACES, target.operators_namespace))
+    on_every_node = any(
+        owner["kind"] in ("DaemonSet", "Node") for owner in metadata.get("ownerReferences", [])
+    )
+    return not (system or on_every_node or objects.lost_since(pod, time.time()))
+
+
+def _in_a_pool(cluster: Cluster, labels: dict[str, str]) -> bool:
+    if cluster.target.on_gke:
+        return labels.get(POOL_LABEL) != SYSTEM_POOL
+    return any(
+        pool.node_selector.items() <= labels.items() for pool in cluster.target.environment.pools.values()
+    )

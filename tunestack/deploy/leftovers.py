@@ -2,17 +2,17 @@
 
 import sys
 
-from stacks.cloud.kubernetes_api import TIMEOUT, Cluster
+from stacks.cloud.kubernetes_api import NAMESPACES, SERVICE_ACCOUNTS, Cluster
 from stacks.config.target import ENVIRONMENT_LABEL
 from stacks.lifecycle import draining
 from stacks.lifecycle.releases import releases_in
 from trainer.supervisor.objects import CONFIG_MAPS
 from tunestack.terraform import Plan, StackFolder
 
-_READERS = {
-    "kubernetes_config_map_v1": "read_namespaced_config_map",
-    "kubernetes_namespace_v1": "read_namespace",
-    "kubernetes_service_account_v1": "read_namespaced_service_account",
+_ADOPTED = {
+    "kubernetes_config_map_v1": CONFIG_MAPS,
+    "kubernetes_namespace_v1": NAMESPACES,
+    "kubernetes_service_account_v1": SERVICE_ACCOUNTS,
 }
 
 
@@ -27,15 +27,14 @@ def adopt(cluster: Cluster, stack: StackFolder, plan: Plan) -> bool:
             stuck = f"owner=helm,name={name},status in (pending-install,pending-upgrade,pending-rollback)"
             for record in cluster.listed(CONFIG_MAPS, stuck, namespace=namespace):
                 cluster.delete(CONFIG_MAPS, record)
-        elif change.type in _READERS and change.action == "create":
+        elif change.type in _ADOPTED and change.action == "create":
             metadata = change.after["metadata"][0]
             names = [metadata[key] for key in ("name", "namespace") if metadata.get(key)]
-            with cluster.translate_errors(unless=[404]):
-                found = getattr(cluster.core, _READERS[change.type])(*names, _request_timeout=TIMEOUT)
-                if (found.metadata.labels or {}).get(ENVIRONMENT_LABEL) == cluster.target.name:
-                    print(f"Taking over {names[0]} from an earlier deploy", file=sys.stderr)
-                    stack.run("import", change.address, "/".join(reversed(names)))
-                    imported = True
+            found = cluster.get(_ADOPTED[change.type], *names)
+            if found and found["metadata"].get("labels", {}).get(ENVIRONMENT_LABEL) == cluster.target.name:
+                print(f"Taking over {names[0]} from an earlier deploy", file=sys.stderr)
+                stack.run("import", change.address, "/".join(reversed(names)))
+                imported = True
     return imported
 
 

@@ -16,8 +16,8 @@ _NODE_SETTINGS = "node_config", "node_locations"
 
 
 @dataclass(frozen=True)
-class Deployed:
-    """What the workloads stack keeps in its state about a run."""
+class DeployedRun:
+    """A deployed run, as the workloads stack keeps it in Terraform's state."""
 
     release: str
     run: str
@@ -25,7 +25,7 @@ class Deployed:
     pool: str
 
     @classmethod
-    def among(cls, resources: Iterable[Mapping[str, Any]]) -> list[Deployed]:
+    def among(cls, resources: Iterable[Mapping[str, Any]]) -> list[DeployedRun]:
         """Finds the runs in a plan's resource attributes. The state wraps each value with its type."""
         triggers = [attributes.get("triggers_replace") or {} for attributes in resources]
         facts = [trigger.get("value", trigger) for trigger in triggers]
@@ -41,12 +41,12 @@ def healthy(cluster: Cluster, stack: StackFolder, states: Mapping[str, str]) -> 
     failing = {pod["metadata"]["labels"][objects.RUN_LABEL] for pod in pods if objects.refused_start(pod)}
     if not pods:  # A reviewer may not list them, and goes by the supervisor's word.
         failing = {name for name, used in cluster.usages().items() if used.refused}
-    found = {
-        name: objects.revision(workload)
-        for _, workload in cluster.run_workloads()
-        if states.get(name := workload["metadata"]["name"]) in ("active", "finished") and name not in failing
-    }
-    earlier = Deployed.among(stack.resources().values()) if None in found.values() else []
+    found = {}
+    for _, workload in cluster.run_workloads():
+        name = workload["metadata"]["name"]
+        if states.get(name) in ("active", "finished") and name not in failing:
+            found[name] = objects.revision(workload)
+    earlier = DeployedRun.among(stack.resources().values()) if None in found.values() else []
     by_name = {run.release: run.attempt for run in earlier if run.release in found and not found[run.release]}
     return by_name | dict(filter(None, found.values()))
 
@@ -70,7 +70,7 @@ def restated(plan: Plan) -> dict[str, str]:
 def interrupted(plans: Mapping[str, Plan], states: Mapping[str, str]) -> dict[str, str]:
     """Returns each active run that applying these plans would stop, with the cause."""
     causes: dict[str, str] = {}
-    deployed = Deployed.among(change.before for change in plans["workloads"].resources)
+    deployed = DeployedRun.among(change.before for change in plans["workloads"].resources)
     active = [run for run in deployed if states.get(run.release) == "active"]
     for part, plan in plans.items():
         for change in plan.changes:

@@ -39,14 +39,12 @@ def create_bucket(target: Target) -> None:
 
 def stranded(root: Path, target: Target) -> dict[str, Path]:
     """Returns the local state files of stacks that were deployed before `state_bucket` was set."""
-    files = {
-        part: root / target.local_state(part) for part in target.stacks if target.environment.state_bucket
-    }
-    return {
-        part: file
-        for part, file in files.items()
-        if file.exists() and json.loads(file.read_text() or "{}").get("resources")
-    }
+    found = {}
+    for part in target.stacks if target.environment.state_bucket else ():
+        file = root / target.local_state(part)
+        if file.exists() and json.loads(file.read_text() or "{}").get("resources"):
+            found[part] = file
+    return found
 
 
 def move_to_bucket(root: Path, target: Target, stacks: Mapping[str, StackFolder]) -> None:

@@ -6,23 +6,24 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from stacks.cloud import secrets
+from stacks.cloud import buckets, secrets
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import Cluster, connect
 from stacks.config.purpose import HEALTHY, STORED_KEYS
 from stacks.config.target import IN_CLUSTER, Target
 from stacks.lifecycle.webhooks import NOT_READY
 from trainer.errors import BadInput
+from trainer.runs.folder import ANY_RUN, CHECKPOINTS, RESULT_JSON, RUNS, run_of, run_path
+from trainer.storage.client import PATIENTLY
+from trainer.storage.expiry import start_clock
 from tunestack.deploy import leftovers, runs, state
-from tunestack.deploy.expiry import expire_checkpoints
 from tunestack.deploy.planning import may_read_data, plan_all
 from tunestack.deploy.prompts import confirm
-from tunestack.deploy.unreviewed import require_reviewed
 from tunestack.plan.doctor.findings import Finding
 from tunestack.plan.forecast.diagnosis import refusals
 from tunestack.plan.forecast.run import Forecast
 from tunestack.plan.review.markdown import Review
-from tunestack.terraform import Plan, StackFolder, synthesized
+from tunestack.terraform import Plan, ResourceChange, StackFolder, synthesized
 
 # The stacks wait for the webhooks. One may still drop out afterwards, and Helm has then undone the release.
 PAUSES_SECONDS = (10, 30)
@@ -51,7 +52,7 @@ def up(
         plans, interrupted = look_ahead(target, stacks)
         changed = any(plan.changes for plan in plans.values())
         if changed:
-            deployed = runs.Deployed.among(change.before for change in plans["workloads"].resources)
+            deployed = runs.DeployedRun.among(change.before for change in plans["workloads"].resources)
             if check_deployed:
                 check_deployed({each.run for each in deployed})
             review = Review(target, plans, interrupted, forecasts)
@@ -131,3 +132,45 @@ def apply(stack: StackFolder, plan: Plan, cluster: Cluster | None) -> None:
         time.sleep(pauses.pop(0))
         plan = stack.plan()
         require_reviewed(reviewed, plan, again=True)
+
+
+# What starts a run, or a bill by the hour.
+STARTS = ("helm_release.run_", "google_container_", "google_filestore_instance.")
+
+
+def require_reviewed(reviewed: Plan, fresh: Plan, *, again: bool = False) -> None:
+    """Raises if `fresh` goes beyond `reviewed`. `again` allows for what our own try left half made.
+
+    A stack is planned again once those before it are applied, and the world may have changed by then.
+    """
+    shown = {change.address: change.action for change in reviewed.changes}
+
+    def allowed(change: ResourceChange) -> bool:
+        was = shown.get(change.address)
+        if change.type == "terraform_data":  # a step, or the record of a release that is judged itself
+            return True
+        if was in (change.action, "replace") or (again and (was, change.action) == ("create", "replace")):
+            return True
+        starts = change.action == "create" and change.address.startswith(STARTS)
+        # GKE makes new nodes for most updates of a pool.
+        return not (change.destroys or starts or (change.type == "google_container_node_pool" and not was))
+
+    surprises = [f"  {change.action} {change.address}" for change in fresh.changes if not allowed(change)]
+    if surprises:
+        head = "stopped, because the plan has changed since the review; run `up` again to review this:"
+        raise CloudError("\n".join([head, *surprises]))
+
+
+def expire_checkpoints(target: Target) -> None:
+    """Starts the expiry of checkpoints for finished runs that didn't do so themselves, such as scripts."""
+    if not target.environment.keep_checkpoints_days:
+        return
+    bucket = buckets.bucket(target.bucket)
+
+    def runs_with(glob: str, *, timed: bool = True) -> set[str]:
+        blobs = bucket.list_blobs(prefix=f"{RUNS}/", match_glob=f"{ANY_RUN}/{glob}", **PATIENTLY)
+        return {run_of(blob.name) for blob in blobs if timed or not blob.custom_time}
+
+    with buckets.translate_errors(target.bucket):
+        for run in runs_with(RESULT_JSON) & runs_with(f"{CHECKPOINTS}/**", timed=False):
+            start_clock(bucket, run_path(run), **PATIENTLY)

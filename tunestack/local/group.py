@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from trainer.errors import EXIT_INTERRUPTED
 from trainer.launch.options import combined_exit_code, signal_when_orphaned
-from tunestack.local.kubelet import Process
+from tunestack.local.kubelet import PodProcess
 
 
-def run(processes: Sequence[Process]) -> int:
+def run(processes: Sequence[PodProcess]) -> int:
     """Runs them until one fails or a signal comes. A second Ctrl-C doesn't wait for them to save."""
     # Each event is a process's index and its exit code; a signal has no index.
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
@@ -63,7 +63,7 @@ def run(processes: Sequence[Process]) -> int:
     return combined_exit_code([EXIT_INTERRUPTED, *codes] if signals and any(codes) else codes)
 
 
-def _start(process: Process) -> subprocess.Popen[bytes]:
+def _start(process: PodProcess) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         process.command,
         env=process.environ,

@@ -12,7 +12,9 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
 @dataclass(frozen=True)
-class Process:
+class PodProcess:
+    """The command and the variables with which one pod runs as a local process."""
+
     name: str
     command: list[str]
     environ: dict[str, str]
@@ -28,7 +30,7 @@ def expand(text: str, known: dict[str, str]) -> str:
 
 def process(
     pod: LocalPod, folder: Path, python: str, inherited: dict[str, str], local: dict[str, str]
-) -> Process:
+) -> PodProcess:
     """Returns the pod's process. Its variables win over those `inherited`, and `local` wins over both."""
     container = pod.spec["containers"][0]
     environ: dict[str, str] = {}
@@ -62,6 +64,6 @@ def process(
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text, "utf-8")
     (working := folder / "home").mkdir(parents=True, exist_ok=True)
-    return Process(
+    return PodProcess(
         pod.name, command, inherited | environ | local | {"PWD": str(working)}, pod.serves, working
     )

@@ -9,6 +9,8 @@ HOSTFILE = "/etc/mpi/hostfile"
 
 @dataclass(frozen=True)
 class LocalPod:
+    """One pod of a workload, as its operator would create it, to be run on this machine."""
+
     name: str
     spec: Manifest
     injected: dict[str, str] = field(default_factory=dict)

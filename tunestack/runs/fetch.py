@@ -26,7 +26,9 @@ from trainer.runs.record import LocalFiles, RunRecord
 from tunestack.runs.handle import RunHandle
 
 
-class Fetch:
+class RunDownload:
+    """The download of one run's folder from the bucket or the claim to this machine."""
+
     def __init__(self, found: RunHandle, target: Path, *, checkpoints: bool) -> None:
         """Lists the run's files and checks the target, and changes nothing yet."""
         self.found, self.target = found, target

@@ -1,6 +1,7 @@
-"""Reads a run as the cluster has it: its workload, of any kind, and its pods."""
+"""Reads runs as the cluster has them: their workloads, of any kind, their pods, and their supervisor."""
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,16 +9,18 @@ from typing import Any
 
 from kubernetes import client
 
-from stacks.cloud.kubernetes_api import RUNTIMES, TIMEOUT, Cluster
+from stacks.cloud.kubernetes_api import CRON_JOBS, RUNTIMES, TIMEOUT, Cluster
 from stacks.workloads.workload import Manifest
 from trainer.launch.options import Options
 from trainer.supervisor import objects
-from trainer.supervisor.objects import RUN_LABEL
+from trainer.supervisor.objects import PODS, RUN_LABEL, awaited, node_of, timestamp
 from trainer.supervisor.usage import Usage
 
 
 @dataclass(frozen=True)
 class LivePod:
+    """One of a deployed run's pods, as the cluster has it."""
+
     manifest: Manifest
 
     @property
@@ -51,11 +54,9 @@ class LivePod:
         """The number under which its launcher saves its log. An MPI worker saves none."""
         arguments = self.manifest["spec"]["containers"][0].get("args", [])
         annotations = self.manifest["metadata"].get("annotations", {})
-        return (
-            None
-            if "--worker" in arguments
-            else int(annotations.get("batch.kubernetes.io/job-completion-index", 0))
-        )
+        if "--worker" in arguments:
+            return None
+        return int(annotations.get("batch.kubernetes.io/job-completion-index", 0))
 
     @property
     def leads(self) -> bool:
@@ -72,6 +73,8 @@ class LivePod:
 
 @dataclass
 class LiveWorkload:
+    """A deployed run's Job, JobSet, MPIJob or TrainJob, as the cluster has it."""
+
     cluster: Cluster
     resource: objects.Resource
     workload: Manifest
@@ -166,12 +169,7 @@ def pods(cluster: Cluster, release: str) -> list[LivePod]:
 
 def events(cluster: Cluster) -> list[Manifest]:
     """Returns the namespace's events, oldest first; none if we may not list them."""
-    with cluster.translate_errors(unless=[403]):
-        found = cluster.core.list_namespaced_event(
-            cluster.target.namespace, _preload_content=False, _request_timeout=TIMEOUT
-        ).json()
-        return sorted(found["items"], key=objects.event_time)
-    return []
+    return sorted(cluster.listed(objects.EVENTS, "", needed=False), key=objects.event_time)
 
 
 def output(cluster: Cluster, pod: LivePod, container: str, **options: Any) -> Iterator[bytes]:
@@ -194,3 +192,28 @@ def _containers(value: Any) -> Iterator[Manifest]:
         value = [item for key, item in value.items() if key != "metadata"]
     for item in value if isinstance(value, list) else ():
         yield from _containers(item)
+
+
+SILENCE_SECONDS = 300
+
+
+def supervisor_warning(cluster: Cluster) -> str | None:
+    """Returns a warning if the supervisor hasn't run lately, though runs hold nodes or wait for it."""
+    name = cluster.target.supervisor
+    jobs = [job for job in cluster.listed(CRON_JOBS, "", needed=False) if job["metadata"]["name"] == name]
+    if not jobs:
+        return None
+    checked = float(cluster.config_map(name).get("checked", 0))
+    silent = time.time() - max(checked, timestamp(jobs[0]["metadata"]["creationTimestamp"]))
+    if silent < SILENCE_SECONDS:
+        return None
+    if any(awaited(workload) for _, workload in cluster.run_workloads()):
+        undone = "starts a run that waits for its parent"
+    elif any(map(node_of, cluster.listed(PODS, RUN_LABEL))):
+        undone = "ends a run that is stuck"
+    else:
+        return None
+    return (
+        f"the CronJob {name} hasn't run for {silent / 60:.0f} minutes, so nothing {undone}; "
+        "check its pods, and that the nodes can pull supervisor.image"
+    )

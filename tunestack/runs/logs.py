@@ -60,9 +60,8 @@ def _in_order(live: LiveWorkload, files: RunFiles | None, *, follow: bool) -> li
 def _own_log(pod: LivePod, origins: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """Returns which of the saved logs is the pod's: the first that began on its node while it existed."""
     created, ended = pod.lifetime
-    return min(
-        (each for each in origins if each[1] == pod.node and created <= each[0] <= ended), default=None
-    )
+    own = [(began, node) for began, node in origins if node == pod.node and created <= began <= ended]
+    return min(own, default=None)
 
 
 def _saved(files: RunFiles | None, *, only: str | None = None, follow: bool = False) -> Iterator[bytes]:
@@ -86,7 +85,7 @@ def _saved(files: RunFiles | None, *, only: str | None = None, follow: bool = Fa
 
 
 class _PodLogs:
-    """Follows each container in a thread, looks out for new pods, and takes up a stream that broke."""
+    """The merged log streams of a workload's pods. It takes in new pods, and reopens a stream that broke."""
 
     def __init__(self, live: LiveWorkload) -> None:
         self.live = live

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tunestack.plan.review.markdown import code
 from tunestack.runs.same_rows import OTHER_ROWS
-from tunestack.runs.status import Status
+from tunestack.runs.status import RunStatus
 from tunestack.runs.sweeps import Sweep
 from tunestack.runs.table import (
     UNKNOWN,
@@ -19,33 +19,30 @@ from tunestack.runs.table import (
 )
 
 
-def markdown(statuses: Sequence[Status], sweeps: Sequence[Sweep]) -> str:
+def markdown(statuses: Sequence[RunStatus], sweeps: Sequence[Sweep]) -> str:
     tables = f"\n\n{OTHER_ROWS}:\n\n".join(map(_table, by_rows(statuses)))
     rankings = [" ".join(sweep.verdict(code)) for sweep in sweeps]
-    notes = [
-        f"- {code(now.run)}: {code(note)}"
-        for now in statuses
-        for note in ("; ".join(verdict_lines(now)), _own_words(now))
-        if note
-    ]
+    notes = []
+    for now in statuses:
+        for note in filter(None, ["; ".join(verdict_lines(now)), _own_words(now)]):
+            notes.append(f"- {code(now.run)}: {code(note)}")
     return "\n\n".join(filter(None, [tables, *footnote(statuses), *rankings, "\n".join(notes)]))
 
 
-def _own_words(status: Status) -> str:
+def _own_words(status: RunStatus) -> str:
     """An unfinished run's further lines are the cluster's."""
     lines = status.note.splitlines()
     return "; ".join(lines if status.verdict else lines[:1])
 
 
-def _table(statuses: Sequence[Status]) -> str:
+def _table(statuses: Sequence[RunStatus]) -> str:
     plain = [cells(now) for now in statuses]
     columns = [("Run", [code(now.run) for now in statuses])]
     if any(now.rank for now in statuses):
         columns.append(("Rank", [str(now.rank or UNKNOWN) for now in statuses]))
     for key in dict.fromkeys(key for now in statuses for key in now.swept):
-        columns.append(
-            (code(key), [code(now.swept[key]) if key in now.swept else UNKNOWN for now in statuses])
-        )
+        values = [code(now.swept[key]) if key in now.swept else UNKNOWN for now in statuses]
+        columns.append((code(key), values))
     columns += [("State", [row[1] for row in plain]), ("Steps", [row[2] for row in plain])]
     for name in shown_figures(statuses):
         columns.append((title_of(name, code), [figure_text(now, name, "→") for now in statuses]))

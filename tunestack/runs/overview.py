@@ -6,24 +6,24 @@ from dataclasses import dataclass
 
 from trainer.errors import BadInput
 from tunestack.runs.handle import RunHandle
-from tunestack.runs.status import DAMAGED, Status, status
+from tunestack.runs.status import DAMAGED, RunStatus, status
 from tunestack.runs.sweeps import Sweep, rank_sweeps
 
 
 @dataclass(frozen=True)
 class Overview:
+    """The statuses of several runs, with each sweep among them ranked."""
+
     runs: list[RunHandle]
     """Each sweep's are together, best first."""
-    statuses: list[Status]
+    statuses: list[RunStatus]
     """In the same order."""
     sweeps: list[Sweep]
 
     def require_undamaged(self) -> None:
         """Call it last, once the other runs have been shown."""
-        if damaged := [
-            line for now in self.statuses if now.state == DAMAGED for line in now.note.split("\n")
-        ]:
-            raise BadInput(*damaged)
+        if damaged := [now.note for now in self.statuses if now.state == DAMAGED]:
+            raise BadInput(*"\n".join(damaged).split("\n"))
 
 
 def overview(runs: Sequence[RunHandle], whole: bool = False) -> Overview:

@@ -16,7 +16,7 @@ from trainer.errors import BadInput
 from trainer.runs.folder import ANY_RUN, is_run_folder
 
 if TYPE_CHECKING:
-    from stacks.cloud.claim.session import Session
+    from stacks.cloud.claim.session import ClaimSession
     from stacks.cloud.kubernetes_api import Cluster
     from stacks.cloud.runs_bucket import RunsBucket
     from trainer.supervisor.usage import Usage
@@ -35,7 +35,7 @@ class RunSite(ExitStack):
         super().__init__()
         self.workspace, self.ask_cluster = Workspace(root), ask_cluster
         self.target = Target(env, self.workspace.environment(env)) if env else None
-        self.claim: Session | None = None
+        self.claim: ClaimSession | None = None
         self.on_claim: set[str] = set()
         self._experiments: dict[str, list[Run] | BadInput] = {}
         self._warned: set[str] = set()

@@ -24,7 +24,7 @@ DAMAGED = "damaged"
 
 
 @dataclass
-class Status:
+class RunStatus:
     """A run's row in `tunestack status`. None stands for unknown."""
 
     run: str
@@ -56,14 +56,14 @@ class Status:
     """For the best run of a sweep: whether chance could explain its lead over the second."""
 
 
-def status(found: RunHandle, whole: bool = False) -> Status:
+def status(found: RunHandle, whole: bool = False) -> RunStatus:
     """Empties a damaged run's record, so that nothing rests on it. `whole` checks all of its metrics."""
     swept = found.run.swept if found.run else {}
     if problems := found.record.damage(mistyped_keys, whole):
         found.record = RunRecord(None)
-        return Status(found.id, DAMAGED, "\n".join(map(str, problems)), swept=swept)
+        return RunStatus(found.id, DAMAGED, "\n".join(map(str, problems)), swept=swept)
     record, live = found.record, found.live
-    now = Status(found.id, *found.state(), usd=_usd(found), swept=swept, held_out=record.figures())
+    now = RunStatus(found.id, *found.state(), usd=_usd(found), swept=swept, held_out=record.figures())
     now.measured_on, now.verdict = rows_of(record, now.held_out), Verdict.of(record.judged)
     if result := record.result:
         now.best_step, now.stopped_early = result.best_step, result.stopped_early
@@ -104,7 +104,7 @@ def pods_are_silent(found: RunHandle) -> bool:
         return True
     if any(pod.leads and pod.status["phase"] == "Running" for pod in found.live.pods):
         return False
-    _progress_from_log(found.live, seen := Status(found.id, ""))
+    _progress_from_log(found.live, seen := RunStatus(found.id, ""))
     return seen.step is None
 
 
@@ -112,7 +112,7 @@ def _step_timeout(step_seconds: float) -> float:
     return STALE_SECONDS + STALE_STEPS * step_seconds
 
 
-def _stalled(now: Status, seconds: float) -> None:
+def _stalled(now: RunStatus, seconds: float) -> None:
     now.seconds_left = None
     if now.state == "running":
         now.note = f"no step for over {seconds // 60:.0f} min: it is loading, evaluating, saving or stuck"
@@ -130,7 +130,7 @@ def _usd(found: RunHandle) -> float | None:
     return round(sum(start.seconds for start in starts) / 3600 * nodes * price, 4)
 
 
-def _progress_from_log(live: LiveWorkload, now: Status) -> None:
+def _progress_from_log(live: LiveWorkload, now: RunStatus) -> None:
     from tunestack.runs.live import output
 
     for pod in reversed(live.pods):

@@ -10,7 +10,7 @@ from stacks.workloads.workload import Manifest
 from trainer.launch.options import GRACE_SECONDS
 from trainer.runs.ending import Ending, EndingNote
 from trainer.runs.folder import CHECKPOINTS, ENDED_JSON, complete_steps, format_json
-from trainer.supervisor.objects import awaited
+from trainer.supervisor.objects import CONFIG_MAPS, awaited
 from tunestack.runs.handle import RunHandle
 from tunestack.runs.live import LiveWorkload, pods
 from tunestack.runs.state import AGAIN
@@ -53,7 +53,7 @@ def _record_stop(found: RunHandle) -> None:
     if not site.bucket or (found.live and found.id in awaited_runs):
         assert site.cluster and found.live, "without a bucket, only a workload shows that a run has begun"
         data = EndingNote(over=number, stopped=number).data(found.live.name)
-        site.cluster.merge("config_map", site.cluster.target.ended_runs, {"data": data})
+        site.cluster.merge(CONFIG_MAPS, site.cluster.target.ended_runs, data)
 
 
 def _wait(live: LiveWorkload) -> None:

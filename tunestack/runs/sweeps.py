@@ -8,23 +8,25 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainer.datasets.rows import counted
-from trainer.runs.noise import Difference, difference
+from trainer.runs.noise import PairedTest, difference
 from trainer.runs.ranking import LOSS, REWARD, has_choosing_rows, ranked
 from trainer.runs.verdict import BETTER
 from trainer.spec import Recipe
 from tunestack.runs.handle import RunHandle
-from tunestack.runs.status import Status
+from tunestack.runs.status import RunStatus
 
-Row = tuple[RunHandle, Status]
+Row = tuple[RunHandle, RunStatus]
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The runs of one sweep, ranked by a held-out result."""
+
     name: str
     criterion: str
     rows: list[Row]
     """Best first, and those without a rank last."""
-    lead: Difference | None
+    lead: PairedTest | None
     """Of the best run over the second, if both have the criterion's value for each of the same rows."""
     same_rows: bool
     """False if the best two differ in their rows or tokens, in a way that their results don't record."""
@@ -69,7 +71,7 @@ class Sweep:
         return lines
 
 
-def swept_text(status: Status) -> str:
+def swept_text(status: RunStatus) -> str:
     return " ".join(f"{key}={value}" for key, value in status.swept.items())
 
 
@@ -111,9 +113,9 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
         now.rank = rank
         if len(placed) > 1 and not divided:
             now.flattered, now.verdict = True, now.verdict and now.verdict.flattered()
-    lead, same_rows = (
-        _lead(placed[0][0], placed[1][0], criterion, divided) if len(placed) > 1 else (None, True)
-    )
+    lead, same_rows = None, True
+    if len(placed) > 1:
+        lead, same_rows = _lead(placed[0][0], placed[1][0], criterion, divided)
     if lead:
         placed[0][1].lead_within_noise = lead.within_noise
     ordered = [*placed, *(row for row in rows if not row[1].rank)]
@@ -122,7 +124,7 @@ def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:
 
 def _lead(
     best: RunHandle, second: RunHandle, criterion: str, divided: bool
-) -> tuple[Difference | None, bool]:
+) -> tuple[PairedTest | None, bool]:
     recorded = all(
         each.record.result and each.record.result.held_out.get("fingerprint") for each in (best, second)
     )
@@ -158,7 +160,10 @@ def _infer_swept(rows: Sequence[Row]) -> None:
 
     def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
-            yield from flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+            if isinstance(value, dict):
+                yield from flat(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
 
     recipes = [dict(flat(found.record.description.recipe)) for found, _ in rows]
     shared = [key for key in recipes[0] if all(key in recipe for recipe in recipes)]

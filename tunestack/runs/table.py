@@ -6,7 +6,7 @@ from trainer.runs.ranking import FEWEST_IN_A_HALF, FLATTERED, LOSS, REWARD
 from trainer.runs.record import WHEN
 from trainer.runs.verdict import BETTER
 from tunestack.runs.same_rows import OTHER_ROWS, groups
-from tunestack.runs.status import Status
+from tunestack.runs.status import RunStatus
 from tunestack.runs.sweeps import Sweep, swept_text
 
 HEADINGS = "RUN", "STATE", "STEP", "LOSS", "LEFT", "COST", "RESTARTS"
@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
-def cells(status: Status) -> tuple[str, ...]:
+def cells(status: RunStatus) -> tuple[str, ...]:
     return (
         status.run,
         status.state,
@@ -33,7 +33,7 @@ def cells(status: Status) -> tuple[str, ...]:
     )
 
 
-def shown_figures(statuses: Sequence[Status]) -> list[str]:
+def shown_figures(statuses: Sequence[RunStatus]) -> list[str]:
     """Returns the names of the held-out loss and reward, of each run's first score, and of what ranks it."""
     names = [name for name in (LOSS, REWARD) if any(name in now.held_out for now in statuses)]
     for now in statuses:
@@ -46,34 +46,34 @@ def title_of(figure: str, quote: Callable[[str], str] = str) -> str:
     return f"Held-out {figure}" if figure in (LOSS, REWARD) else quote(figure)
 
 
-def figure_text(status: Status, name: str, arrow: str = "->") -> str:
+def figure_text(status: RunStatus, name: str, arrow: str = "->") -> str:
     """Returns a held-out figure before and after training, or only its latest value."""
     before, after = (status.held_out.get(name, {}).get(when) for when in WHEN)
     last = UNKNOWN if after is None else f"{after:.4f}{MARK if status.flattered else ''}"
     return last if before is None else f"{before:.4f} {arrow} {last}"
 
 
-def footnote(statuses: Sequence[Status]) -> list[str]:
+def footnote(statuses: Sequence[RunStatus]) -> list[str]:
     """Returns the line that explains a flattered figure's mark, if there is such a figure."""
     fix = f"With over {2 * FEWEST_IN_A_HALF} held-out rows, half can choose and the others are reported"
     return [f"{MARK} Flattered: {FLATTERED}. {fix}."] if any(now.flattered for now in statuses) else []
 
 
-def outcome_text(status: Status) -> str:
+def outcome_text(status: RunStatus) -> str:
     return status.verdict.outcome if status.verdict else UNKNOWN
 
 
-def verdict_lines(status: Status) -> list[str]:
+def verdict_lines(status: RunStatus) -> list[str]:
     """Returns what is said under the row of a finished run that isn't shown to be better than its start."""
     return status.verdict.lines if status.verdict and status.verdict.outcome != BETTER else []
 
 
-def by_rows(statuses: Sequence[Status]) -> list[list[Status]]:
+def by_rows(statuses: Sequence[RunStatus]) -> list[list[RunStatus]]:
     """Returns the runs of each table: those whose figures come from the same rows."""
     return [[statuses[run] for run in group] for group in groups([now.measured_on for now in statuses])]
 
 
-def table(statuses: Sequence[Status], sweeps: Sequence[Sweep] = ()) -> str:
+def table(statuses: Sequence[RunStatus], sweeps: Sequence[Sweep] = ()) -> str:
     """Returns a row for each run, with its notes under it, less any characters that steer a terminal."""
     lines: list[str] = []
     for group in by_rows(statuses):
@@ -85,7 +85,7 @@ def table(statuses: Sequence[Status], sweeps: Sequence[Sweep] = ()) -> str:
     return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 
 
-def _rows(statuses: Sequence[Status]) -> list[str]:
+def _rows(statuses: Sequence[RunStatus]) -> list[str]:
     figures, any_rank = shown_figures(statuses), any(now.rank for now in statuses)
     any_verdict = any(now.verdict for now in statuses)
 

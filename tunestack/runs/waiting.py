@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stacks.cloud.kubernetes_api import NODES
 from stacks.workloads.workload import Manifest
@@ -61,32 +61,38 @@ def why_waiting(live: LiveWorkload) -> str | None:
     held = [pod for pod in current if _held(pod)]
     if why := _for_parent(live) or _lost_node(live, current) or _given_back(live) or _deadlock(live):
         return why
+    env = live.cluster.target.name
     if objects.suspended(live.workload):
-        said, otherwise = _of_the_queue(live), ""
-        if said[0].startswith("Requeued") and (shortage := _explained(live, _shortage(live))):
+        said = _of_the_queue(live)
+        if said[0].startswith("Requeued") and (shortage := _explained(_shortage(live), env)):
             return shortage
-    elif held:
-        happened = events(live.cluster)
-        said, otherwise = [text for pod in held for text in _of_pod(pod, happened)], "its pods are starting"
-        unplaced = not all(objects.node_of(pod.manifest) for pod in held)
-        if unplaced and not any(
-            "ScaleUp" in text for text in said
-        ):  # The autoscaler has yet to see new pods.
-            said += [text for text in _shortage(live) if "ScaleUp" in text]
-    elif not current or len(current) < _pods_needed(live):
-        if any(pod.status["phase"] == "Succeeded" for pod in live.pods):
-            return None
-        said, otherwise = _of_controllers(live), "its controller has yet to make its pods"
-    else:
+        return _explained(said, env)  # `CAUSES` has a row for all that the queue says.
+    if held:
+        return why_pods_wait(held, events(live.cluster), lambda: _shortage(live), env)
+    if current and len(current) >= _pods_needed(live):
         return None
-    return _explained(live, said) or "\n".join([otherwise, *said[:1]])
+    if any(pod.status["phase"] == "Succeeded" for pod in live.pods):
+        return None
+    said = _of_controllers(live)
+    return _explained(said, env) or "\n".join(["its controller has yet to make its pods", *said[:1]])
 
 
-def _explained(live: LiveWorkload, said: Sequence[str]) -> str | None:
+def why_pods_wait(
+    held: Sequence[LivePod], happened: Sequence[Manifest], shortage: Callable[[], list[str]], env: str
+) -> str:
+    """Explains pods that haven't started, by their events. `shortage` says why earlier ones got no node."""
+    said = [text for pod in held for text in _of_pod(pod, happened)]
+    unplaced = not all(objects.node_of(pod.manifest) for pod in held)
+    if unplaced and not any("ScaleUp" in text for text in said):  # The autoscaler has yet to see new pods.
+        said += [text for text in shortage() if "ScaleUp" in text]
+    return _explained(said, env) or "\n".join(["its pods are starting", *said[:1]])
+
+
+def _explained(said: Sequence[str], env: str) -> str | None:
     for pattern, words in CAUSES.items():
         for text in said:
             if re.search(pattern, text, re.IGNORECASE | re.DOTALL):
-                return f"{words.format(env=live.cluster.target.name)}\n{text}"
+                return f"{words.format(env=env)}\n{text}"
     return None
 
 
@@ -136,7 +142,7 @@ def _given_back(live: LiveWorkload) -> str | None:
         return None
     minutes = max(1, (live.usage.retry_at - time.time()) / 60)
     words = f"it got only some of its nodes, and gave them back; it tries again in {minutes:.0f} min"
-    return "\n".join(filter(None, [words, _explained(live, _shortage(live))]))
+    return "\n".join(filter(None, [words, _explained(_shortage(live), live.cluster.target.name)]))
 
 
 def _deadlock(live: LiveWorkload) -> str | None:

@@ -22,7 +22,7 @@ from kubernetes.stream.ws_client import create_websocket
 
 from stacks.cloud.claim import agent
 from stacks.cloud.claim.manifest import ROLE
-from stacks.cloud.claim.session import Session
+from stacks.cloud.claim.session import ClaimSession
 from stacks.cloud.errors import CloudError
 from stacks.workloads.volumes import NFS
 from trainer.supervisor.objects import ROLE_LABEL, Manifest, conditions, over
@@ -36,7 +36,9 @@ _STDIN, _STDOUT = b"\0", b"\1"  # An exec's messages begin with the number of th
 
 
 @contextmanager
-def opened(api: client.ApiClient, manifest: Manifest, timeout: float = START_SECONDS) -> Iterator[Session]:
+def opened(
+    api: client.ApiClient, manifest: Manifest, timeout: float = START_SECONDS
+) -> Iterator[ClaimSession]:
     """Yields a session on the claim. Raises CloudError if its pod can't start within `timeout` seconds."""
     pod = _ClaimPod(api, manifest)
     pod.require_claim()
@@ -45,7 +47,7 @@ def opened(api: client.ApiClient, manifest: Manifest, timeout: float = START_SEC
             pod.create()
             pod.wait(timeout)
             with closing(pod.execute()) as stream:
-                yield Session(pod.claim, io.BufferedReader(stream), stream.send)
+                yield ClaimSession(pod.claim, io.BufferedReader(stream), stream.send)
         finally:
             pod.delete(pod.name)
             pod.wait_until_gone()
@@ -64,6 +66,8 @@ def _ending_on_signals() -> Iterator[None]:
 
 
 class _ClaimPod:
+    """A short-lived pod that mounts a volume claim, so that a command can read or write its files."""
+
     def __init__(self, api: client.ApiClient, manifest: Manifest) -> None:
         metadata = dict(manifest["metadata"])
         # Named here, so that it can be deleted even if the answer to its creation is lost.

@@ -19,8 +19,11 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Session:
-    """A connection to the agent, which threads may share. Paths are relative to the claim."""
+class ClaimSession:
+    """A connection to the agent in a pod that mounts a volume claim.
+
+    Threads may share it. Paths are relative to the claim.
+    """
 
     def __init__(self, name: str, answers: io.BufferedIOBase, send: Callable[[bytes], object]) -> None:
         self.name, self._answers, self._send = name, answers, send
@@ -100,7 +103,9 @@ class Session:
 
 @dataclass(frozen=True)
 class ClaimFiles:
-    claim: Session
+    """The files of one run folder on a volume claim."""
+
+    claim: ClaimSession
     run: str
 
     @property

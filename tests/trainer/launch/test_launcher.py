@@ -14,9 +14,8 @@ import pytest
 
 from stacks.workloads import launcher_source
 from tests.fixtures.cluster import eventually
-from trainer.launch.folder import AttemptFolder
+from trainer.launch.attempt import AttemptFolder, StartRecorder
 from trainer.launch.options import combined_exit_code
-from trainer.launch.start_records import StartRecorder
 from trainer.runs.folder import write_json
 
 WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"

@@ -1,5 +1,5 @@
 from tests.fixtures.workspace import DEV
-from tunestack.deploy.expiry import expire_checkpoints
+from tunestack.deploy.up import expire_checkpoints
 
 
 def test_up_starts_the_clock_of_finished_runs_checkpoints_once(google, workspace):

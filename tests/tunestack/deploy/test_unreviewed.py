@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from stacks.cloud.errors import CloudError
-from tunestack.deploy.unreviewed import require_reviewed
+from tunestack.deploy.up import require_reviewed
 from tunestack.terraform import Plan, ResourceChange
 
 RUN, POOL = "helm_release.run_x", "google_container_node_pool.pool_l4"

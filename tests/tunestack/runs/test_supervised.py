@@ -9,7 +9,7 @@ from stacks.cloud.kubernetes_api import connect
 from stacks.workloads import supervisor
 from tests.fixtures.cluster import Site, eventually
 from tests.fixtures.controllers import terminated
-from tunestack.deploy.busy import why_busy
+from tunestack.deploy.down import why_busy
 
 pytestmark = pytest.mark.slow
 

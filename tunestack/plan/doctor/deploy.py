@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Deploy:
+    """The deploy that `doctor` examines: its runs, and a cache of the answers that checks share."""
+
     def __init__(self, target: Target, runs: Sequence[Run]) -> None:
         self.target, self.environment = target, target.environment
         self._workloads = [Workload(target, run) for run in runs]

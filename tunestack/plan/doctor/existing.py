@@ -7,7 +7,7 @@ from kubernetes import client
 from kubernetes.utils import parse_quantity
 
 from stacks.cloud.errors import CloudError
-from stacks.cloud.kubernetes_api import TIMEOUT, Cluster, connect
+from stacks.cloud.kubernetes_api import CLAIMS, TIMEOUT, Cluster, connect
 from stacks.config.operators import APIS, Operator
 from stacks.lifecycle import installation
 from stacks.workloads.checks import OPERATORS
@@ -40,26 +40,22 @@ def context(deploy: Deploy) -> Iterator[Finding]:
 
 
 def claim(deploy: Deploy) -> Iterator[Finding]:
-    cluster, name, namespace, found = _cluster(deploy), deploy.target.claim, deploy.target.namespace, None
-    with cluster.translate_errors(unless=[404]):
-        found = cluster.core.read_namespaced_persistent_volume_claim(
-            name, namespace, _request_timeout=TIMEOUT
-        )
+    name, namespace = str(deploy.target.claim), deploy.target.namespace
+    found = _cluster(deploy).get(CLAIMS, name, namespace)
     stops = deploy.pending()
     if found is None:
         fix = "create it, or correct existing_cluster.namespace and volume_claim"
         yield Finding("claim", failed_if(stops), f"{namespace} has no claim {name}", fix)
-    elif found.status.phase == "Lost":
+    elif found["status"].get("phase") == "Lost":
         yield Finding("claim", failed_if(stops), f"{name} has lost its volume", "make a new one")
-    elif "ReadWriteMany" not in found.spec.access_modes:
+    elif "ReadWriteMany" not in (modes := found["spec"]["accessModes"]):
         several = [run for run in stops if run.compute.nodes > 1]
         whose = f"the pods of {named(several)}" if several else "runs"
         fix = f"{whose} can share it only on one node"
-        yield Finding("claim", "warning", f"{name} is {', '.join(found.spec.access_modes)}", fix)
-    elif found.status.phase != "Bound":
-        yield Finding(
-            "claim", "warning", f"{name} has no volume yet", "unless its class waits for a pod, runs wait"
-        )
+        yield Finding("claim", "warning", f"{name} is {', '.join(modes)}", fix)
+    elif found["status"].get("phase") != "Bound":
+        fix = "unless its class waits for a pod, runs wait"
+        yield Finding("claim", "warning", f"{name} has no volume yet", fix)
     else:
         yield Finding("claim", "passed", f"{name} is bound, and every node can write to it")
 
@@ -74,9 +70,8 @@ def operator(deploy: Deploy, name: Operator) -> Iterator[Finding]:
         if installs or error.status != 403:
             raise
         # Someone with rights in one namespace can still see which types are served.
-        found = installation.Installation(
-            "theirs" if APIS[name].resource in cluster.kinds(group, version) else "absent"
-        )
+        served = APIS[name].resource in cluster.kinds(group, version)
+        found = installation.Installation("theirs" if served else "absent")
     if found.problem:
         yield Finding(check, failed_if(installs or stops), found.problem)
     elif found.state == "theirs":
@@ -113,9 +108,8 @@ def nodes(deploy: Deploy, name: str) -> Iterator[Finding]:
     zones = {(node.metadata.labels or {}).get(ZONE_LABEL) for node in labelled} - {None}
     if len(zones) > 1 and (spread := [run for run in deploy.pending(name) if run.compute.nodes > 1]):
         message = f"its nodes are in {len(zones)} zones, and {named(spread)} takes several if one has no room"
-        yield Finding(
-            f"pool {name}", "warning", message, f"to forbid that, add {ZONE_LABEL} to its node_selector"
-        )
+        fix = f"to forbid that, add {ZONE_LABEL} to its node_selector"
+        yield Finding(f"pool {name}", "warning", message, fix)
     message = f"{count} of the {len(labelled)} nodes that it selects are ready and large enough"
     if count >= pool.max_nodes:
         yield Finding(f"pool {name}", "passed", message)

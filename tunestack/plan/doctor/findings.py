@@ -14,6 +14,8 @@ Status = Literal["passed", "warning", "failed", "unknown"]
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one of the doctor's checks, with its fix."""
+
     check: str
     status: Status
     message: str

@@ -21,15 +21,15 @@ LOCAL_SSD = "LOCAL_SSD_TOTAL_GB"
 WORLDWIDE = ("CPUS_ALL_REGIONS", "GPUS_ALL_REGIONS")
 # Not every project has these, and one that Compute doesn't list sets no limit that we could check.
 OPTIONAL = (*WORLDWIDE, "HDB_TOTAL_GB", LOCAL_SSD, "PREEMPTIBLE_CPUS", "PREEMPTIBLE_LOCAL_SSD_GB")
-AUTOPILOT_DISK_GB, AUTOPILOT_DISK_MARGIN = (
-    100,
-    1.05,
-)  # the least boot disk there, and what is added to a larger one
+AUTOPILOT_DISK_GB = 100  # the least boot disk there
+AUTOPILOT_DISK_MARGIN = 1.05  # what is added to a larger one
 SYSTEM_NODE = {"CPUS": 2, "CPUS_ALL_REGIONS": 2, "SSD_TOTAL_GB": 50, "INSTANCES": 1}  # on Standard
 
 
 @dataclass(frozen=True)
 class Quota:
+    """One of a Google Cloud project's quotas, with its limit."""
+
     metric: str
     limit: float
     usage: float = 0
@@ -38,7 +38,7 @@ class Quota:
 
 def quotas(deploy: Deploy) -> Iterator[Finding]:
     pools = deploy.environment.pools
-    limits = Limits(deploy)
+    limits = QuotaReader(deploy)
     # What one node takes of each quota, for each pool and each of its capacities.
     takes = {
         name: {capacity: dict(limits.of_node(name, capacity)) for capacity in pool.capacities}
@@ -78,8 +78,8 @@ def quotas(deploy: Deploy) -> Iterator[Finding]:
     yield from limits.unknown.values()
 
 
-class Limits:
-    """Looks quotas up: the older ones in Compute, and those of newer GPUs and CPUs in Cloud Quotas."""
+class QuotaReader:
+    """A reader of a project's quotas: the older ones from Compute, and the newer from Cloud Quotas."""
 
     def __init__(self, deploy: Deploy) -> None:
         self.deploy, target = deploy, deploy.target

@@ -15,10 +15,8 @@ def idle_cents(resources: Iterable[ResourceChange]) -> tuple[Counter[str], Count
     after: Counter[str] = Counter()
     for resource in resources:
         for total, attributes in ((before, resource.before), (after, resource.after)):
-            if attributes:
-                total.update(
-                    {item: round(usd * 100) for item, usd in _items(resource.type, attributes).items()}
-                )
+            for item, usd in _items(resource.type, attributes).items() if attributes else ():
+                total[item] += round(usd * 100)
     return before, after
 
 

@@ -40,6 +40,8 @@ def code(value: Any, most: int = MOST_CHARACTERS) -> str:
 
 @dataclass(frozen=True)
 class Review:
+    """The summary of a deploy's plans that a person approves: what changes, and what it costs."""
+
     target: Target
     plans: Mapping[str, Plan]
     interrupted: Mapping[str, str]
@@ -55,11 +57,8 @@ class Review:
 
     @property
     def starting(self) -> list[Forecast]:
-        return [
-            self.forecasts[run.after.run]
-            for run in self.runs
-            if run.after and run.after.run in self.forecasts
-        ]
+        ids = [run.after.run for run in self.runs if run.after]
+        return [self.forecasts[id] for id in ids if id in self.forecasts]
 
     def markdown(self, *, folded: bool = True) -> str:
         """Returns the review, cut to fit a comment: first the list of resources, then every list alike."""
@@ -161,8 +160,10 @@ class Review:
         yield from ("| | Run | On | Fit | Time | Expected | At most |", "|---|---|---|---|---|--:|--:|")
         yield from (*rows[:most], "", *_rest(len(rows) - most))
         notes = list(dict.fromkeys(note for run in self.runs for note in self._notes(run, most)))
-        yield from (*notes[:most], "", *_rest(len(notes) - most)) if notes else ()
-        yield from (words.prices(), "") if self.starting else ()
+        if notes:
+            yield from (*notes[:most], "", *_rest(len(notes) - most))
+        if self.starting:
+            yield from (words.prices(), "")
 
     def _row(self, run: RunChange) -> str:
         """Returns a run's row of the table. Ids and hardware names are validated, so none holds a `|`."""
@@ -209,12 +210,11 @@ class Review:
             return
         before, after = idle_cents(change for plan in self.plans.values() for change in plan.resources)
         old, new = (words.usd(total.total() / 100) for total in (before, after))
-        changed = [
-            (item, after[item] - before[item]) for item in before | after if after[item] != before[item]
-        ]
-        items = ", ".join(
-            f"{item} {'+' if cents > 0 else '-'}{words.usd(abs(cents) / 100)}" for item, cents in changed
-        )
+        changed = []
+        for item in before | after:
+            if cents := after[item] - before[item]:
+                changed.append(f"{item} {'+' if cents > 0 else '-'}{words.usd(abs(cents) / 100)}")
+        items = ", ".join(changed)
         summary = f"{old} → **{new}** a month: {items}." if changed else f"Unchanged: {new} a month."
         yield from ("### Idle cost", "", f"{summary} At us-central1's list prices, without stored data.", "")
 
@@ -233,11 +233,8 @@ def _what(forecast: Forecast) -> str:
     sources = [code(source.path) for source in experiment.data.sources("train")] if experiment.data else []
     data = ", ".join(sources[:MOST_SOURCES]) + (" and others" if sources[MOST_SOURCES:] else "")
     if experiment.script:
-        return (
-            f"runs {code(experiment.script)}"
-            + (f" with {model}" if model else "")
-            + (f" on {data}" if data else "")
-        )
+        with_model, on_data = f" with {model}" if model else "", f" on {data}" if data else ""
+        return f"runs {code(experiment.script)}{with_model}{on_data}"
     return f"trains {model} ({experiment.task}, {experiment.method}) on {data}: {words.amount(forecast)}"
 
 

@@ -13,6 +13,8 @@ HIDDEN = "(hidden)"
 
 @dataclass(frozen=True)
 class Version:
+    """A run's id and settings on one side of a plan: before it or after."""
+
     run: str
     keys: dict[str, Any]
 
@@ -23,6 +25,8 @@ class Version:
 
 @dataclass(frozen=True)
 class RunChange:
+    """A run that a plan adds, edits or removes."""
+
     before: Version | None
     after: Version | None
 

@@ -6,26 +6,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.runs.changes import is_cut_off
-from trainer.runs.noise import Difference
+from trainer.runs.noise import PairedTest
 from trainer.runs.ranking import block
 from trainer.runs.record import Prediction, TrainingResult
 from trainer.runs.schema import MESSAGE, misfit
-from tunestack.runs.status import Status
+from tunestack.runs.status import RunStatus
 
 MOST_ROWS = 10  # that are wrong, that got better, and that got worse
 MOST_LABELS, LONGEST_LABEL = 20, 60
 
 
 @dataclass(frozen=True)
-class Confusion:
+class ConfusionMatrix:
+    """A confusion matrix of the trained model's answers against the references."""
+
     labels: list[str]
     counts: list[list[int]]
     """A row for each reference, with a column for each answer, and a last one for those that are no label."""
 
 
 @dataclass(frozen=True)
-class Message:
-    """An answer in its parts."""
+class ParsedAnswer:
+    """A model's answer, split into its reasoning, its content and its tool calls."""
 
     reasoning: str
     content: str
@@ -34,7 +36,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Wrong:
+class WrongAnswers:
     """The answers that are short of full marks after training."""
 
     counts: dict[str, tuple[int, int]]
@@ -45,20 +47,22 @@ class Wrong:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What the report shows of one run's scored rows."""
+class AnswerComparison:
+    """The comparison of one run's held-out answers before and after training, for the report."""
 
-    wrong: Wrong
-    differences: dict[str, Difference]
+    wrong: WrongAnswers
+    differences: dict[str, PairedTest]
     """Between before and after training, for each score."""
     score: str
     """The one by which `better` and `worse` go: what gave the verdict or the rank, or else the first."""
     better: list[Prediction]
     worse: list[Prediction]
-    confusion: Confusion | None
+    confusion: ConfusionMatrix | None
 
 
-def compare_answers(status: Status, result: TrainingResult, rows: Sequence[Prediction]) -> Answers | None:
+def compare_answers(
+    status: RunStatus, result: TrainingResult, rows: Sequence[Prediction]
+) -> AnswerComparison | None:
     """Returns None for a run that has no scored rows. `result` has the tests that its verdict comes from."""
     differences = result.score_tests
     if not (differences and rows):
@@ -73,10 +77,10 @@ def compare_answers(status: Status, result: TrainingResult, rows: Sequence[Predi
     better = sorted((row for row in rows if gain(row) > 0), key=gain, reverse=True)
     worse = sorted((row for row in rows if gain(row) < 0), key=gain)
     wrong = still_wrong(list(dict.fromkeys([score, *differences])), rows)
-    return Answers(wrong, differences, score, better[:MOST_ROWS], worse[:MOST_ROWS], confusion(rows))
+    return AnswerComparison(wrong, differences, score, better[:MOST_ROWS], worse[:MOST_ROWS], confusion(rows))
 
 
-def still_wrong(scores: Sequence[str], rows: Sequence[Prediction]) -> Wrong:
+def still_wrong(scores: Sequence[str], rows: Sequence[Prediction]) -> WrongAnswers:
     """Lists the rows by the first of the scores that has any."""
     counts, wrong = {}, {}
     for score in scores:
@@ -89,7 +93,7 @@ def still_wrong(scores: Sequence[str], rows: Sequence[Prediction]) -> Wrong:
         wrong[score] = [row for after, _, row in sorted(valued, key=lambda each: each[:2]) if after < full]
         counts[score] = len(wrong[score]), len(valued)
     score = next((score for score in scores if wrong[score]), scores[0])
-    return Wrong(counts, score, wrong[score][:MOST_ROWS])
+    return WrongAnswers(counts, score, wrong[score][:MOST_ROWS])
 
 
 def _full_marks(values: Sequence[float]) -> float:
@@ -99,18 +103,18 @@ def _full_marks(values: Sequence[float]) -> float:
     return max([1, *values])
 
 
-def message(row: Prediction, when: str) -> Message:
+def message(row: Prediction, when: str) -> ParsedAnswer:
     """Returns the answer `before` or `after` training. Earlier releases kept only its text."""
     stated, cut_off = block(row.line, f"{when}_message"), is_cut_off(row.line, when)
     if not stated or misfit(stated, MESSAGE):
-        return Message("", getattr(row, when), [], cut_off)
+        return ParsedAnswer("", getattr(row, when), [], cut_off)
     calls = [
         json.dumps(call.get("function", call), ensure_ascii=False) for call in stated.get("tool_calls", ())
     ]
-    return Message(stated.get("reasoning_content") or "", stated.get("content") or "", calls, cut_off)
+    return ParsedAnswer(stated.get("reasoning_content") or "", stated.get("content") or "", calls, cut_off)
 
 
-def confusion(rows: Sequence[Prediction]) -> Confusion | None:
+def confusion(rows: Sequence[Prediction]) -> ConfusionMatrix | None:
     """Counts the trained model's answers by reference, if the references are a few short, recurring texts."""
     labels = sorted({row.reference.strip() for row in rows})
     short = all(0 < len(label) <= LONGEST_LABEL and "\n" not in label for label in labels)
@@ -119,6 +123,6 @@ def confusion(rows: Sequence[Prediction]) -> Confusion | None:
     # As for the built-in scores, the model's reasoning is no part of its answer.
     said = ((row.reference.strip(), row.after.rpartition("</think>")[2].strip()) for row in rows)
     counts = Counter((reference, answer if answer in labels else None) for reference, answer in said)
-    return Confusion(
+    return ConfusionMatrix(
         labels, [[counts[reference, answer] for answer in (*labels, None)] for reference in labels]
     )

@@ -13,12 +13,12 @@ from trainer.runs.ending import of_attempt
 from trainer.runs.ranking import block, metric_of
 from trainer.runs.record import RunRecord
 from trainer.runs.schema import numbers
-from tunestack.results.report.answers import Answers, compare_answers, message
+from tunestack.results.report.answers import AnswerComparison, compare_answers, message
 from tunestack.results.report.plots import MOST_POINTS, Plot, Point, plot, stretches
 from tunestack.runs.handle import RunHandle
 from tunestack.runs.overview import Overview
 from tunestack.runs.same_rows import OTHER_ROWS, groups
-from tunestack.runs.status import DAMAGED, Status
+from tunestack.runs.status import DAMAGED, RunStatus
 from tunestack.runs.sweeps import swept_text
 from tunestack.runs.table import (
     UNKNOWN,
@@ -51,11 +51,10 @@ ENDS = {
 def page(shown: Overview) -> str:
     runs, statuses = shown.runs, shown.statuses
     records = [found.record for found in runs]
-    compared = {
-        run: found
-        for run, (record, now) in enumerate(zip(records, statuses, strict=True))
-        if (found := compare_answers(now, record.judged, record.predictions()))
-    }
+    compared = {}
+    for run, record in enumerate(records):
+        if answers := compare_answers(statuses[run], record.judged, record.predictions()):
+            compared[run] = answers
     ids = [found.id for found in runs]
     # One run may have been made twice, as on a laptop and on a cluster.
     names = [str(found.files) if ids.count(found.id) > 1 else found.id for found in runs]
@@ -91,7 +90,7 @@ def page(shown: Overview) -> str:
 
 
 def _results(
-    runs: Mapping[int, Status], compared: Mapping[int, Answers]
+    runs: Mapping[int, RunStatus], compared: Mapping[int, AnswerComparison]
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields each run's number, and its row in a table of figures that come from the same held-out rows."""
     statuses = list(runs.values())
@@ -108,7 +107,7 @@ def _results(
         yield run, row | ({"Verdict": outcome_text(now)} if any(each.verdict for each in statuses) else {})
 
 
-def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[Status]) -> list[list[int]]:
+def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[RunStatus]) -> list[list[int]]:
     """Groups the held-out curves by their rows. An unfinished run has those of a finished sibling."""
 
     def data_of(found: RunHandle) -> tuple[str, str]:
@@ -116,12 +115,10 @@ def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[Status]) -> list
 
     pairs = list(zip(runs, statuses, strict=True))
     finished = {data_of(found): now.measured_on for found, now in pairs if now.verdict}
-    return groups(
-        [
-            now.measured_on if now.verdict else finished.get(data_of(found), now.measured_on)
-            for found, now in pairs
-        ]
-    )
+    rows = []
+    for found, now in pairs:
+        rows.append(now.measured_on if now.verdict else finished.get(data_of(found), now.measured_on))
+    return groups(rows)
 
 
 def _device_use(records: Sequence[RunRecord]) -> Iterator[dict[str, str]]:
@@ -133,7 +130,7 @@ def _device_use(records: Sequence[RunRecord]) -> Iterator[dict[str, str]]:
         yield row | ({"Peak GiB": f"{max(peak):.1f}" if peak else UNKNOWN} if any(peaks) else {})
 
 
-def _summary(found: RunHandle, now: Status, device_use: dict[str, str]) -> dict[str, str]:
+def _summary(found: RunHandle, now: RunStatus, device_use: dict[str, str]) -> dict[str, str]:
     record = found.record
     _, _, _, loss, _, cost, restarts, _ = cells(now)
     tokens, seconds = (sum(line.get(key, 0) for line in record.metrics) for key in ("tokens", "seconds"))
@@ -179,7 +176,10 @@ def _plots(records: Sequence[RunRecord], same_rows: list[list[int]]) -> Iterator
             yield plot(f"{title}, on other rows" if number else title, {run: series[run] for run in group})
 
     for measure, title in MEASURES.items():
-        yield from apart(title, measure) if measure.startswith("eval_") else [plot(title, of(measure))]
+        if measure.startswith("eval_"):
+            yield from apart(title, measure)
+        else:
+            yield plot(title, of(measure))
     prefix = metric_of("")  # Only a score that decides `eval.best` is measured during training.
     keys = dict.fromkeys(key for record in records for line in record.metrics for key in line)
     for key in keys:

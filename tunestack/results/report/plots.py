@@ -16,6 +16,8 @@ MOST_POINTS = 300  # on a line, so that the page stays small however long the ru
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a plot: its ticks, and the pixels that it spans."""
+
     ticks: list[float]
     start: float
     end: float
@@ -42,6 +44,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plot:
+    """A line chart with a line for each run, in the SVG's coordinates."""
+
     title: str
     x: Axis
     y: Axis

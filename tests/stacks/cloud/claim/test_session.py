@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stacks.cloud.claim import agent
-from stacks.cloud.claim.session import Session
+from stacks.cloud.claim.session import ClaimSession
 from stacks.cloud.errors import CloudError
 
 CONTENT = random.Random(0).randbytes(2 * agent.CHUNK_BYTES + 5)
@@ -28,7 +28,7 @@ def session(process, sending=bytes, answers=None):
         process.stdin.write(sending(data))
         process.stdin.flush()
 
-    return Session("results", answers or process.stdout, send)
+    return ClaimSession("results", answers or process.stdout, send)
 
 
 @pytest.fixture

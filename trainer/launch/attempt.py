@@ -1,17 +1,79 @@
-"""Records each start of a run in logs/start-N.json, which the leading node rewrites as its heartbeat.
+"""Records an attempt in the run folder: each of its starts, how it ended, and a script's run.
 
-From these come the time and the restarts used up. A record that is still being rewritten is a live start.
+From the start records come the time and the restarts used up. One that is still being rewritten is live.
 """
 
+from __future__ import annotations
+
+import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from trainer import variables
 from trainer.errors import EXIT_FAILED
-from trainer.launch.folder import AttemptFolder
-from trainer.runs.folder import StartRecord, read_json, start_name
+from trainer.launch.finished import script_inputs
+from trainer.runs import fingerprints, integrity
+from trainer.runs.ending import Ending, Reason, of_attempt
+from trainer.runs.folder import (
+    ENDED_JSON,
+    RESULT_JSON,
+    RunFolder,
+    StartRecord,
+    complete_steps,
+    read_json,
+    script_done_name,
+    start_name,
+)
+
+
+@dataclass
+class AttemptFolder(RunFolder):
+    """A run's folder as the launcher of one attempt writes it: its ending, and a script's records."""
+
+    run: str = ""
+    attempt: int = 1
+
+    @classmethod
+    def of_pod(cls, attempt: int) -> AttemptFolder:
+        return cls(Path(os.environ[variables.OUTPUT]), os.environ[variables.RUN], attempt=attempt)
+
+    @property
+    def ended(self) -> Ending | None:
+        """How this attempt has ended, if it has for good."""
+        return of_attempt(Ending.parse(read_json(self.path / ENDED_JSON)), self.attempt)
+
+    def end(self, reason: Reason, message: str) -> None:
+        self.write(ENDED_JSON, asdict(Ending(self.attempt, reason, message)))
+
+    def reopen(self) -> None:
+        self.require_lead()
+        (self.path / ENDED_JSON).unlink(missing_ok=True)
+
+    def saved_step(self) -> int:
+        return max(complete_steps(self.markers()), default=0)
+
+    def start_script(self, script: str, args: tuple[str, ...]) -> None:
+        recipe = json.loads(os.environ.get(variables.RECIPE, "{}"))
+        described = {"run": self.run, "script": script, "args": args, "recipe": recipe}
+        inputs = script_inputs(recipe)
+        self.describe(described | ({fingerprints.INPUTS: inputs} if inputs else {}))
+
+    def script_node(self, node: int) -> str:
+        """Returns the name of the file that says that the script has succeeded on one node."""
+        return script_done_name(self.attempt, node)
+
+    def finish_script(self, node: int, nodes: int) -> None:
+        """Records this node's success. The last node to succeed writes the result."""
+        self.write(self.script_node(node), {})
+        done = all((self.path / self.script_node(other)).exists() for other in range(nodes))
+        if done and (files := integrity.checksums(self.model)):
+            self.add_to_description({integrity.MODEL_FILES: files})
+        if done and not self.finished:
+            self.write(RESULT_JSON, {"run": self.run})
+
 
 HEARTBEAT_SECONDS = 10
 
@@ -36,6 +98,8 @@ def _read(path: Path) -> StartRecord | None:
 
 
 class StartRecorder:
+    """The writer of this start's record, which also totals the attempt's hours and failures."""
+
     def __init__(self, folder: AttemptFolder) -> None:
         self.folder = folder
         self._clock = time.monotonic()
