@@ -13,14 +13,9 @@ def requirements() -> str:
     locked = json.loads((ROOT / "Pipfile.lock").read_text())["default"]
     versions = {name: entry["version"] for name, entry in locked.items() if "version" in entry}
     versions["torch"] = tomllib.loads((ROOT / "Pipfile").read_text())["packages"]["torch"]
-    lines = [
-        f"{name}{version}\n"
-        for name, version in sorted(versions.items())
-        if not name.startswith(ONLY_TO_DEPLOY)
-    ]
-    return "# The image's packages. Written by scripts/image_requirements.py from Pipfile.lock.\n" + "".join(
-        lines
-    )
+    lines = ["# The image's packages. Written by scripts/image_requirements.py from Pipfile.lock."]
+    lines += [name + versions[name] for name in sorted(versions) if not name.startswith(ONLY_TO_DEPLOY)]
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":

@@ -1,20 +1,15 @@
 """Formats prepared rows for `tunestack data`. Trained tokens are in brackets, to show without colour too."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.text import Text
+from transformers import PreTrainedTokenizerBase
 
 from trainer.datasets.rows import Row, counted
 from trainer.tokenize import TokenizedDataset
 from trainer.tokenize.image_encoder import HASHES
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 OPEN, CLOSE = "⟦", "⟧"
 BARS, BAR_WIDTH = 10, 40
@@ -23,7 +18,7 @@ REPEATED_TOKEN = re.compile(r"([<\[][^<>\[\]\s]+[>\]])\1{3,}")  # of an image
 
 
 def view(
-    prepared: TokenizedDataset,
+    dataset: TokenizedDataset,
     tokenizer: PreTrainedTokenizerBase,
     rows: int,
     account: list[str],
@@ -33,8 +28,8 @@ def view(
     lines: list[Text] = []
     lengths: Counter[int] = Counter()
     tokens = trained = 0
-    for number, row in enumerate(prepared.train, 1):
-        sequences = prepared.kind.sequences(row, tokenizer, options)
+    for number, row in enumerate(dataset.train, 1):
+        sequences = dataset.kind.sequences(row, tokenizer, options)
         sizes = [sum(len(ids) for ids, _ in pieces) for pieces in sequences.values()]
         lengths[max(sizes)] += 1
         tokens += sum(sizes)
@@ -46,7 +41,7 @@ def view(
                 lines += [Text(title, "bold"), _marked(pieces, tokenizer, bool(images)), Text()]
     lines += [Text("Tokens in a row", "bold"), *map(Text, _histogram(lengths)), Text()]
     lines += [Text(_printable(line)) for line in account]
-    if not prepared.counts.cut and not prepared.counts.dropped:
+    if not dataset.counts.cut and not dataset.counts.dropped:
         lines.append(Text("data.train: no row cut or dropped"))
     share = f"{trained:,} of them {OPEN}trained{CLOSE}" if trained else "before the model's own completions"
     return Text("\n").join([*lines, Text(f"{tokens:,} tokens in an epoch, {share}")])

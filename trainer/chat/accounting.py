@@ -21,11 +21,11 @@ WORDS = re.compile(r"\w+")
 
 
 class Lost(Exception):
-    """Says which piece the template drops or misplaces."""
+    """The error for a piece of a conversation that a chat template drops or misplaces."""
 
 
 class Turn(NamedTuple):
-    """All that a skeleton keeps of a turn."""
+    """The structure of a chat turn without its words, which is all that a skeleton keeps."""
 
     role: str
     has_text: bool

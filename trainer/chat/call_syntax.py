@@ -22,7 +22,7 @@ UNESCAPED = r"""(?<==)(?P<quote>['"]).*?(?P=quote)(?=, [\w.-]+=|\), [\w.-]+\(|\)
 
 
 class Untyped(str):
-    """An argument from a syntax that writes the string "3" as it writes the number 3."""
+    """A tool call's argument, from a syntax that writes the string "3" as it writes the number 3."""
 
 
 def literal(text: str) -> Any:
@@ -37,7 +37,7 @@ def literal(text: str) -> Any:
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """One way to write tool calls."""
+    """One syntax in which models write tool calls, with its parser."""
 
     pattern: str
     """Matches a call, or a list of calls, with its `body`."""

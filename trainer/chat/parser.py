@@ -27,7 +27,7 @@ ARGUMENTS = {"x": MARK, "y": [1]}, {"x": "it's a \\ \n"}
 
 @dataclass(frozen=True)
 class Frames:
-    """What a template writes around the parts of the assistant's turn."""
+    """The delimiters that a chat template writes around the assistant's reasoning and text."""
 
     reasoning_open: str = reasoning.OPEN
     reasoning_close: str = reasoning.CLOSE

@@ -7,32 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.chat.probes import ASK, CALLING, MARK, MARKER, REPLY
+from trainer.datasets import messages
 from trainer.datasets.messages import Message
 
-KEYS = ("reasoning_content", "thinking", "reasoning")
-OPEN, CLOSE = "<think>", "</think>"
+KEYS, OPEN, CLOSE = messages.REASONING_KEYS, messages.OPEN, messages.CLOSE
+split = messages.split_reasoning
 TAGS = f"{OPEN}\n", f"\n{CLOSE}\n\n"
 WHY = "QzWhyQz"
 
 INSERTED = "inserted_reasoning"  # the key of reasoning and its frames, where the template won't write them
 
 
-def split(message: Message) -> tuple[str, str]:
-    """Returns a turn's reasoning and answer. A model whose prompt opens the block writes only its end."""
-    answer = message["content"]
-    if message["role"] != "assistant" or (len(message) == 2 and CLOSE not in answer):
-        return "", answer
-    found = [message[key].strip() for key in KEYS if key in message]
-    before, closed, after = answer.partition(CLOSE)
-    if closed and (before.lstrip().startswith(OPEN) or (OPEN not in before and after.startswith("\n"))):
-        found.append(before.lstrip().removeprefix(OPEN).strip())
-        answer = after.lstrip("\n")
-    return "\n\n".join(dict.fromkeys(filter(None, found))), answer
-
-
 @dataclass(frozen=True)
 class ReasoningStyle:
-    """How one template takes reasoning."""
+    """The form in which a chat template takes an assistant's reasoning: in a key, in tags or not at all."""
 
     takes_key: bool
     takes_tags: bool

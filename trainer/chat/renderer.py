@@ -9,20 +9,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from trainer.chat import reasoning, rewriting
-from trainer.chat.probes import (
-    ASK,
-    CALL,
-    CALLING,
-    MARK,
-    MARKED,
-    NAME,
-    NAMED_CALL,
-    REPLY,
-    RESULT,
-    TOOL,
-    TOOL_MARK,
-)
+from trainer.chat import probes, reasoning, rewriting
+from trainer.chat.probes import ASK, CALL, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL
 from trainer.datasets.messages import IMAGE, Message, shared_length
 from trainer.internals.transformers import compile_chat_template
 
@@ -36,11 +24,13 @@ PLAIN_KEYS = frozenset(("role", "content", "weight"))
 
 
 class Refused(Exception):
-    """The template raised an error, or can't keep all of a conversation."""
+    """The error for a conversation that a chat template rejects, or can't keep all of."""
 
 
 @dataclass(frozen=True)
 class RenderedChat:
+    """A conversation as text, as a chat template has written it."""
+
     messages: list[Message]
     """As the template took them."""
     text: str
@@ -53,6 +43,8 @@ class RenderedChat:
 
 
 class Renderer:
+    """Runs a chat template, and knows from probing it what it supports and where its turns end."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._sources = {
@@ -64,7 +56,7 @@ class Renderer:
         if MARK not in plain or ASK["content"] not in plain:
             raise Refused("it doesn't write the content of both the user's and the assistant's turns")
         self.takes_system = self._takes_system()
-        self.takes_tools = TOOL_MARK in self.attempt([ASK, REPLY], [TOOL])
+        self.takes_tools = probes.TOOL_MARK in self.attempt([ASK, REPLY], [TOOL])
         self.takes_calls = self._find_dialect()
         with_call = self.attempt([ASK, CALLING, RESULT, REPLY], [TOOL])
 

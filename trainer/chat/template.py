@@ -9,6 +9,8 @@ from trainer.datasets.messages import Message
 
 
 class ChatTemplate(Renderer):
+    """A tokenizer's chat template, which writes conversations without losing any of their content."""
+
     @cached_property
     def writer(self) -> Writer:
         return Writer(self)

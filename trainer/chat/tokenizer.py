@@ -1,9 +1,8 @@
 """Loads a model's tokenizer, with the chat template that training uses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from trainer.chat import ChatTemplate, Refused, built_in
 from trainer.chat.untrained import json_of, learnable_stop
@@ -11,9 +10,6 @@ from trainer.errors import BadInput, Problem
 from trainer.sources.locations import ModelSource, local_path
 from trainer.spec import Data, Recipe
 from trainer.spec.training import OUTPUT_LAYERS
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 def load_tokenizer(recipe: Recipe, source: ModelSource) -> PreTrainedTokenizerBase:
@@ -32,13 +28,10 @@ def load_tokenizer(recipe: Recipe, source: ModelSource) -> PreTrainedTokenizerBa
         raise BadInput(Problem(f"{whose}can't write a conversation: {error}", "data.chat_template")) from None
     # An adapter leaves the output layer alone, so it can't teach a token that the model has never produced.
     fixed = recipe.method != "full" and set(recipe.lora.modules_to_save).isdisjoint(OUTPUT_LAYERS)
-    if (
-        fixed
-        and ends
-        and ends[0] not in recipe.special_tokens
-        and (stop := learnable_stop(source, tokenizer, ends[0])) != ends[0]
-    ):
-        tokenizer.chat_template = tokenizer.get_chat_template().replace(ends[0], stop)
+    if fixed and ends and ends[0] not in recipe.special_tokens:
+        stop = learnable_stop(source, tokenizer, ends[0])
+        if stop != ends[0]:
+            tokenizer.chat_template = tokenizer.get_chat_template().replace(ends[0], stop)
     return tokenizer
 
 
@@ -56,8 +49,6 @@ def _usable(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> None:
     """Unlike the tokenizer's own special tokens, these stay in a decoded answer, for scores to find."""
-    from transformers import AddedToken
-
     if new := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
 
@@ -71,6 +62,10 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [token_id(tokenizer, token) for token in dict.fromkeys(tokens)]
 
 
+def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return str(tokenizer.chat_template).startswith(built_in.STAND_IN)
+
+
 def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
     return int(tokenizer.convert_tokens_to_ids(token))  # type: ignore[arg-type]
 
@@ -80,8 +75,6 @@ def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def load_plain_tokenizer(source: ModelSource, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
-
     name = source.name or source.path
     missing = BadInput(
         Problem(f"'{name}' has no usable tokenizer; save the tokenizer beside the model", "model")

@@ -1,30 +1,22 @@
 """Finds an end-of-turn token that a base model has in its vocabulary, but was never trained to produce."""
 
-from __future__ import annotations
-
 import json
 import struct
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 from huggingface_hub import HfFileSystem, try_to_load_from_cache
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from trainer.errors import BadInput
 from trainer.sources.locations import ModelSource, resolve_model
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-OUTPUT_LAYERS = (
-    "lm_head.weight",
-    "embed_out.weight",
-    "embed_tokens.weight",
-    "wte.weight",
-)  # the last two: tied
+# The last two are those of a model with tied embeddings.
+OUTPUT_LAYERS = "lm_head.weight", "embed_out.weight", "embed_tokens.weight", "wte.weight"
 NUMBER_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 NEIGHBOURS = 8
 ALIKE = 0.98

@@ -45,6 +45,8 @@ MASKS_CHECKED = 24  # pieces of a skeleton; finding a turn's span takes a render
 
 
 class Writer:
+    """Renders conversations, after the fewest rewrites with which the chat template loses nothing."""
+
     def __init__(self, template: Renderer) -> None:
         self._template = template
         self._style = lru_cache(64)(self._find_style)

@@ -42,7 +42,7 @@ PROMPT, ANSWER = "data.prompt", "data.columns.completion"
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    """Where a record holds what. Keys are as the record writes them."""
+    """The column that holds each part of a row, by the keys as one record writes them."""
 
     parts: dict[str, str]
     in_prompt: tuple[str, ...]
@@ -54,7 +54,7 @@ class ColumnMapping:
 
 
 class ColumnMapper:
-    """Finds the layouts of one entry's records, for one task."""
+    """Works out which columns of a data source's records hold the prompt, the answer and other parts."""
 
     def __init__(self, task: str, columns: Columns, prompt: PromptTemplate | None) -> None:
         self._task, self._kind = task, TASKS[task].kind

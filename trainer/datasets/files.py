@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -15,7 +15,7 @@ import pyarrow as pa
 from trainer.datasets import text_records
 from trainer.datasets.images import SUFFIXES
 from trainer.datasets.json_records import first_line, json_records, spans_lines
-from trainer.datasets.lines import Record, TextFile, Unreadable, decoded
+from trainer.datasets.lines import IsHeader, Record, Say, TextFile, Unreadable, decoded
 from trainer.datasets.parquet_records import arrow_records, parquet_records
 from trainer.datasets.rows import BrokenRow, Row
 from trainer.datasets.saved_datasets import leftovers
@@ -60,10 +60,7 @@ class DataFile:
     """Those that are read with it."""
 
     def records(
-        self,
-        is_header: Callable[[list[str]], bool],
-        named: bool = False,
-        say: Callable[[str], None] = lambda _: None,
+        self, is_header: IsHeader, named: bool = False, say: Say = lambda _: None
     ) -> Iterator[Record]:
         """Yields each record with its line. An error takes the place of its record, or ends the file.
 
@@ -87,9 +84,7 @@ class DataFile:
                 raise
             yield 0, Unreadable(0, f"is damaged: {error}")
 
-    def sizes(
-        self, is_header: Callable[[list[str]], bool], named: bool
-    ) -> Iterator[tuple[int, int, str | Row | BrokenRow]]:
+    def sizes(self, is_header: IsHeader, named: bool) -> Iterator[tuple[int, int, str | Row | BrokenRow]]:
         """Yields each record after its characters and its line. A line of JSON Lines isn't parsed."""
         if self.path.suffix in (".jsonl", ".ndjson"):
             with self._open() as binary, suppress(Unreadable, UnicodeError):
@@ -128,13 +123,7 @@ class DataFile:
         with self._open() as binary:
             return decoded(binary, self.encoding).read(text_records.OPENING)
 
-    def _parse(
-        self,
-        binary: IO[bytes],
-        is_header: Callable[[list[str]], bool],
-        named: bool,
-        say: Callable[[str], None],
-    ) -> Iterator[Record]:
+    def _parse(self, binary: IO[bytes], is_header: IsHeader, named: bool, say: Say) -> Iterator[Record]:
         if self.format == ".parquet":
             return parquet_records(binary)
         if self.format == ".arrow":
@@ -149,14 +138,11 @@ class DataFile:
         if self.format == ".txt":
             return self._parse_txt(text, is_header, named, say)
         if self.format in (".csv", ".tsv"):
-            return table_records(
-                text, ("\t" if self.format == ".tsv" else ",") + DELIMITERS, is_header, named
-            )
+            likeliest = "\t" if self.format == ".tsv" else ","
+            return table_records(text, likeliest + DELIMITERS, is_header, named)
         return json_records(text, self.format != ".json", Unwrapper(is_header, self.key, say))
 
-    def _parse_txt(
-        self, text: TextFile, is_header: Callable[[list[str]], bool], named: bool, say: Callable[[str], None]
-    ) -> Iterator[Record]:
+    def _parse_txt(self, text: TextFile, is_header: IsHeader, named: bool, say: Say) -> Iterator[Record]:
         opening = self._opening()
         if text_records.holds_json(opening):
             say("read as JSON")
@@ -185,6 +171,8 @@ class DataFile:
 
 @dataclass(frozen=True)
 class Listing:
+    """The files at a data location: those to read, and those to pass over."""
+
     files: list[DataFile]
     passed_over: dict[str, str]
     """The other files' names, each with the reason."""
@@ -202,11 +190,11 @@ def listing(
     else:
         fix = ".xlsx or CSV" if format_of(location) in OTHER_WORKBOOKS else f"one of {KNOWN}"
         raise BadInput(Problem(f"isn't in a known format; save it as {fix}", file=location))
-    parts = [_by_sheet(file, trained_on) for file in found.files]
-    return Listing(
-        [file for part in parts for file in part.files],
-        found.passed_over | {name: why for part in parts for name, why in part.passed_over.items()},
-    )
+    files = []
+    for part in (_by_sheet(file, trained_on) for file in found.files):
+        files += part.files
+        found.passed_over.update(part.passed_over)
+    return Listing(files, found.passed_over)
 
 
 def _in_folder(folder: DataFile, trained_on: bool) -> Listing:
@@ -249,16 +237,14 @@ def _by_sheet(file: DataFile, trained_on: bool) -> Listing:
     visible = [sheet for sheet in sheets if sheet not in hidden] or sheets
     chosen = [name[:-1] for name in split_files([f"{sheet}/" for sheet in visible], file.key, trained_on)]
     other_split = f"its name suggests another split; to read it in data.{file.key}, rename it"
-    return Listing(
-        [
-            replace(file, name=f"{file.name}[{s}]", sheet=s, other_sheets=tuple(o for o in chosen if o != s))
-            for s in chosen
-        ],
-        {
-            f"{file.name}[{sheet}]": other_split
-            if sheet in visible
-            else "it is hidden; to read it, unhide it"
-            for sheet in sheets
-            if sheet not in chosen
-        },
-    )
+    found = Listing([], {})
+    for sheet in sheets:
+        name = f"{file.name}[{sheet}]"
+        if sheet in chosen:
+            others = tuple(other for other in chosen if other != sheet)
+            found.files.append(replace(file, name=name, sheet=sheet, other_sheets=others))
+        else:
+            found.passed_over[name] = (
+                other_split if sheet in visible else "it is hidden; to read it, unhide it"
+            )
+    return found

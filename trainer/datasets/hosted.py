@@ -56,11 +56,9 @@ def _vertex_turns(content: Any) -> list[Row]:
             labels = {"name": result.get("name"), "tool_call_id": result.get("id")}
             results.append({"role": "tool", "content": result.get("response"), **labels})
         else:
-            found = (
-                keys_found(key for key in written if written[key] is not None)
-                if part.keys() - {"text"}
-                else "no text"
-            )
+            found = "no text"
+            if part.keys() - {"text"}:
+                found = keys_found(key for key in written if written[key] is not None)
             raise BrokenRow(
                 f"has a part that isn't text, a call or a result ({found}); only those are trained on"
             )

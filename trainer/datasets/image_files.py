@@ -53,9 +53,9 @@ def _holds_images(folder: Path) -> bool:
 def _named_in(
     file: "DataFile", task: str, columns: Columns, ignored: tuple[str, ...], prompt: str | None, _: object
 ) -> set[Picture]:
-    shapes, found = ExampleBuilder(task, columns, ignored, prompt), set()
-    for _, record in file.records(shapes.is_header, shapes.named):
+    builder, found = ExampleBuilder(task, columns, ignored, prompt), set()
+    for _, record in file.records(builder.is_header, builder.named):
         with suppress(BrokenRow):
-            for example in () if isinstance(record, BrokenRow) else shapes.examples(shapes.kept(record)):
+            for example in () if isinstance(record, BrokenRow) else builder.examples(builder.kept(record)):
                 found |= {picture for picture in example.images if picture.content is None}
     return found

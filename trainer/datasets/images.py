@@ -27,6 +27,8 @@ WAYS = "give a path beside the data, a data URL, or bytes in Parquet"
 
 @dataclass(frozen=True)
 class Picture:
+    """An image of a row, as bytes or as a file, that hasn't been decoded."""
+
     name: str
     """For errors: its path as written, or its place in the row."""
     content: bytes | None = None
@@ -151,9 +153,8 @@ def _picture(value: Any, name: str) -> Picture | None:
     while isinstance(value, dict):
         key = next((key for key in KEYS if not is_empty(value.get(key))), None)
         if key is None:
-            if rest := [
-                k for k, v in value.items() if k not in ("type", "index", "detail") and not is_empty(v)
-            ]:
+            stated = (name for name, each in value.items() if not is_empty(each))
+            if rest := [name for name in stated if name not in ("type", "index", "detail")]:
                 raise BrokenRow(f"has an image in an unknown form ({keys_found(rest)}); {WAYS}")
             return None
         value, encoded = value[key], key in ("base64", "data")

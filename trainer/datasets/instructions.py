@@ -3,31 +3,16 @@
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from trainer.datasets.messages import Message
 from trainer.datasets.rows import Row, column_name, in_yaml
 from trainer.spec.data import Columns
 from trainer.spec.tasks import TaskSpec
 
-Kind = Literal[
-    "media",
-    "label",
-    "mask",
-    "system",
-    "history",
-    "tools",
-    "reasoning",
-    "options",
-    "good",
-    "bad",
-    "rating",
-    "margin",
-]
-
 MEDIA = re.compile(r"(image|img|video|audio)s?(_?(url|path|file|name|bytes|base64|data)s?)?|pixel_values")
 # What a key is meant to do, by its name in lower case and with _ between its words.
-_NAMES: dict[Kind, str] = {
+_NAMES: dict[str, str] = {
     "label": r"(.*_)?labels?(_(text|name|id|str|value|\d+)s?)?|kto_tag",
     "mask": r"(.*_|loss|sample)?(mask(s|ed)?|weights?)|mask_.*|(loss|train)_(on|scale|eo[st]).*"
     r"|(is_|do_|should_|do_not_|no_|compute_)?(train(ing|able)?|learn|loss)(_details?)?",
@@ -44,27 +29,9 @@ _NAMES: dict[Kind, str] = {
 _POOR = {"bad", "wrong", "incorrect", "rejected", "negative", "down", "thumbs_down", "false"}
 _FOR_THE_TEMPLATE = re.compile(r"enable_thinking|reasoning_effort|chat_template|template_kwargs")
 # A turn is only context if one of these is false or 0. With `masked`, it is the other way round.
-TRAINS = {
-    "weight",
-    "train",
-    "training",
-    "trainable",
-    "learn",
-    "loss",
-    "loss_weight",
-    "loss_mask",
-    "step_loss_mask",
-}
-FLAGS = {
-    "0": False,
-    "0.0": False,
-    "false": False,
-    "no": False,
-    "1": True,
-    "1.0": True,
-    "true": True,
-    "yes": True,
-}
+TRAINS = {"weight", "train", "training", "trainable", "learn"}
+TRAINS |= {"loss", "loss_weight", "loss_mask", "step_loss_mask"}
+FLAGS = dict.fromkeys(("0", "0.0", "false", "no"), False) | dict.fromkeys(("1", "1.0", "true", "yes"), True)
 _MASK_A_TURN = "write `weight: 0` in each turn that isn't to be trained"
 
 
@@ -80,7 +47,7 @@ class Unheeded:
 
 @dataclass(slots=True)
 class Remarks:
-    """What the user should know of how a row was read."""
+    """The warnings and errors that arise from reading one row."""
 
     notes: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
@@ -102,8 +69,8 @@ def words(key: str) -> str:
 
 
 @lru_cache(1024)
-def kind_of(key: str) -> Kind | None:
-    """Returns what a key seems meant to do, going by its name."""
+def kind_of(key: str) -> str | None:
+    """Returns what a key seems meant to do, going by its name: `media`, or a key of `_NAMES`."""
     if MEDIA.fullmatch(column_name(key)):
         return "media"
     name = words(key)
@@ -116,7 +83,7 @@ def is_for_rewards(key: str) -> bool:
 
 @dataclass(frozen=True)
 class UnusedColumns:
-    """Judges the columns that no part of a row is taken from, by their names and values."""
+    """Checks whether a row's unused columns look meant to affect training, by their names and values."""
 
     task: TaskSpec
     columns: Columns
@@ -140,7 +107,7 @@ class UnusedColumns:
             cause, fix = self._why(kind, key, plain)
             remarks.refuse(key, f"has {key[:100]!r}, but {cause}", fix)
 
-    def _why(self, kind: Kind, key: str, plain: bool) -> tuple[str, str]:
+    def _why(self, kind: str, key: str, plain: bool) -> tuple[str, str]:
         if kind == "media":
             takes = "sft takes one column of images beside turns (see data.columns.images)"
             return "only text is trained on here", takes if words(key).startswith(("image", "img")) else ""
@@ -194,7 +161,7 @@ def of_turn(keys: Row, role: str, where: str, remarks: Remarks) -> bool:
     return masked
 
 
-def _says_something(kind: Kind | None, value: Any) -> bool:
+def _says_something(kind: str | None, value: Any) -> bool:
     """A verdict counts only against an answer, and a switch isn't reasoning."""
     if kind is None or is_empty(value) or (isinstance(value, str) and value.isspace()):
         return False

@@ -3,12 +3,14 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, cast
 
 from trainer.datasets.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row
 
 Record = tuple[int, Row | BrokenRow]  # with its line
+IsHeader = Callable[[list[str]], bool]  # whether these are the names of a row's columns
+Say = Callable[[str], None]  # takes a note on how a file is read
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -23,7 +25,7 @@ codecs.register_error("not_text", lambda error: ("\udc80", cast(UnicodeDecodeErr
 
 
 class Unreadable(BrokenRow):
-    """A mistake after which the rest of the file makes no sense."""
+    """An error in a data file, after which the rest of it can't be read."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -39,7 +41,7 @@ def decoded(binary: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
 
 
 class TextFile:
-    """A stream from `decoded` that counts its lines, and refuses a byte that isn't text on its own line."""
+    """A decoded text file that counts its lines, and reports the line of a byte that isn't text."""
 
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream = stream

@@ -20,6 +20,8 @@ MOST_NOTES = 50
 
 @dataclass
 class Counts:
+    """The statistics of `data.train` or `data.eval`: the rows that were read, cut and dropped."""
+
     read: int = 0
     cut: int = 0
     images: int = 0
@@ -41,11 +43,13 @@ class Counts:
 
 
 class RowReader:
+    """Reads the files of `data.train` or `data.eval` into examples, counting rows and gathering errors."""
+
     def __init__(self, data: Data, task: str, key: str) -> None:
         self._key, self._sources = key, data.sources(key)
         self._most = data.max_rows if key == "train" else None
         common = ExampleBuilder(task, data.columns, data.ignore_columns, data.prompt)
-        self.shapes = [
+        self.builders = [
             ExampleBuilder(task, data.columns_of(s), data.ignore_columns, data.prompt_of(s))
             if s.columns or s.prompt
             else common
@@ -76,9 +80,9 @@ class RowReader:
 
     def examples(self, file: DataFile) -> Iterator[tuple[int, Row, Example]]:
         """Yields each example that there is room for, with its line and record. Errors go to `problems`."""
-        room, shapes = self.room(file), self.shapes[file.entry]
+        room, builder = self.room(file), self.builders[file.entry]
         self.count(file, 0)
-        for line, record, example in self._examples(file, shapes) if room else ():
+        for line, record, example in self._examples(file, builder) if room else ():
             self.count(file, 1)
             yield line, record, example
             if not (room := room - 1):
@@ -86,17 +90,17 @@ class RowReader:
         if not room:
             self.counts.file_notes[file.name] = "max_rows is reached"
 
-    def _examples(self, file: DataFile, shapes: ExampleBuilder) -> Iterator[tuple[int, Row, Example]]:
+    def _examples(self, file: DataFile, builder: ExampleBuilder) -> Iterator[tuple[int, Row, Example]]:
         first_lines: dict[str | None, int] = {}  # by the column that held the prompt
 
-        for line, whole in self._records(file, shapes):
+        for line, whole in self._records(file, builder):
             if self._broken >= MAX_PROBLEMS:
                 return
             try:
                 if isinstance(whole, BrokenRow):
                     raise whole
-                record = shapes.kept(whole)
-                examples = shapes.examples(record)
+                record = builder.kept(whole)
+                examples = builder.examples(record)
                 if len(record) < len(whole) and not self._has_rewards:
                     record = _with_marks(record, whole)
                 for example in examples:
@@ -105,12 +109,8 @@ class RowReader:
                         self._refuse(example.remarks.unheeded, file, line)
                     if example.text_keys:
                         self._labels.add(record, example.text_keys, file.entry, file.name, line)
-                    if example.images:
-                        root = file.folder or file.path.parent
-                        example.images = [image.beside(file.path, root) for image in example.images]
-                    if self._system:
-                        example.default_system(self._system)
-                        self._plain += example.template == "never"
+                    self.complete(example, file)
+                    self._plain += bool(self._system) and example.template == "never"
                     yield line, record, example
             except BrokenRow as error:
                 self.broken(error, file, line)
@@ -118,7 +118,15 @@ class RowReader:
                 lost = f"has input but no instruction, unlike line {first_lines['instruction']}; add it"
                 self.broken(BrokenRow(lost), file, first_lines.pop("input"))
 
-    def _records(self, file: DataFile, shapes: ExampleBuilder) -> Iterator[Record]:
+    def complete(self, example: Example, file: DataFile) -> None:
+        """Finds the example's image files, and gives it `data.system`."""
+        if example.images:
+            root = file.folder or file.path.parent
+            example.images = [image.beside(file.path, root) for image in example.images]
+        if self._system:
+            example.default_system(self._system)
+
+    def _records(self, file: DataFile, builder: ExampleBuilder) -> Iterator[Record]:
         """Returns the file's records. A table that lacks a column of the prompt or the answer says which."""
         tried: list[list[str]] = []
         searching = True
@@ -128,15 +136,15 @@ class RowReader:
 
         def is_header(names: list[str]) -> bool:
             nonlocal searching
-            fits = shapes.is_header(names)
+            fits = builder.is_header(names)
             if searching := searching and not fits:
                 tried.append(names)
             return fits
 
-        records = file.records(is_header if shapes.composes else shapes.is_header, shapes.named, say)
+        records = file.records(is_header if builder.composes else builder.is_header, builder.named, say)
         first = list(islice(records, 1))
         if searching and tried and first and isinstance(first[0][1], BrokenRow):
-            first = [(first[0][0], BrokenRow(shapes.why_no_header(tried)))]
+            first = [(first[0][0], BrokenRow(builder.why_no_header(tried)))]
         searching = False
         return chain(first, records)
 
@@ -183,7 +191,7 @@ class RowReader:
             self._turn_keys |= {key: None for key in example.remarks.unused if key not in self._ignored}
 
     def unused(self) -> list[str]:
-        columns = {name: None for shapes in self.shapes for name in shapes.unused}
+        columns = {name: None for builder in self.builders for name in builder.unused}
         return [*columns, *(f"{key} (of a turn)" for key in self._turn_keys)]
 
     def problems_of_the_whole(self) -> Iterator[Problem]:
@@ -194,12 +202,12 @@ class RowReader:
             yield Problem(f"no row has a place for it, as all are plain text; {fix}", "data.system")
         labels = {name: each for name, each in self._labels.found() if name not in self._ignored}
         yield from self._unused_columns(labels | self._unheeded)
-        for shapes, read in zip(self.shapes, self.read, strict=True):
-            common = shapes is self._common
-            for part, name in (
-                shapes.never_seen().items() if read and (self._key == "train" or not common) else ()
-            ):
-                fix = suggest(name, shapes.seen)
+        for builder, read in zip(self.builders, self.read, strict=True):
+            common = builder is self._common
+            if not read or (common and self._key != "train"):
+                continue
+            for part, name in builder.never_seen().items():
+                fix = suggest(name, builder.seen)
                 fix = fix if fix.endswith("?") else f"it takes a column's name, not a text: {fix}"
                 if common:
                     yield Problem(f"no row has '{name}'; {fix}", f"data.columns.{part}")
@@ -210,10 +218,3 @@ class RowReader:
 def _with_marks(record: Row, whole: Row) -> Row:
     """Puts back for the score functions what had to be ignored for training, such as a label."""
     return {k: v for k, v in whole.items() if k in record or kind_of(k) not in (None, "media")}
-
-
-def note_lines(key: str, counts: Counts) -> list[str]:
-    return [
-        f"{key}: in {n:,} of {counts.read:,} rows, {note} (first: {counts.first_noted[note]})"
-        for note, n in counts.notes.items()
-    ]

@@ -10,7 +10,6 @@ from trainer.errors import Problem
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 100
-MAX_TURNS = 10_000
 MAX_PROBLEMS = 20  # broken rows that are reported
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
@@ -32,16 +31,16 @@ class PaddedRow(Row):
 
 
 class BrokenRow(Exception):
-    """A mistake in a row. It stops the run."""
+    """An error in a row of data, which stops the run."""
 
 
 class DroppedRow(Exception):
-    """A sound row with nothing to learn from. It is counted under this reason."""
+    """The reason to skip a valid row that has nothing to learn from. Such rows are counted by it."""
 
 
 @dataclass(frozen=True)
 class UnusedColumn(Problem):
-    """A column, or a key of turns, that looks meant to affect training, and is neither mapped nor ignored."""
+    """The error for a column, or a key of turns, that looks meant to affect training but has no effect."""
 
     column: str = ""
     """As `data.ignore_columns` would list it."""

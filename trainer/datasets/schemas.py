@@ -19,6 +19,8 @@ from trainer.spec.tasks import TASKS
 
 @dataclass(slots=True)
 class Example:
+    """A training example as chat messages, whatever format its record had, before it is tokenized."""
+
     prompt: list[Message]
     """Never trained on."""
     answer: list[Message]
@@ -50,18 +52,18 @@ class Example:
 
 
 class ExampleBuilder:
-    """Builds the examples of one entry's records, for one task."""
+    """Converts the records of one data source to examples, for one task."""
 
     def __init__(
         self, task: str, columns: Columns, ignored: Iterable[str] = (), prompt: str | None = None
     ) -> None:
         self._kind = TASKS[task].kind
         self._prompt = PromptTemplate.parse(prompt) if prompt else None
-        self._layouts = ColumnMapper(task, columns, self._prompt)
+        self._mapper = ColumnMapper(task, columns, self._prompt)
         self._others = instructions.UnusedColumns(TASKS[task], columns)
         # Another entry may have no use for a column that this one names.
-        self._ignored = {column_name(name) for name in ignored} - self._layouts.mapped
-        self._layout = lru_cache(1024)(self._find_layout)
+        self._ignored = {column_name(name) for name in ignored} - self._mapper.mapped
+        self._mapping = lru_cache(1024)(self._find_mapping)
         self._is_ignored = lru_cache(1024)(lambda key: column_name(key) in self._ignored)
         self.composes = bool(prompt) or isinstance(columns.completion, tuple)
         """Whether the prompt or the answer is made of several columns."""
@@ -72,21 +74,21 @@ class ExampleBuilder:
 
     @property
     def named(self) -> bool:
-        return bool(self._layouts.mapped)
+        return bool(self._mapper.mapped)
 
     def is_header(self, names: list[str]) -> bool:
         """Returns whether these are the keys of a row."""
-        return self._layouts.fit({column_name(name) for name in names} - self._ignored)
+        return self._mapper.fit({column_name(name) for name in names} - self._ignored)
 
     def why_no_header(self, lines: list[list[str]]) -> str:
         """Returns what is lacking in the line that comes nearest to being the header."""
-        mapped = self._layouts.mapped
+        mapped = self._mapper.mapped
         nearest = max(lines, key=lambda names: (len(mapped & set(map(column_name, names))), len(names)))
-        return self._layouts.misfit(nearest)
+        return self._mapper.misfit(nearest)
 
     def never_seen(self) -> dict[str, str]:
         """Returns the entries of `data.columns` that no row had."""
-        return {part: name for part, name in self._layouts.named.items() if name not in self.seen}
+        return {part: name for part, name in self._mapper.named.items() if name not in self.seen}
 
     def kept(self, record: Row) -> Row:
         """Returns the record without the columns of `data.ignore_columns`."""
@@ -97,9 +99,9 @@ class ExampleBuilder:
     def examples(self, record: Row) -> list[Example]:
         padded = isinstance(record, PaddedRow)
         if not hosted.KEYS.isdisjoint(record):
-            record = hosted.usual_row(record, self._layouts.mapped)
+            record = hosted.usual_row(record, self._mapper.mapped)
         null = tuple(key for key, value in record.items() if value is None) if None in record.values() else ()
-        found, suspects = self._layout(tuple(record), null)
+        found, suspects = self._mapping(tuple(record), null)
         layout, asked = found.parts, None
         if "instances" in layout:
             return self._instances(record, layout["instances"])
@@ -136,10 +138,10 @@ class ExampleBuilder:
         shared = {name: value for name, value in record.items() if name != key}
         return [example for each in instances for example in self.examples(shared | self.kept(each))]
 
-    def _find_layout(self, keys: tuple[str, ...], null: tuple[str, ...]) -> tuple[ColumnMapping, list[str]]:
+    def _find_mapping(self, keys: tuple[str, ...], null: tuple[str, ...]) -> tuple[ColumnMapping, list[str]]:
         """Returns a record's layout, and its other keys that look like instructions."""
         self.seen.update(column_name(key) for key in keys)
-        layout = self._layouts.find(keys, set(null))
+        layout = self._mapper.find(keys, set(null))
         rest = [] if "instances" in layout.parts else list(layout.rest)
         if self._kind.samples:
             rest = [key for key in rest if not instructions.is_for_rewards(key)]
@@ -194,13 +196,8 @@ class ExampleBuilder:
         names = {part: column_name(key) for part, key in layout.items()}
         example.prompt_column = names.get("prompt")
         whole = names.get("prompt") == "prompt" and names.get("completion", "completion") == "completion"
-        if (
-            whole
-            and len(example.prompt) == 1
-            and not example.tools
-            and isinstance(record[layout["prompt"]], str)
-            and not in_cells
-        ):
+        is_text = whole and isinstance(record[layout["prompt"]], str) and not in_cells
+        if is_text and len(example.prompt) == 1 and not example.tools:
             example.template = "optional"
         return example
 
@@ -249,9 +246,8 @@ def _take_prompt_from_answers(example: Example, layout: dict[str, str]) -> None:
     said = "".join(turn["content"] for turn in example.answer)
     example.prompt = example.answer[:shared]
     if lacking := [turn for turn in before if turn["content"].strip() not in said]:
-        if all(turn["role"] == "system" for turn in lacking) or (
-            lacking == before and before[-1]["role"] != "user"
-        ):
+        only_system = all(turn["role"] == "system" for turn in lacking)
+        if only_system or (lacking == before and before[-1]["role"] != "user"):
             example.prompt = lacking + example.prompt
         elif (key := layout.get("prompt") or layout["messages"]) == PROMPT:
             raise BrokenRow("its answer begins with a prompt of its own; remove that, or data.prompt")

@@ -1,20 +1,15 @@
 """Parses a workbook's sheet, by the rules for the CSV that it would be saved as."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from trainer.datasets.lines import Record, Unreadable
+from trainer.datasets.lines import IsHeader, Record, Say, Unreadable
 from trainer.datasets.rows import BrokenRow
 from trainer.datasets.table_records import UnknownHeader, table_records
 from trainer.datasets.workbooks import UNCALCULATED, ErrorValue, Workbook, column_letters
 
 
 def sheet_records(
-    book: Workbook,
-    sheet: str,
-    others: Sequence[str],
-    is_header: Callable[[list[str]], bool],
-    named: bool,
-    say: Callable[[str], None],
+    book: Workbook, sheet: str, others: Sequence[str], is_header: IsHeader, named: bool, say: Say
 ) -> Iterator[Record]:
     """Yields the records. A sheet of notes or totals is passed over if one of the `others` has rows."""
     try:
@@ -25,16 +20,14 @@ def sheet_records(
         say(f"passed over, as {error.cause}; to read it, give it the header of the other sheets")
 
 
-def _has_rows(book: Workbook, sheet: str, is_header: Callable[[list[str]], bool], named: bool) -> bool:
+def _has_rows(book: Workbook, sheet: str, is_header: IsHeader, named: bool) -> bool:
     try:
         return any(_records(book, sheet, is_header, named))
     except Unreadable as error:
         return not isinstance(error, UnknownHeader)
 
 
-def _records(
-    book: Workbook, sheet: str, is_header: Callable[[list[str]], bool], named: bool
-) -> Iterator[Record]:
+def _records(book: Workbook, sheet: str, is_header: IsHeader, named: bool) -> Iterator[Record]:
     errors: dict[int, set[str]] = {}  # by row
 
     def lines() -> Iterator[str]:

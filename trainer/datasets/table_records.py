@@ -4,7 +4,7 @@ import csv
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
-from trainer.datasets.lines import Record, Unreadable
+from trainer.datasets.lines import IsHeader, Record, Unreadable
 from trainer.datasets.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, column_name, counted, keys_found
 
 DELIMITERS = ",;\t|"
@@ -15,7 +15,7 @@ QUOTE_IT = 'put the cell in quotes, and write each quote inside it as ""'
 
 
 class UnknownHeader(Unreadable):
-    """A table in which no line has the names of a row's columns."""
+    """The error for a table in which no line has the names of a row's columns."""
 
     def __init__(self, line: int, names: list[str]) -> None:
         self.cause = f"the column names aren't recognised ({keys_found(names)})"
@@ -25,7 +25,7 @@ class UnknownHeader(Unreadable):
 def table_records(
     file: Iterable[str],
     delimiters: str,
-    is_header: Callable[[list[str]], bool],
+    is_header: IsHeader,
     named: bool = False,
     misfit: Callable[[list[str], int, str], BrokenRow | None] | None = None,
 ) -> Iterator[Record]:
@@ -85,9 +85,7 @@ def table_records(
         raise Unreadable(line, f"a cell's quotes don't match ({error}); {QUOTE_IT}") from None
 
 
-def _find_header(
-    top: list[str], delimiters: str, is_header: Callable[[list[str]], bool], settled: bool
-) -> tuple[int, str]:
+def _find_header(top: list[str], delimiters: str, is_header: IsHeader, settled: bool) -> tuple[int, str]:
     """Returns how many lines lie above the header (a title, `sep=;`), and the delimiter that it uses."""
     for above, line in enumerate(top):
         if fitting := [each for each in delimiters if is_header(_cells(line, each))]:
@@ -123,7 +121,7 @@ def _names(cells: list[str]) -> list[str]:
     return [column_name(cell[:LONGEST_NAME]) for cell in cells if cell.strip()]
 
 
-def names_a_pair(names: list[str], is_header: Callable[[list[str]], bool]) -> bool:
+def names_a_pair(names: list[str], is_header: IsHeader) -> bool:
     """One cell with a usual name, such as `text`, may well be a value."""
     return is_header(names) and not any(is_header([name]) for name in names)
 

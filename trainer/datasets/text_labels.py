@@ -20,6 +20,8 @@ _IDENTIFIES = re.compile(
 
 @dataclass
 class _Column:
+    """The distinct values so far of one column beside plain text."""
+
     key: str
     text: str
     """The key of the text beside it."""
@@ -37,7 +39,7 @@ class _Column:
 
 
 class TextLabels:
-    """Counts the distinct values of the unused columns beside plain text, as far as labels have them."""
+    """Finds the unused columns beside plain text that look like labels, by their distinct values."""
 
     def __init__(self) -> None:
         self._columns: dict[tuple[int, str], _Column] = {}

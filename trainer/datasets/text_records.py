@@ -3,10 +3,10 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from trainer.datasets.lines import Record, TextFile
+from trainer.datasets.lines import IsHeader, Record, Say, TextFile
 from trainer.datasets.rows import MAX_ROW_CHARACTERS
 from trainer.datasets.table_records import HEADER_WITHIN_LINES, names_a_pair
 
@@ -26,7 +26,7 @@ def line_records(file: TextFile) -> Iterator[Record]:
     return ((file.line, {"text": line.rstrip("\n")}) for line in file if line.strip())
 
 
-def document_records(file: TextFile, say: Callable[[str], None]) -> Iterator[Record]:
+def document_records(file: TextFile, say: Say) -> Iterator[Record]:
     """Yields the whole text. One that is past the limit for a row comes in parts, which end with a line."""
     first, size, lines = 1, 0, list[str]()
     for line in file:
@@ -49,7 +49,7 @@ def holds_json_lines(opening: str) -> bool:
     return sum(line[0] == "{" and bool(_OBJECT.match(line)) for line in lines) > max(1, len(lines) / 2)
 
 
-def table_delimiter(opening: str, is_header: Callable[[list[str]], bool]) -> str | None:
+def table_delimiter(opening: str, is_header: IsHeader) -> str | None:
     """Returns the delimiter if the text is a table, whether or not its header is known."""
     lines = opening.split("\n")
     for delimiter in _DELIMITERS:
@@ -59,11 +59,11 @@ def table_delimiter(opening: str, is_header: Callable[[list[str]], bool]) -> str
     return None
 
 
-def is_one_column(opening: str, is_header: Callable[[list[str]], bool]) -> bool:
+def is_one_column(opening: str, is_header: IsHeader) -> bool:
     return is_header([opening.lstrip().partition("\n")[0]])
 
 
-def _is_table(parsed: Iterable[list[str]], delimiter: str, is_header: Callable[[list[str]], bool]) -> bool:
+def _is_table(parsed: Iterable[list[str]], delimiter: str, is_header: IsHeader) -> bool:
     rows = [cells for cells in parsed if "".join(cells).strip()]
     wide = [cells for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1]
     if not wide:

@@ -7,15 +7,7 @@ from trainer.datasets import instructions
 from trainer.datasets.instructions import Remarks
 from trainer.datasets.json_records import Number, parse
 from trainer.datasets.messages import Arguments, Message, to_json
-from trainer.datasets.rows import (
-    MAX_ROW_CHARACTERS,
-    MAX_TURNS,
-    TOO_LONG,
-    BrokenRow,
-    Row,
-    column_name,
-    keys_found,
-)
+from trainer.datasets.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row, column_name, keys_found
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -26,6 +18,7 @@ ROLES = {
         ("tool", "observation", "function", "ipython", "function_response", "tool_response"), "tool"
     ),
 }
+MAX_TURNS = 10_000
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
 KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
@@ -140,10 +133,9 @@ def _turn(written: Row, where: str, remarks: Remarks) -> Message:
         if "name" in written and role != "tool":
             taken.remove("name")  # few templates write a speaker's name
         rest = {key: value for key, value in written.items() if key not in taken}
-        masked = instructions.of_turn(rest, role, where, remarks)
-    else:
-        masked = False
-    return message | {"weight": 0} if masked else message
+        if instructions.of_turn(rest, role, where, remarks):
+            message["weight"] = 0
+    return message
 
 
 def _call(written: Any, where: str) -> Row:

@@ -34,7 +34,7 @@ _DAMAGE = (
 
 
 class ErrorValue(str):
-    """A cell without a value, such as `#N/A`."""
+    """A spreadsheet's cell that holds an error, such as `#N/A`."""
 
 
 UNCALCULATED = ErrorValue("a formula that was never calculated")

@@ -1,9 +1,9 @@
 """Finds the rows in a JSON object that wraps them, as in {"version": 1, "data": [...]}."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.datasets.lines import IsHeader, Say
 from trainer.datasets.rows import BrokenRow, listed
 from trainer.sources.data_files import EVAL_SPLITS
 
@@ -12,12 +12,15 @@ WRAPPERS = "data", "rows", "records", "examples", "items", "train"
 
 @dataclass
 class Unwrapper:
-    """Takes a file's values in turn. An object that has a row's keys is a row, whatever lists it holds."""
+    """Finds the rows in a JSON object that wraps them, as in {"version": 1, "data": [...]}.
 
-    is_row: Callable[[list[str]], bool]
+    It takes a file's values in turn. An object that has a row's keys is a row, whatever lists it holds.
+    """
+
+    is_row: IsHeader
     key: str
     """`train` or `eval`."""
-    say: Callable[[str], None]
+    say: Say
     values: int = 0
     doubt: str | None = None
 

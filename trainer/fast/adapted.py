@@ -14,7 +14,7 @@ NARROW = 32  # the greatest rank that our kernel takes, as in native/products.h
 
 @dataclass(frozen=True)
 class Remade:
-    """How to compute a layer's input again, from tensors that the backward pass keeps anyway."""
+    """A recipe to recompute a layer's input, from tensors that the backward pass keeps anyway."""
 
     make: Callable[..., torch.Tensor]
     sources: Sequence[torch.Tensor]
@@ -34,9 +34,9 @@ def _weight(base: Any, dtype: torch.dtype) -> Any:
 
 
 class Adapted(torch.autograd.Function):
-    """Layers that read one input, with PyTorch's products. Their adapters read it once between them.
+    """The fused forward and backward pass of LoRA layers that share an input, with PyTorch's products.
 
-    An adapter's update is written first, and the layer's own product adds to it at no further pass.
+    Their adapters read it once. An update is written first, and the layer's own product adds to it.
     """
 
     @staticmethod
@@ -84,7 +84,7 @@ class Adapted(torch.autograd.Function):
 
 
 class NarrowAdapted(torch.autograd.Function):
-    """One layer on a CPU, with all of its adapter's products in one pass over the tokens each way."""
+    """The forward and backward pass of one low-rank LoRA layer on a CPU, each one pass over the tokens."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:

@@ -24,6 +24,8 @@ SINK_FEATURES = 8  # one is used, but the kernels want a multiple of this
 
 @dataclass(frozen=True)
 class ScoreOptions:
+    """The sliding window, scale and soft cap of attention scores."""
+
     window: int  # 0 is none
     scale: float
     cap: float  # likewise
@@ -49,9 +51,8 @@ def _attend(
     longest = max(span.end - span.start for span in packed.spans)
     window, cap, dropout = (options.get(name) or 0 for name in ("sliding_window", "softcap", "dropout"))
     scoring = ScoreOptions(window if window < longest else 0, float(options["scaling"]), float(cap))
-    return attend_packed(kernel, query, key, value, packed, scoring, dropout, options.get("s_aux"))[
-        None
-    ], None
+    output = attend_packed(kernel, query, key, value, packed, scoring, dropout, options.get("s_aux"))
+    return output[None], None
 
 
 def attend_packed(
@@ -70,7 +71,12 @@ def attend_packed(
     if kernel == "native" and not dropout:
         return _Native.apply(query.contiguous(), key.contiguous(), value.contiguous(), packed, scoring)
     if kernel in ALL_AT_ONCE and not (dropout or scoring.cap or _beyond(kernel, query, packed, scoring)):
-        return _all_at_once(kernel, query, key, value, packed, scoring)
+        assert packed.bounds
+        if packed.token_of_key is not None:
+            key, value = (tensor.index_select(0, packed.token_of_key) for tensor in (key, value))
+        if kernel == "flash":
+            return flash_attention([query, key, value], packed.bounds, scoring.window, scoring.scale)
+        return efficient_attention([query, *_for_each_head(query, key, value)], packed.bounds, scoring.scale)
     sizes = [span.end - span.start for span in packed.spans]
     split = (tensor.index_select(0, packed.token_of_slot).split(sizes) for tensor in (query, key, value))
     rows = (
@@ -80,6 +86,8 @@ def attend_packed(
 
 
 class _Native(torch.autograd.Function):
+    """Attention over packed rows, by our kernel for a CPU."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         query, key, value, packed, scoring = inputs
@@ -134,23 +142,6 @@ def _beyond(kernel: str, query: torch.Tensor, packed: Packed, scoring: ScoreOpti
     assert packed.bounds
     workspace = 4 * len(packed.spans) * packed.bounds[2] * query[0].numel()
     return kernel == "efficient" and bool(scoring.window or workspace > LARGEST_WORKSPACE)
-
-
-def _all_at_once(
-    kernel: str,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    packed: Packed,
-    scoring: ScoreOptions,
-) -> Any:
-    assert packed.bounds
-    if packed.token_of_key is not None:
-        key, value = (tensor.index_select(0, packed.token_of_key) for tensor in (key, value))
-    if kernel == "flash":
-        return flash_attention([query, key, value], packed.bounds, scoring.window, scoring.scale)
-    tensors = [query, *_for_each_head(query, key, value)]
-    return efficient_attention(tensors, packed.bounds, scoring.scale)
 
 
 def _for_each_head(query: torch.Tensor, *shared: torch.Tensor) -> list[torch.Tensor]:

@@ -23,6 +23,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  #
 
 @dataclass(frozen=True)
 class Widths:
+    """A model's layer sizes, at which its GPU kernels are checked."""
+
     hidden: int
     inner: int
     heads: int
@@ -57,6 +59,8 @@ class Widths:
 
 @dataclass(frozen=True)
 class Check:
+    """Compares GPU kernels with plain PyTorch, for one model, precision and device."""
+
     widths: Widths
     dtype: torch.dtype
     device: torch.device

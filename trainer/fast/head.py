@@ -12,7 +12,10 @@ from trainer.sizing.memory import HEAD_TOKENS
 
 
 class Head(torch.autograd.Function):
-    """For each token: its target's log-probability, the entropy, and whether the target is the likeliest."""
+    """The output layer fused with its softmax, on a CPU.
+
+    It gives each token's target's log-probability, the entropy, and whether the target is the likeliest.
+    """
 
     @staticmethod
     def forward(

@@ -80,6 +80,8 @@ def _rows(x: torch.Tensor) -> tuple[int, int]:
 
 
 class _Norm(torch.autograd.Function):
+    """RMSNorm, by our kernel for a CPU."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> Any:
         output, factors = torch.empty_like(x, dtype=dtype), weight.new_empty(x.shape[:-1])
@@ -97,6 +99,8 @@ class _Norm(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
+    """An MLP's gated activation, by our kernel for a CPU."""
+
     @staticmethod
     def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, activation: tuple[float, float]) -> Any:
         output, ctx.activation = torch.empty_like(gate), activation
@@ -113,6 +117,8 @@ class _Gate(torch.autograd.Function):
 
 
 class _Rotation(torch.autograd.Function):
+    """The rotary position embedding, by our kernel for a CPU."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
         ctx.save_for_backward(cos, sin)

@@ -52,6 +52,8 @@ def _forward(layer: Any, x: torch.Tensor) -> Any:
 
 
 class _Trained(torch.autograd.Function):
+    """A linear layer whose weight is trained, by our matrix products for a CPU."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, weight)

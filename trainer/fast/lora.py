@@ -61,7 +61,7 @@ def _fusable_adapter(layer: Any) -> str | None:
 
 
 class _Siblings:
-    """The first of them to be called computes all their outputs, and the others collect theirs."""
+    """LoRA layers that share an input. The first to be called computes the outputs of all."""
 
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers

@@ -15,7 +15,7 @@ from trainer.internals.torch import Bounds
 
 @dataclass(frozen=True)
 class Span:
-    """A row's slots."""
+    """The range of attention slots that one packed row takes."""
 
     start: int
     end: int
@@ -24,6 +24,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Packed:
+    """A batch packed into one sequence without padding, with the indices that keep its rows apart."""
+
     input_ids: torch.Tensor
     position_ids: torch.Tensor
     spans: list[Span]

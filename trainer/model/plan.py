@@ -37,6 +37,8 @@ BEYOND_DOUBT = 1.25  # times a device's memory, which is twice the estimate's la
 
 @dataclass(frozen=True)
 class ExecutionPlan:
+    """The precision, kernels and layout with which a run trains on the devices at hand."""
+
     precision: str
     attention: str | None  # in transformers' terms; None leaves the choice to it
     packed_attention: str | None  # native, eager, sdpa, flash or efficient; None on the plain path

@@ -7,6 +7,8 @@ from trainer.spec.families import Family
 
 @dataclass(frozen=True)
 class Device:
+    """The GPU, or share of a CPU, that a rank trains on. The pod measures it; the forecast looks it up."""
+
     is_gpu: bool
     has_bf16: bool
     """In hardware, and not emulated."""

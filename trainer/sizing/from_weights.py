@@ -100,7 +100,7 @@ def _matrices(weights: Weights, hidden: int) -> tuple[Matrix, ...]:
         short = ".".join(part for part in name.removesuffix(".weight").split(".")[-2:] if not part.isdigit())
         if (
             EXPERTS.search(name) and len(sizes) > 2 and sizes[0]
-        ):  # Families differ in the order of the other sizes.
+        ):  # Families order the other sizes differently.
             inner = math.prod(sizes[1:]) // hidden
             inputs, outputs = (inner, hidden) if name.endswith("down_proj") else (hidden, inner)
             found[short, inputs, outputs, sizes[0]] += sizes[0]

@@ -57,10 +57,7 @@ def image_tokens(settings: Mapping[str, Any], width: int, height: int) -> int | 
     if kind.startswith("Gemma"):
         return int(settings.get("max_soft_tokens") or settings.get("image_seq_length", 256)) + FRAME_TOKENS
     if kind.startswith("Pixtral") and isinstance(patch := settings.get("patch_size", 16), int):
-        side = (
-            patch
-            * settings.get("spatial_merge_size", 1)
-            * max(1, max(width, height) / size.get("longest_edge", 1024))
-        )
+        shrunk = max(1, max(width, height) / size.get("longest_edge", 1024))
+        side = patch * settings.get("spatial_merge_size", 1) * shrunk
         return int((math.ceil(width / side) + 1) * math.ceil(height / side))
     return None

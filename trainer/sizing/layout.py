@@ -18,7 +18,7 @@ SPOT_SECONDS = 3  # for a micro-batch, since a run can stop only between two, an
 
 @dataclass(frozen=True)
 class Layout:
-    """How a run is put on its devices."""
+    """A run's choice of sharding, offload, gradient checkpointing and micro-batch size."""
 
     sharding: str
     offload: bool

@@ -41,7 +41,7 @@ ZERO_3_AT_ONCE = 10**9  # parameters that it keeps gathered, and that it updates
 
 @dataclass(frozen=True)
 class Need:
-    """One rank's peak, in bytes."""
+    """One rank's peak memory, in bytes."""
 
     parts: dict[str, int]
     """On its device."""
@@ -57,6 +57,8 @@ class Need:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory model of a run, which estimates a rank's peak under any layout."""
+
     settings: Settings
     shape: ModelShape
     ranks: int
@@ -128,9 +130,8 @@ class Footprint:
         if self.settings.compute.micro_batch_size:
             return None
         tokens = layout.micro_batch_size * self.row_tokens()
-        return min(
-            tokens, GPU_TOKENS if self.on_gpu else CPU_PACKED_TOKENS if self.fast else CPU_PADDED_TOKENS
-        )
+        on_cpu = CPU_PACKED_TOKENS if self.fast else CPU_PADDED_TOKENS
+        return min(tokens, GPU_TOKENS if self.on_gpu else on_cpu)
 
     def tokens_at_once(self, layout: Layout, longest: int | None = None) -> int:
         row, budget = self.row_tokens(longest), self.token_budget(layout)

@@ -13,7 +13,7 @@ ATTENTION = "q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "c_attn"
 
 
 class UnknownShape(Exception):
-    """The config doesn't say how large the model is."""
+    """The error for a model whose config or weights don't say how large it is."""
 
 
 class Matrix(NamedTuple):
@@ -28,6 +28,8 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A model's dimensions and parameter counts, from which its memory and speed are estimated."""
+
     family: Family
     parameters: int
     embedding_parameters: int

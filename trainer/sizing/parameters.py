@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.sizing.model_shape import Matrix, ModelShape
 from trainer.spec import Lora, Settings
-from trainer.spec.training import ALL_LINEAR, INPUT_LAYERS, OUTPUT_LAYERS, reaches
+from trainer.spec.training import ALL_LINEAR, reaches
 
 SCALES = 1.032  # what 4-bit weights take with their scales, for each bit of their own
 ROUTERS = "gate", "router"
@@ -75,9 +75,7 @@ def trained_parameters(settings: Settings, shape: ModelShape) -> int:
         count += each.copies * lora.rank * (2 if doubled else 1) * (each.inputs + each.outputs)
         count += each.copies * each.outputs * lora.dora
     count += sum(each.copies * each.inputs * each.outputs for each in _saved(lora, shape))
-    saved = {name.rpartition(".")[2] for name in lora.modules_to_save}
-    whole = [not saved.isdisjoint(names) for names in (INPUT_LAYERS, OUTPUT_LAYERS)]
-    rows = [shape.vocabulary if each else token_rows(settings, shape) for each in whole]
+    rows = [shape.vocabulary if each else token_rows(settings, shape) for each in lora.saves_tables]
     return count + (max(rows) if shape.tied else sum(rows)) * shape.hidden
 
 

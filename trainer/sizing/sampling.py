@@ -11,6 +11,8 @@ LOGIT_BYTES = 32  # for each row and word of the vocabulary: top_p sorts them, i
 
 @dataclass(frozen=True)
 class SamplingSize:
+    """The memory model of generation, which says how many completions can be sampled at a time."""
+
     shape: ModelShape
     width: int
     """The bytes of one value."""

@@ -21,7 +21,7 @@ HOST_UPDATES = 0.3e9  # parameters a second that a rank's cores update
 
 @dataclass(frozen=True)
 class Throughput:
-    """The pod measures this, and the forecast takes it from the catalog."""
+    """A rank's compute rate and bandwidth. The pod measures them, and the forecast reads the catalog."""
 
     flops: float
     """One rank's rate in large matrix products."""
@@ -30,15 +30,13 @@ class Throughput:
     on_spot: bool = False
 
 
-USUAL_PACE = {
-    True: Throughput(250e12, 20e9),
-    False: Throughput(0.2e12, 1e9),
-}  # by whether the device is a GPU
+# By whether the device is a GPU.
+USUAL_PACE = {True: Throughput(250e12, 20e9), False: Throughput(0.2e12, 1e9)}
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """In seconds. They are added, although some traffic overlaps the arithmetic."""
+    """The seconds of a training step, by part. They are added, although some traffic overlaps the rest."""
 
     computing: float
     launching: float
@@ -74,10 +72,8 @@ def token_seconds(footprint: "Footprint", layout: "Layout", pace: Throughput) ->
 def step_time(footprint: "Footprint", layout: "Layout", pace: Throughput) -> StepTime:
     shape, ranks, width, trained = footprint.shape, footprint.ranks, footprint.width, footprint.trained
     tokens, budget = footprint.rows_per_rank * footprint.mean_tokens, footprint.token_budget(layout)
-    micro_batches = math.ceil(
-        tokens / budget if budget else footprint.rows_per_rank / layout.micro_batch_size
-    )
-    micro_batches = min(micro_batches, footprint.rows_per_rank)
+    needed = tokens / budget if budget else footprint.rows_per_rank / layout.micro_batch_size
+    micro_batches = min(math.ceil(needed), footprint.rows_per_rank)
     path = "sharded weights" if layout.shards_weights else "fast" if footprint.fast else "plain"
     launched = micro_batches * (shape.layers + layout.recomputed(shape.layers) / 2)
     gathers = micro_batches * (passes(footprint.settings) - (footprint.settings.method == "full"))

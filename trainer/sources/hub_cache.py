@@ -17,6 +17,8 @@ from typing import Any
 
 from filelock import FileLock
 from google.api_core import exceptions
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
 
 from trainer import variables
 from trainer.location import BucketPath
@@ -49,24 +51,13 @@ class _File:
     """One file of a commit: on the hub, in the bucket, and on this node."""
 
     def __init__(self, bucket: Any, prefix: str, kind: str, repository: str, commit: str, name: str) -> None:
-        from huggingface_hub import constants
-        from huggingface_hub.file_download import repo_folder_name
-
-        self.bucket, self.kind, self.repository, self.commit, self.name = (
-            bucket,
-            kind,
-            repository,
-            commit,
-            name,
-        )
+        self.bucket, self.kind, self.repository = bucket, kind, repository
+        self.commit, self.name = commit, name
         folder = repo_folder_name(repo_id=repository, repo_type=kind)
         self.local = Path(constants.HF_HUB_CACHE, folder, "snapshots", commit, name)
         self.copy = f"{prefix}/{folder}/{commit}/{name}"
         self.lease = f"{prefix}/leases/{hashlib.sha256(self.copy.encode()).hexdigest()[:32]}"
-        self._seen: tuple[int, float] = (
-            0,
-            0,
-        )  # another pod's lease: its generation, and since when it has had that
+        self._seen = 0, 0.0  # another pod's lease: its generation, and since when it has had that
 
     def get(self) -> bool:
         """Returns False if another pod is downloading it."""
@@ -97,8 +88,6 @@ class _File:
         return True
 
     def _from_hub(self) -> None:
-        from huggingface_hub import hf_hub_download
-
         path = Path(hf_hub_download(self.repository, self.name, repo_type=self.kind, revision=self.commit))
         blob = self.bucket.blob(self.copy)
         if path.stat().st_size < transfers.LARGE_BYTES:

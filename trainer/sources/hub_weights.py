@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from huggingface_hub import HfApi, hf_hub_download
+
 from trainer import variables
 from trainer.sources import hub_cache
 from trainer.sources.locations import ModelSource
@@ -14,8 +16,6 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which tr
 def fetch_weights(source: ModelSource) -> None:
     if not (source.revision and os.environ.get(variables.HUB_CACHE_URL)):
         return
-    from huggingface_hub import HfApi, hf_hub_download
-
     exists = HfApi().file_exists
     for single in WEIGHTS:
         if exists(source.path, single, revision=source.revision):

@@ -12,6 +12,8 @@ from trainer.sources.hub import hub_errors
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model is loaded from: a local folder, or a hub repository at one commit."""
+
     path: str
     """A folder or a hub id, for `from_pretrained`."""
     revision: str | None = None

@@ -7,15 +7,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 
 from trainer.errors import suggest
 from trainer.spec.prompt import Prompt
-from trainer.spec.section import Count, Section
+from trainer.spec.section import ONE_OR_MORE, Count, Section
 
 NAMED_TEMPLATES = ("chatml", "none", "plain")
 MAX_WEIGHT = 100
 
 Text = Annotated[str, Field(min_length=1)]
-Locations = Annotated[
-    tuple[Text, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Locations = Annotated[tuple[Text, ...], ONE_OR_MORE]
 
 
 def _names_an_encoding(name: str) -> str:
@@ -40,7 +38,7 @@ def _one_or_several(value: Any) -> Any:
 
 
 class Columns(Section):
-    """Which column holds each part of a row. Parts left out are found by their usual names."""
+    """The `data.columns` block: which column holds each part of a row. Others are found by usual names."""
 
     prompt: Text | None = None
     input: Text | None = None
@@ -135,6 +133,8 @@ Entries = Annotated[tuple[str | Source, ...], BeforeValidator(_entries)]
 
 
 class Data(Section):
+    """The `data` block: where a run's rows are, and how they are read."""
+
     train: Annotated[Entries, Field(min_length=1)]
     """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, or a list of them. An entry
     may be `{path, weight, columns, prompt, max_rows, encoding}`."""

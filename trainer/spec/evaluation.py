@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from trainer.errors import suggest
 from trainer.runs.ranking import LOSS, REWARD
-from trainer.spec.section import Count, Section
+from trainer.spec.section import ONE_OR_MORE, Count, Section
 
 BUILT_IN_SCORES = "exact_match", "contains", "number", "json", "rouge_l"
 PREDICTION_KEYS = "prompt", "reference", "before", "after"
@@ -30,12 +30,11 @@ def _names_a_score(score: str) -> str:
 
 
 class Eval(Section):
+    """The `eval` block: when a run is evaluated, by which scores, and which step it keeps."""
+
     every_steps: Count | None = None
     """Omitted: after each epoch. There is always an evaluation before training and one at its end."""
-    scores: Annotated[
-        tuple[Annotated[str, AfterValidator(_names_a_score)], ...],
-        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    ] = ()
+    scores: Annotated[tuple[Annotated[str, AfterValidator(_names_a_score)], ...], ONE_OR_MORE] = ()
     """Any of `exact_match`, `contains`, `number`, `json`, `rouge_l`, and your own as `FILE.py:FUNCTION`."""
     max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
     """How many held-out rows are answered and scored. They are a sample by a hash."""

@@ -15,23 +15,13 @@ from trainer.spec.evaluation import Eval, score_name
 from trainer.spec.section import Section
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS, TRACKING, TaskName, TaskSpec
-from trainer.spec.training import (
-    INPUT_LAYERS,
-    OUTPUT_LAYERS,
-    Checkpoint,
-    Execution,
-    Images,
-    Lora,
-    Rewards,
-    Tokens,
-    Train,
-)
+from trainer.spec.training import Checkpoint, Execution, Images, Lora, Rewards, Tokens, Train
 
 CODE_KEYS = "script", "rewards", "eval.scores"  # These name Python files, which bring their neighbours.
 
 
 class Settings(Section):
-    """What a recipe and an experiment have in common."""
+    """The settings of training apart from its model and data, which a recipe and an experiment share."""
 
     task: TaskName = "sft"
     rewards: Rewards = ()
@@ -79,9 +69,7 @@ class Settings(Section):
     @property
     def trains_token_rows(self) -> bool:
         """Whether an adapter holds single rows of the embeddings, which rules out sharded weights."""
-        saved = {name.rpartition(".")[2] for name in self.lora.modules_to_save}
-        whole = saved & set(INPUT_LAYERS) and saved & set(OUTPUT_LAYERS)
-        return bool(self.special_tokens) and self.method != "full" and not whole
+        return bool(self.special_tokens) and self.method != "full" and not all(self.lora.saves_tables)
 
     @property
     def reward_models(self) -> list[str]:
@@ -105,6 +93,8 @@ class Settings(Section):
 
 
 class Recipe(Settings):
+    """Everything that the trainer is told about a run: the model, the data and the settings."""
+
     model: str
     data: Data
 
@@ -197,9 +187,9 @@ class Recipe(Settings):
 
     def _trl_problems(self) -> Iterator[Problem]:
         arguments = self.trl_arguments
-        losses = (
-            arguments.get("loss_type", ["sigmoid"]) if "loss_weights" in self.task_spec.trl_arguments else []
-        )
+        losses = []
+        if "loss_weights" in self.task_spec.trl_arguments:
+            losses = arguments.get("loss_type", ["sigmoid"])
         for name, weighed in ("reward_weights", self.rewards), ("loss_weights", losses):
             if name in arguments and len(arguments[name]) != len(weighed):
                 yield Problem(f"needs one weight for each of {', '.join(weighed)}", f"trl.{name}")

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 @dataclass(frozen=True)
 class Sharding:
+    """A way to partition a run's optimizer state and weights over its ranks."""
+
     strategy: str
     """Its implementation of `trainer.distributed.sharding.Strategy`, as `MODULE:CLASS`."""
     shards_optimizer: bool = False

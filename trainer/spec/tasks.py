@@ -5,17 +5,17 @@ from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from pydantic import NonNegativeFloat as Amount
 from pydantic import PositiveFloat as Positive
 
-from trainer.spec.section import Count
+from trainer.spec.section import ONE_OR_MORE, Count
 
 if TYPE_CHECKING:
     from trainer.datasets.kinds import RowKind
 
 T = TypeVar("T")
-OneOrMore = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+OneOrMore = Annotated[list[T], ONE_OR_MORE]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -54,6 +54,8 @@ _DpoLoss = Literal[
 
 @dataclass(frozen=True)
 class TaskSpec:
+    """A training objective, such as SFT or DPO, as code without torch knows it."""
+
     trainer: str
     """Its `Task` class, as `MODULE:CLASS`. It is imported only for a run, since each takes seconds."""
     rows: str

@@ -6,19 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    JsonValue,
-    NonNegativeInt,
-    PositiveFloat,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, model_validator
 
 from trainer.errors import Problem, suggest
 from trainer.location import names_a_run
-from trainer.spec.section import Count, Section
+from trainer.spec.section import ONE_OR_MORE, Count, Section
 from trainer.spec.shardings import ShardingName
 
 ALL_LINEAR = "all-linear"
@@ -40,10 +32,7 @@ def _layer_names(targets: object) -> object:
     return [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
 
 
-Rewards = Annotated[
-    tuple[Annotated[str, AfterValidator(_names_a_function)], ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+Rewards = Annotated[tuple[Annotated[str, AfterValidator(_names_a_function)], ...], ONE_OR_MORE]
 
 
 def _distinct_tokens(tokens: tuple[str, ...]) -> tuple[str, ...]:
@@ -55,14 +44,12 @@ def _distinct_tokens(tokens: tuple[str, ...]) -> tuple[str, ...]:
     return tokens
 
 
-Tokens = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    AfterValidator(_distinct_tokens),
-]
+Tokens = Annotated[tuple[str, ...], ONE_OR_MORE, AfterValidator(_distinct_tokens)]
 
 
 class Lora(Section):
+    """The `lora` block: the adapter's size, and the layers that get one."""
+
     rank: Annotated[int, Field(gt=0, le=2**16)] = 16
     alpha: PositiveFloat = 32
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -74,6 +61,12 @@ class Lora(Section):
     """Rank-stabilised LoRA: scale the update by `alpha / sqrt(rank)` instead of `alpha / rank`."""
     modules_to_save: Annotated[tuple[str, ...], BeforeValidator(_layer_names)] = ()
     """Layers that are trained in full and saved with the adapter, such as `embed_tokens` and `lm_head`."""
+
+    @property
+    def saves_tables(self) -> tuple[bool, bool]:
+        """Whether the embeddings, and the output layer, are trained in full."""
+        saved = {name.rpartition(".")[2] for name in self.modules_to_save}
+        return not saved.isdisjoint(INPUT_LAYERS), not saved.isdisjoint(OUTPUT_LAYERS)
 
 
 def target_problems(targets: Sequence[str], layers: Sequence[str] | None) -> Iterator[Problem]:
@@ -97,6 +90,8 @@ def target_problems(targets: Sequence[str], layers: Sequence[str] | None) -> Ite
 
 
 class Train(Section):
+    """The `train` block: the length of training, the batch size and the optimizer."""
+
     epochs: Annotated[PositiveFloat, Field(le=MAX_EPOCHS)] | None = None
     """Omitted: chosen from the number of rows."""
     max_steps: Count | None = None
@@ -112,7 +107,7 @@ class Train(Section):
     warmup_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.03
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     shuffle: bool = True
-    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @property
     def batch_size(self) -> int:
@@ -140,6 +135,8 @@ def chosen_in_words(chosen: Mapping[str, float]) -> list[str]:
 
 
 class Checkpoint(Section):
+    """The `checkpoint` block: how often a run saves its state, and how many checkpoints it keeps."""
+
     every_minutes: PositiveFloat | None = None
     """Ten, unless one of the other intervals is set."""
     every_steps: Count | None = None
@@ -174,13 +171,14 @@ def _typed(value: Any) -> Any:
         return {key: _typed(each) for key, each in value.items()}
     if isinstance(value, list):
         return [_typed(each) for each in value]
-    is_scalar = isinstance(value, str) and re.fullmatch(
-        r"true|false|(0|[1-9]\d{0,15})(\.\d+)?", value.lower()
-    )
-    return json.loads(value.lower()) if is_scalar else value
+    if isinstance(value, str) and re.fullmatch(r"true|false|(0|[1-9]\d{0,15})(\.\d+)?", value.lower()):
+        return json.loads(value.lower())
+    return value
 
 
 class Images(Section):
+    """The `images` block: how images are processed, and whether the vision tower is trained."""
+
     train_tower: bool = False
     """Train the vision tower and its projector too: with an adapter, or whole under `method: full`."""
     processor: Annotated[dict[str, JsonValue], AfterValidator(_typed)] = {}  # noqa: RUF012 (pydantic copies it)

@@ -26,7 +26,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 class RunStorage(ABC):
-    """A run's files. Failures are OSErrors, and nothing changes once a later start has taken over."""
+    """The store of a run's files. Failures are OSErrors; nothing changes once a later start takes over."""
 
     downloads = False
     """Whether `fetch` makes a copy, which each node then needs its own of."""

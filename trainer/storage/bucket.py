@@ -27,6 +27,8 @@ _FAILURES = exceptions.GoogleAPIError, GoogleAuthError, InvalidResponse, request
 
 
 class BucketStorage(RunStorage):
+    """A run's files in a Cloud Storage bucket."""
+
     downloads = True
 
     def __init__(self, folder: RunFolder, url: str) -> None:

@@ -9,6 +9,8 @@ from trainer.storage.base import RunStorage, files_in
 
 
 class DiskStorage(RunStorage):
+    """A run's files on a local disk or on NFS."""
+
     def names(self, prefix: str) -> list[str]:
         return files_in(self.folder.path / prefix)
 

@@ -1,6 +1,6 @@
 """Describes prepared rows in words: the files that they came from, and what became of them."""
 
-from trainer.datasets.reader import Counts, note_lines
+from trainer.datasets.reader import Counts
 from trainer.datasets.rows import counted, listed
 from trainer.tokenize.dataset import TokenizedDataset
 
@@ -22,14 +22,14 @@ def inventory(data: TokenizedDataset) -> list[str]:
         for name, why in data.passed_over.get(key, {}).items():
             reasons.setdefault(why, []).append(name)
         for why, names in reasons.items():
-            further = (
-                [counted(len(names) - MOST_PASSED_OVER, "more file")] if names[MOST_PASSED_OVER:] else []
-            )
-            lines += [f"{name}: passed over, as {why}" for name in names[:MOST_PASSED_OVER] + further]
+            if len(names) > MOST_PASSED_OVER:
+                names[MOST_PASSED_OVER:] = [counted(len(names) - MOST_PASSED_OVER, "more file")]
+            lines += [f"{name}: passed over, as {why}" for name in names]
         if counts.unused:
             lines.append(f"data.{key}: not used: {listed(counts.unused)}")
-    for path, rows in data.shares if len(data.shares) > 1 or data.epoch is not None else ():
-        lines.append(f"{path}: {rows / len(data.train):.1%} of an epoch, {counted(rows, 'row')}")
+    if len(data.shares) > 1 or data.epoch is not None:
+        for path, rows in data.shares:
+            lines.append(f"{path}: {rows / len(data.train):.1%} of an epoch, {counted(rows, 'row')}")
     return [*lines, f"the rows' fingerprint is {data.fingerprint}"]
 
 
@@ -46,11 +46,12 @@ def summary(data: TokenizedDataset) -> list[str]:
             lines.append(f"{key}: {counted(counts.images, 'image')}")
         if counts.cut:
             lines.append(f"{key}: {counts.cut:,} of {counts.read:,} rows cut to train.max_length")
-        lines += [
-            f"{key}: {n:,} of {counts.read:,} rows dropped for {why} (first: {counts.first_dropped[why]})"
-            for why, n in counts.dropped.items()
-        ]
-        lines += [f"warning: {line}" for line in note_lines(key, counts)]
+        for why, n in counts.dropped.items():
+            first = counts.first_dropped[why]
+            lines.append(f"{key}: {n:,} of {counts.read:,} rows dropped for {why} (first: {first})")
+        for note, n in counts.notes.items():
+            first = counts.first_noted[note]
+            lines.append(f"warning: {key}: in {n:,} of {counts.read:,} rows, {note} (first: {first})")
     if held_out.trained and not held_out.trained_in_loss:
         lines.append(
             f"{held_out.trained:,} of {held_out.rows:,} held-out rows are trained on, and count in no figure"

@@ -1,7 +1,5 @@
 """Opens a folder of prepared rows, which is a node's cache or a run folder's `rows/`."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import zipfile
@@ -9,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
 from trainer.datasets.kinds import RowKind
 from trainer.datasets.reader import Counts
@@ -21,9 +20,6 @@ from trainer.runs.folder import TOKENS
 from trainer.spec import Recipe
 from trainer.tokenize.image_encoder import ImageEncoder
 from trainer.tokenize.questions import Question, of_first_rows, question_count
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 FACTS, QUESTIONS, IMAGES, INDICES = "facts.json", "questions.json", "images.zip", f"{TOKENS}/indices.npz"
 
@@ -34,7 +30,7 @@ def arrow_file(key: str) -> str:
 
 @dataclass(frozen=True)
 class HeldOutCounts:
-    """How many rows are held out, and how far their figures can be trusted."""
+    """The numbers of held-out rows by their use, which say how far a run's figures can be trusted."""
 
     rows: int
     trained: int
@@ -102,10 +98,10 @@ class TokenizedDataset:
         if recipe.eval.all_scores and held_out.rows and not askable:
             message = "no held-out answer is marked good, so there is no reference; add some, or remove it"
             raise BadInput(Problem(message, "eval.scores"))
-        seeing = image_encoder() if facts.pop("images") else None
-        if seeing:  # A folder that was fetched without its tokens has only the questions' images.
+        encoder = image_encoder() if facts.pop("images") else None
+        if encoder:  # A folder that was fetched without its tokens has only the questions' images.
             archive = folder / TOKENS / IMAGES if (folder / TOKENS).exists() else folder / IMAGES
-            seeing = seeing.reading(zipfile.Path(archive))
+            encoder = encoder.reading(zipfile.Path(archive))
         return cls(
             folder,
             recipe.task_spec.kind,
@@ -114,7 +110,7 @@ class TokenizedDataset:
             held_out=held_out,
             questions=sorted(of_first_rows(stored, wanted), key=lambda each: each.row),
             lacks_questions=len({each.row for each in stored}) < min(wanted, askable),
-            image_encoder=seeing,
+            image_encoder=encoder,
             **facts,
         )
 

@@ -1,19 +1,19 @@
 """Writes examples with the chat template and tokenizes them, in the ways that kinds of row ask for."""
 
-from __future__ import annotations
-
 import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from trainer.chat import ChatTemplate, Refused, built_in, reasoning
+from transformers import PreTrainedTokenizerBase
+
+from trainer.chat import ChatTemplate, Refused, reasoning
 from trainer.chat.renderer import RenderedChat
 from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
-from trainer.chat.tokenizer import adds_bos, stop_token_ids, token_id
+from trainer.chat.tokenizer import adds_bos, has_stand_in_template, stop_token_ids, token_id
 from trainer.chat.writer import REGROUPING, REWRITES
 from trainer.datasets.kinds import AskedTurn
 from trainer.datasets.kinds.prompt import TEMPLATE_ARGUMENTS as TEMPLATE_ARGUMENTS
@@ -25,9 +25,6 @@ from trainer.sizing.lengths import UNLIMITED
 from trainer.spec.tasks import TASKS
 from trainer.tokenize.image_encoder import HASHES, ExpandedText, HasImages, ImageEncoder
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 NO_ANSWER = "no answer, or an empty one"
 NO_PROMPT = "an empty prompt"
 NO_PLACE_FOR_TOOLS = "tools and template arguments have no effect without a chat template"
@@ -35,6 +32,8 @@ CHARACTERS_PER_TOKEN = 32  # far above any language's mean; only a first guess a
 
 
 class Tokens(NamedTuple):
+    """A text's token ids, with the means to find the tokens of a span of its characters."""
+
     ids: list[int]
     """Of the whole text, or of a start of it that is longer than `max_length`."""
     reach: int
@@ -44,6 +43,8 @@ class Tokens(NamedTuple):
 
 
 class Encoder:
+    """Turns examples into token ids, with a model's chat template and tokenizer."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -79,7 +80,7 @@ class Encoder:
         """Those of the rows so far that are stored without their tokens."""
         self._by_length = {max_length: self}
 
-    def up_to(self, max_length: int) -> Encoder:
+    def up_to(self, max_length: int) -> "Encoder":
         """Returns the same encoder, but for the length at which it cuts rows."""
         if max_length not in self._by_length:
             self._by_length[max_length] = other = copy.copy(self)
@@ -109,14 +110,14 @@ class Encoder:
             raise DroppedRow(NO_PROMPT)
         if template := self._template_for(example):
             (conversation,) = _write(template, example, [(_as_context(example.prompt) + answer, False)])
-            seen = self._seen(example, conversation)
-            tokens, bos = self._tokens(seen.text), []
-            spans = list(map(seen.moved, template.spans(conversation, tokens.reach)))
+            expanded = self._with_images(example, conversation)
+            tokens, bos = self._tokens(expanded.text), []
+            spans = list(map(expanded.moved, template.spans(conversation, tokens.reach)))
             complete = len(spans) >= sum(_is_trained(message) for message in conversation.messages)
         else:
             prompt = _joined(example.prompt)
             text = prompt + _joined(answer)
-            seen = self._seen(example, RenderedChat([], text, lambda *_: text))
+            expanded = self._with_images(example, RenderedChat([], text, lambda *_: text))
             tokens, spans, complete = self._tokens(text, whole=not prompt), [(len(prompt), len(text))], True
             bos = self._missing_bos(tokens.ids)
         trained = [tokens.between(*span) for span in spans]
@@ -137,7 +138,7 @@ class Encoder:
             end -= 1
         row: Row = {"input_ids": ids[:end], "labels": labels[:end]}
         if self.image_encoder:
-            row[HASHES] = [name for name, at in seen.images if tokens.between(at, at + 1).start < end]
+            row[HASHES] = [name for name, at in expanded.images if tokens.between(at, at + 1).start < end]
         return row, len(ids) > self._max_length
 
     def _teach_to_stop(self, labels: list[int], end: int) -> None:
@@ -146,7 +147,7 @@ class Encoder:
             replaces = self._inner[labels[end - 1]]
             labels[end - 1 if replaces else end] = self._eos_id
 
-    def _seen(self, example: Example, conversation: RenderedChat) -> ExpandedText:
+    def _with_images(self, example: Example, conversation: RenderedChat) -> ExpandedText:
         """Writes out the tokens of those of the row's images that the conversation has."""
         if not self.image_encoder:
             return ExpandedText(conversation.text)
@@ -237,7 +238,7 @@ class Encoder:
                 (conversation,) = _write(template, example, [(messages[:turn], True)])
             except Refused:  # Some turns can be written only for training.
                 conversation = RenderedChat(messages[:turn], trained(turn)[0], lambda *_: "")
-            return self._tokens(self._seen(example, conversation).text, whole=True).ids
+            return self._tokens(self._with_images(example, conversation).text, whole=True).ids
 
         def asked(turn: int) -> AskedTurn:
             prompt = [{k: v for k, v in message.items() if k != "weight"} for message in messages[:turn]]
@@ -297,10 +298,6 @@ class Encoder:
             return shared_length(ids, start)
 
         return Tokens(ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end)))
-
-
-def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return str(tokenizer.chat_template).startswith(built_in.STAND_IN)
 
 
 def _write(

@@ -26,7 +26,7 @@ class Sampled(NamedTuple):
 
 
 class HeldOutRows:
-    """The held-out rows so far. It holds only as many examples as the sample has."""
+    """Collects the held-out rows' hashes as they are read, and a sample of bounded size to ask."""
 
     def __init__(self, rules: RowRules, sample_size: int) -> None:
         self._rules, self._size = rules, sample_size

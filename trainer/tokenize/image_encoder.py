@@ -12,7 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
+from PIL import Image
 from transformers import ProcessorMixin
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from trainer.datasets.images import Picture
 from trainer.datasets.rows import BrokenRow, Row
@@ -27,7 +31,7 @@ Size = tuple[int, int]
 
 
 class HasImages(Exception):
-    """A row has images. The arguments are its file and line, once they are known."""
+    """The signal that a row has images, so a processor is needed. Its arguments are the file and line."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class ExpandedText:
 
 
 class ImageEncoder:
+    """Turns images into placeholder tokens and pixel tensors, with the model's own processor."""
+
     def __init__(self, processor: Any, options: dict[str, Any], folder: Path) -> None:
         """`folder` is where the images are kept, by their hashes."""
         self.processor, self.options, self.folder = processor, options, folder
@@ -57,10 +63,10 @@ class ImageEncoder:
 
     @classmethod
     def find(
-        cls, places: Sequence[ModelSource], tokenizer: Any, options: dict[str, Any], folder: Path
+        cls, sources: Sequence[ModelSource], tokenizer: Any, options: dict[str, Any], folder: Path
     ) -> "ImageEncoder | None":
-        """Loads the first processor of images at these places. `options` are `images.processor`."""
-        found = (_load(place, tokenizer, options) for place in places)
+        """Loads the first processor of images that these sources have. `options` are `images.processor`."""
+        found = (_load(source, tokenizer, options) for source in sources)
         return next((cls(processor, options, folder) for processor in found if processor), None)
 
     def keep(self, picture: Picture) -> tuple[str, Size]:
@@ -93,11 +99,9 @@ class ImageEncoder:
         """`text` is a chat template's, which writes one token for each image."""
         pieces = text.split(self.token)
         if len(pieces) - 1 != len(pictures):
-            fix = (
-                "give the image, or remove that text"
-                if len(pieces) > len(pictures)
-                else "set data.chat_template to one that places images"
-            )
+            fix = "set data.chat_template to one that places images"
+            if len(pieces) > len(pictures):
+                fix = "give the image, or remove that text"
             written = f"the template's text has {len(pieces) - 1} of {self.token}"
             raise BrokenRow(f"has {len(pictures)} image(s), but {written}; {fix}")
         kept = [self.keep(picture) for picture in pictures]
@@ -113,8 +117,6 @@ class ImageEncoder:
 
     def inputs(self, input_ids: Any, images: Sequence[Sequence[str]]) -> dict[str, Any]:
         """Returns what the model takes beside a batch's tokens. `images` has the hashes of each row's."""
-        import torch
-
         if not any(images):
             return {name: torch.zeros_like(input_ids) for name in self._token_types}
         found = self._process([[self._open(name) for name in row] for row in images if row])
@@ -147,8 +149,6 @@ class ImageEncoder:
         return set(self._of_blank.keys() & TOKEN_TYPES)
 
     def _open(self, name: str) -> Any:
-        from PIL import Image
-
         if not name:
             return Image.new("RGB", (64, 64), "white")
         return Picture(name, self._content(name)).decode()
@@ -188,23 +188,20 @@ def stored_state(folder: Path) -> str:
     return hashlib.sha256(repr([(each.st_size, each.st_mtime_ns) for each in states]).encode()).hexdigest()
 
 
-def _load(place: ModelSource, tokenizer: Any, options: dict[str, Any]) -> Any:
+def _load(source: ModelSource, tokenizer: Any, options: dict[str, Any]) -> Any:
     """Builds the processor from its parts, less those for video and sound, which need further libraries."""
-    import transformers
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-    where: dict[str, Any] = {"revision": place.revision}
+    where: dict[str, Any] = {"revision": source.revision}
     try:
-        of_images = transformers.ImageProcessingMixin.get_image_processor_dict(place.path, **where)[0]
+        of_images = transformers.ImageProcessingMixin.get_image_processor_dict(source.path, **where)[0]
     except OSError:
         return None
-    stated = transformers.ProcessorMixin.get_processor_dict(place.path, **where)[0]
+    stated = transformers.ProcessorMixin.get_processor_dict(source.path, **where)[0]
     name = stated.get("processor_class") or of_images.get("processor_class") or ""
     kind: Any = PixtralProcessor if name == "PixtralProcessor" else getattr(transformers, name, None)
     try:
         if not kind or "image_processor" not in kind.get_attributes():
             return None
-        image_processor = AutoImageProcessor.from_pretrained(place.path, backend="pil", **where)
+        image_processor = AutoImageProcessor.from_pretrained(source.path, backend="pil", **where)
     except ImportError:
         message = (
             f"its {name} needs a library, such as torchvision, that the trainer lacks; use another model"
@@ -217,6 +214,8 @@ def _load(place: ModelSource, tokenizer: Any, options: dict[str, Any]) -> Any:
         raise BadInput(Problem(message, "images.processor"))
 
     class ImagesOnly(kind):  # type: ignore[misc]
+        """The model's processor without its parts for video and sound."""
+
         @classmethod
         def get_attributes(cls) -> Any:
             return kind.get_attributes()
@@ -225,9 +224,8 @@ def _load(place: ModelSource, tokenizer: Any, options: dict[str, Any]) -> Any:
             """Lets the other parts be None."""
 
     ImagesOnly.__name__ = kind.__name__
-    parts = dict.fromkeys(kind.get_attributes()) | {
-        "tokenizer": copy.deepcopy(tokenizer)
-    }  # it may add tokens
+    parts = dict.fromkeys(kind.get_attributes())
+    parts["tokenizer"] = copy.deepcopy(tokenizer)  # it may add tokens
     try:
         parts["image_processor"] = type(image_processor).from_dict(of_images | changes)
     except (ValueError, TypeError) as error:
@@ -238,12 +236,13 @@ def _load(place: ModelSource, tokenizer: Any, options: dict[str, Any]) -> Any:
 def _split(kind: type, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the settings that are the processor's own, and the rest."""
     names = inspect.signature(kind).parameters.keys() - {"chat_template", "tokenizer", "image_processor"}
-    return {k: v for k, v in settings.items() if k in names}, {
-        k: v for k, v in settings.items() if k not in names
-    }
+    own = {key: value for key, value in settings.items() if key in names}
+    return own, {key: value for key, value in settings.items() if key not in own}
 
 
 class PixtralProcessor(ProcessorMixin):
+    """A stand-in for transformers' processor of Pixtral and Mistral 3, for images alone."""
+
     def __init__(
         self,
         image_processor: Any,

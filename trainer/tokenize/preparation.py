@@ -1,7 +1,5 @@
 """Reads, splits and tokenizes a recipe's rows into a folder, once on each node."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import shutil
@@ -10,12 +8,14 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cache as memoized
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from transformers import PreTrainedTokenizerBase
 
 from trainer.chat.parser import ResponseParser
+from trainer.chat.tokenizer import has_stand_in_template
 from trainer.datasets.files import DataFile, listing
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import ROWS, TOKENS
@@ -25,17 +25,14 @@ from trainer.spec import Recipe
 from trainer.spec.training import Images
 from trainer.tokenize import selection
 from trainer.tokenize.dataset import FACTS, IMAGES, INDICES, QUESTIONS, TokenizedDataset, arrow_file
-from trainer.tokenize.encoding import Encoder, has_stand_in_template
+from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.held_out import HeldOutRows
 from trainer.tokenize.image_encoder import HasImages, ImageEncoder, stored_state
 from trainer.tokenize.questions import question_count, questions_of, stored_count
 from trainer.tokenize.rules import RowRules
 from trainer.tokenize.writing import RowFile, RowWriter
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-BLIND_FIX = "name a model with a vision tower and its processor files, or leave the images out"
+NO_VISION_FIX = "name a model with a vision tower and its processor files, or leave the images out"
 Files = dict[str, list[DataFile]]
 
 
@@ -59,15 +56,15 @@ def prepare(
 
     @memoized
     def image_encoder() -> ImageEncoder | None:
-        places = [resolve_model(recipe.model)] if processors is None else processors
-        return ImageEncoder.find(places, tokenizer, recipe.images.processor, sources)
+        model_sources = [resolve_model(recipe.model)] if processors is None else processors
+        return ImageEncoder.find(model_sources, tokenizer, recipe.images.processor, sources)
 
     def write() -> dict[str, Any]:
         try:
             return _write(rules, tokenizer, files, folder, None)
         except HasImages as first:  # So a run of text alone never loads a processor.
             if not image_encoder():
-                message = f"has an image, but '{recipe.model}' takes none; {BLIND_FIX}"
+                message = f"has an image, but '{recipe.model}' takes none; {NO_VISION_FIX}"
                 raise BadInput(Problem(message, file=first.args[0], line=first.args[1])) from None
         return _write(rules, tokenizer, files, folder, image_encoder())
 
@@ -146,12 +143,10 @@ def _write(
     )
     held_out = HeldOutRows(rules, stored_count(recipe))
     with ExitStack() as stack:
-        sides = {
-            key: stack.enter_context(
-                closing(RowFile(folder / arrow_file(key), recipe.task_spec.kind, bool(image_encoder)))
-            )
-            for key in ("train", "eval")
-        }
+        sides = {}
+        for key in "train", "eval":
+            file = RowFile(folder / arrow_file(key), recipe.task_spec.kind, bool(image_encoder))
+            sides[key] = stack.enter_context(closing(file))
         writers = {key: RowWriter(key, rules, encoder, sides, held_out) for key in files}
         for key, writer in writers.items():  # The training rows come first.
             writer.write(files[key])
@@ -168,8 +163,8 @@ def _write(
         if epoch := selection.epoch(recipe, shares):
             shares, indices["epoch"] = list(map(len, epoch)), np.concatenate(epoch)
             digest.update(indices["epoch"].astype("<i8").tobytes())
-    judging = _judge(rules, held_out, encoder, tokenizer, folder)
-    np.savez(folder / INDICES, allow_pickle=False, **indices, **judging.pop("indices"))
+    of_held_out = _divide_held_out(rules, held_out, encoder, tokenizer, folder)
+    np.savez(folder / INDICES, allow_pickle=False, **indices, **of_held_out.pop("indices"))
     if image_encoder:
         image_encoder.pack(folder / TOKENS / IMAGES)
     longest = max(*encoder.prompt_lengths, *(side.longest for side in sides.values()))
@@ -184,11 +179,11 @@ def _write(
         "images": bool(image_encoder),
         "longest": min(longest, recipe.train.max_length or longest),
         "mean": sides["train"].tokens / (sides["train"].rows or 1) or None,
-        **judging,
+        **of_held_out,
     }
 
 
-def _judge(
+def _divide_held_out(
     rules: RowRules, held_out: HeldOutRows, encoder: Encoder, tokenizer: Any, folder: Path
 ) -> dict[str, Any]:
     """Gives each held-out row its use, and writes the questions and the lineage."""
@@ -211,10 +206,8 @@ def _judge(
         for question in questions_of(example, record, rules.for_questions(encoder, example), parser)
     ]
     (folder / QUESTIONS).write_text(json.dumps([vars(question) for question in questions], default=str))
-    if encoder.image_encoder:
-        encoder.image_encoder.pack(
-            folder / IMAGES, {name for question in questions for name in question.images}
-        )
+    if images := encoder.image_encoder:
+        images.pack(folder / IMAGES, {name for question in questions for name in question.images})
     chose = np.union1d(rules.earlier.chose, held_out.prompts_of(deciding & rules.chooses))
     replace(rules.earlier, trained=held_out.trained, chose=chose).save(folder)
     return {

@@ -21,7 +21,7 @@ BEYOND_THE_MODEL = "being held out, and longer than the model can take"
 
 @dataclass(frozen=True)
 class Uses:
-    """What each held-out row is used for. A row that is in neither mask counts in no figure."""
+    """The division of the held-out rows into validation and test rows. One in neither counts nowhere."""
 
     choosing: Mask
     """These choose a step or a run. None do, unless there are enough others to report on."""

@@ -73,7 +73,7 @@ class RowFile:
 
 
 class RowWriter:
-    """Sends the rows of `data.train` or `data.eval` each to its side, and gathers what is wrong with them."""
+    """Encodes `data.train` or `data.eval` into the training and held-out files, and gathers its errors."""
 
     def __init__(
         self, key: str, rules: RowRules, encoder: Encoder, sides: dict[str, RowFile], held_out: HeldOutRows

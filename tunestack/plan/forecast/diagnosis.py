@@ -41,9 +41,8 @@ def refusals(forecasts: Iterable[Forecast]) -> list[Problem]:
     experiments: dict[tuple[str, str], list[Forecast]] = {}
     for forecast in forecasts:
         problems += forecast.data_problems
-        experiments.setdefault((forecast.workload.target.name, forecast.workload.run.name), []).append(
-            forecast
-        )
+        experiment = forecast.workload.target.name, forecast.workload.run.name
+        experiments.setdefault(experiment, []).append(forecast)
     for runs in experiments.values():
         if too_large := [(run, run.fit) for run in runs if run.fit and run.fit.shortages]:
             run, fit = max(too_large, key=lambda each: max(use.share for use in each[1].shortages))

@@ -15,7 +15,7 @@ from tunestack.plan.forecast.work import Work
 BUSY = 0.9, 0.5  # of a GPU's sustained matrix rate, for a dense model on the fast path
 ROUGHLY_BUSY = 0.7, 0.2  # in any other case
 SLOWDOWN = 0.5, 1.5  # times the estimate for traffic, offload, and the host's launches
-AS_MEASURED = 0.9, 1.2  # times a like run's steps
+AS_MEASURED = 0.9, 1.2  # times a similar run's steps
 START_MINUTES = 3, 15  # a node, the image and the model
 LAYER_SECONDS = 0.0002, 0.002  # to sample a token for each row
 FILLED = 0.1, 1  # of the greatest length, where the real one isn't known
@@ -23,6 +23,8 @@ FILLED = 0.1, 1  # of the greatest length, where the real one isn't known
 
 @dataclass(frozen=True)
 class Duration:
+    """The forecast range of a run's hours, with what it assumes."""
+
     hours: tuple[float, float]
     assumptions: list[str]
 
@@ -33,7 +35,7 @@ class Duration:
 
 
 def duration_of(fit: Fit, work: Work, finished: Iterable[Finished] = ()) -> Duration | None:
-    """Takes the speed of the first like run among those `finished`, if there is one."""
+    """Takes the speed of the first similar run among those `finished`, if there is one."""
     if not (work.steps and work.rows_trained):
         return None
     full_steps = work.rows_trained / fit.footprint.settings.train.batch_size
@@ -66,11 +68,8 @@ def _assumptions(fit: Fit, work: Work) -> list[str]:
 
 def _busy(fit: Fit) -> tuple[float, float]:
     footprint = fit.footprint
-    return (
-        BUSY
-        if footprint.on_gpu and footprint.fast and not footprint.shape.expert_parameters
-        else ROUGHLY_BUSY
-    )
+    is_usual = footprint.on_gpu and footprint.fast and not footprint.shape.expert_parameters
+    return BUSY if is_usual else ROUGHLY_BUSY
 
 
 def _step_seconds(fit: Fit, work: Work, end: int) -> float:
@@ -82,8 +81,8 @@ def _step_seconds(fit: Fit, work: Work, end: int) -> float:
     step = speed.step_time(footprint, fit.layout, fit.pace)
     further = footprint.reward_parameters / footprint.shape.active_parameters + task.samples
     if tower := footprint.shape.tower:
-        seeing = tower.flops(work.image_tokens or row, settings.images.train_tower)
-        further += seeing / speed.forward_flops(footprint.shape, [row], row)
+        of_tower = tower.flops(work.image_tokens or row, settings.images.train_tower)
+        further += of_tower / speed.forward_flops(footprint.shape, [row], row)
     computing = step.computing * (1 + further / speed.passes(settings)) * speed.BUSY / _busy(fit)[end]
     waiting = (step.sending + step.offloading) * SLOWDOWN[end]
     sampling = sampled and sampled * _rounds(fit, footprint) * footprint.shape.layers * LAYER_SECONDS[end]

@@ -20,7 +20,7 @@ CHECKPOINT_BYTES = 12  # for each trained parameter: itself and two moments, in 
 
 @dataclass(frozen=True)
 class Use:
-    """In bytes."""
+    """The bytes of memory or disk that a run needs, beside those that it has."""
 
     what: str
     needed: int
@@ -42,6 +42,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Fit:
+    """The forecast of whether a run fits its nodes: each device's memory, the host's, and the disk."""
+
     workload: Workload
     model: Model
     longest: int | None
@@ -58,9 +60,7 @@ class Fit:
         if node.gpu:
             return Device(is_gpu=True, has_bf16=node.gpu.bf16, memory=int(node.gpu.usable_gib * GIB))
         memory = self._host_bytes // self.workload.processes
-        return Device(
-            is_gpu=False, has_bf16=bool(node.machine), memory=memory
-        )  # The catalog's CPUs all have it.
+        return Device(is_gpu=False, has_bf16=bool(node.machine), memory=memory)  # as all in the catalog
 
     @cached_property
     def footprint(self) -> Footprint:

@@ -1,4 +1,4 @@
-"""Finds a finished run like the one being forecast in the environment's bucket, for its measured speed."""
+"""Finds a similar run that has finished, in the environment's bucket, for its measured speed."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +23,8 @@ ALIKE = 2  # the tokens of a step may differ by this factor
 
 @dataclass(frozen=True)
 class Finished:
+    """A finished run, with its measured speed."""
+
     run: str
     recipe: Recipe
     described: dict[str, Any]
@@ -37,20 +39,14 @@ class Finished:
         chosen = {"hardware": hardware_of(fit.workload), "precision": fit.footprint.precision}
         chosen |= {name: getattr(layout, name) for name in ("sharding", "offload", "gradient_checkpointing")}
         same_model = str(experiment.model) == self.recipe.model
-        if not (
-            same_model
-            and _work(experiment) == _work(self.recipe)
-            and chosen.items() <= self.described.items()
-        ):
+        same_work = _work(experiment) == _work(self.recipe)
+        if not (same_model and same_work and chosen.items() <= self.described.items()):
             return None
         if work.row_tokens and not experiment.task_spec.samples:
             ratio = work.row_tokens * experiment.train.batch_size / self.tokens
             return self.seconds * ratio if 1 / ALIKE <= ratio <= ALIKE else None
-        same_rows = (experiment.data, experiment.train.max_length) == (
-            self.recipe.data,
-            self.recipe.train.max_length,
-        )
-        return self.seconds if same_rows else None
+        same_length = experiment.train.max_length == self.recipe.train.max_length
+        return self.seconds if same_length and experiment.data == self.recipe.data else None
 
 
 def _work(settings: Settings) -> tuple[object, ...]:
@@ -58,13 +54,8 @@ def _work(settings: Settings) -> tuple[object, ...]:
     train, compute, sampled = settings.train, settings.compute, ("num_generations", "max_completion_length")
     return (
         (settings.task, settings.method, settings.lora.targets, settings.lora.dora, settings.images),
-        (
-            train.batch_size,
-            train.optimizer,
-            compute.micro_batch_size,
-            compute.fast_path,
-            compute.attention,
-        ),
+        (train.batch_size, train.optimizer),
+        (compute.micro_batch_size, compute.fast_path, compute.attention),
         (*map(settings.trl.get, sampled), bool(settings.trl.get("beta"))),
     )
 
@@ -92,12 +83,10 @@ def _read_all(name: str) -> list[Finished]:
         try:
             return dict(json.loads(content(run, RESULT_JSON)))
         except Forbidden:  # It quotes rows, so the account that reviews pull requests adds up the metrics.
-            steps = [
-                line for line in map(json.loads, content(run, METRICS_JSONL).splitlines()) if "tokens" in line
-            ]
-            return {"steps": len(steps)} | {
-                key: sum(line[key] for line in steps) for key in ("tokens", "seconds")
-            }
+            lines = map(json.loads, content(run, METRICS_JSONL).splitlines())
+            steps = [line for line in lines if "tokens" in line]
+            sums = {key: sum(step[key] for step in steps) for key in ("tokens", "seconds")}
+            return {"steps": len(steps), **sums}
 
     def read(run: str) -> Finished | None:
         # A script's folder has other files, and a newer release's other keys.

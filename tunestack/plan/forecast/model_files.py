@@ -26,11 +26,11 @@ HEADER_BYTES = 10**8  # the format's limit
 
 
 class NoForecast(Exception):
-    """Says why a run can't be forecast."""
+    """The reason why a run can't be forecast."""
 
 
 class ModelFiles(Protocol):
-    """Each method returns None for a file that isn't there."""
+    """A stored model's files, read without its weights. Each method returns None for a missing one."""
 
     def file(self, name: str) -> Path | None: ...
     def header(self, name: str) -> Header | None: ...
@@ -38,7 +38,7 @@ class ModelFiles(Protocol):
 
 
 class Service:
-    """Asks the hub or Google, and gives up on it once it has failed to answer."""
+    """The hub or Google as a remote service, which isn't asked again once it has failed to answer."""
 
     def __init__(self, name: str, offline: bool) -> None:
         self.name, self.why_offline = name, f"{name} isn't asked offline" if offline else ""
@@ -63,6 +63,8 @@ class Service:
 
 @dataclass(frozen=True)
 class Folder:
+    """A model's files in a local folder."""
+
     path: Path
 
     def file(self, name: str) -> Path | None:
@@ -79,7 +81,7 @@ class Folder:
 
 
 class Hub:
-    """What it reads stays in the hub's local cache, where an offline forecast finds it."""
+    """A model's files on the hub. What is read stays in the hub's cache, for an offline forecast."""
 
     def __init__(self, model: str, hub_id: str, revision: str | None, service: Service) -> None:
         self.model, self.service = model, service
@@ -141,6 +143,8 @@ class Hub:
 
 
 class Bucket:
+    """A model's files in a Cloud Storage bucket."""
+
     def __init__(self, location: BucketPath, service: Service) -> None:
         self.url, self.service, self.copies = location.text, service, TemporaryDirectory()
         self.bucket, self.folder = location.bucket, location.name

@@ -23,6 +23,8 @@ from tunestack.plan.forecast.stored import measure
 
 @dataclass(frozen=True)
 class Model:
+    """What the forecast knows of a model: its sizes, its tokenizer and its processor."""
+
     shape: ModelShape
     stored_bytes: int
     tokenizer: Path | None
@@ -38,7 +40,7 @@ class Model:
 
 
 class Models:
-    """Looks each model up once. `runs` are those that a `run://NAME/HASH` may name before they finish."""
+    """Finds and sizes runs' models, each once. `runs` are those that may be named before they finish."""
 
     def __init__(self, *, offline: bool = False, runs: Iterable[Run] = ()) -> None:
         self._hub, self._google = Service("the hub", offline), Service("Google", offline)
@@ -87,7 +89,7 @@ class Models:
         if location not in self._found:
             self._found[location] = NoForecast(f"the adapter '{name}' is its own base")
             try:
-                self._found[location] = self._read(self._place(location), name)
+                self._found[location] = self._read(self._files_at(location), name)
             except NoForecast as reason:
                 self._found[location] = reason
             except UnknownShape as reason:
@@ -99,7 +101,7 @@ class Models:
             raise found
         return found
 
-    def _place(self, location: str) -> ModelFiles:
+    def _files_at(self, location: str) -> ModelFiles:
         if location.startswith(f"{BUCKETS}/"):  # as an adapter that was trained in a pod names its base
             location = f"gs://{location.removeprefix(f'{BUCKETS}/')}"
         parsed = Location.parse(location)
@@ -112,30 +114,30 @@ class Models:
             raise NoForecast(f"the size of '{location}' is unknown until the run starts and reads its config")
         return Folder(Path(location).expanduser())
 
-    def _read(self, place: ModelFiles, name: str) -> Model:
-        if (config := _json(place, "config.json")) is not None:
+    def _read(self, files: ModelFiles, name: str) -> Model:
+        if (config := _json(files, "config.json")) is not None:
             model = Model(
-                *measure(config, place), None, Tower.of(config) if config.get("vision_config") else None
+                *measure(config, files), None, Tower.of(config) if config.get("vision_config") else None
             )
-            hub_id = place.model if isinstance(place, Hub) else None
+            hub_id = files.model if isinstance(files, Hub) else None
             # transformers fills in an omitted size, but the pod doesn't look for one named `d_model`.
             width = width_of(config) or (None if "d_model" in config else model.shape.hidden)
             model = replace(model, hub_id=hub_id, positions=positions_of(config), width=width)
-        elif adapter := _json(place, "adapter_config.json"):
+        elif adapter := _json(files, "adapter_config.json"):
             base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
             model = self._stored(base, base)
             model = replace(model, shape=with_adapter(model.shape, adapter))
         else:
             raise NoForecast(f"'{name}' has no config.json")
         with suppress(NoForecast):
-            model = replace(model, tokenizer=place.file("tokenizer.json") or model.tokenizer)
+            model = replace(model, tokenizer=files.file("tokenizer.json") or model.tokenizer)
             for file in ("preprocessor_config.json", "processor_config.json") if model.tower else ():
-                stated = _json(place, file) or {}
+                stated = _json(files, file) or {}
                 model = replace(model, processor=model.processor | stated.get("image_processor", {}) | stated)
         return model
 
 
-def _json(place: ModelFiles, name: str) -> dict[str, Any] | None:
-    if not (file := place.file(name)):
+def _json(files: ModelFiles, name: str) -> dict[str, Any] | None:
+    if not (file := files.file(name)):
         return None
     return content if isinstance(content := json.loads(file.read_bytes()), dict) else {}

@@ -27,6 +27,8 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change of settings that makes a run fit, with its price."""
+
     keys: Keys
     usd_per_hour: float | None
 

@@ -1,7 +1,5 @@
 """Counts the rows of the workspace's data, and estimates their lengths without a chat template."""
 
-from __future__ import annotations
-
 import heapq
 import json
 from collections import Counter
@@ -45,7 +43,7 @@ class Size(NamedTuple):
 
 @dataclass
 class Entry:
-    """The rows of one entry of `data.train` or `data.eval`."""
+    """The lengths of the rows of one entry of `data.train` or `data.eval`."""
 
     sizes: Counter[Size] = field(default_factory=Counter)
     image_tokens: float = 0
@@ -54,7 +52,7 @@ class Entry:
 
 @dataclass
 class Rows:
-    """The rows of `data.train` or `data.eval`."""
+    """The forecast's survey of `data.train` or `data.eval`: its rows' numbers and lengths."""
 
     entries: list[Entry]
     counts: Counts
@@ -115,21 +113,17 @@ class _Survey:
             examples = self._first(file, wanted)
             if self.reader.problems:
                 continue
-            prompts = [split.prompt_hash(example) for _, _, example in examples]
-            self._rows.prompts += prompts if self._data.eval else ()
+            if self._data.eval:
+                self._rows.prompts += [split.prompt_hash(example) for _, _, example in examples]
             sample = examples[:measured]
-            sizes = [
-                self._size(file, line, example, prompt)
-                for (line, _, example), prompt in zip(sample, prompts, strict=False)
-            ]
+            sizes = [self._size(file, line, example) for line, _, example in sample]
             entry.sizes.update(sizes)
             image_tokens += [self._counter.of_images(example) for _, _, example in sample]
             if len(examples) == wanted or len(examples) > measured:
                 further = self._further(file, sample, sizes, room)
                 entry.sizes += further
-                self.reader.count(
-                    file, max(0, before + len(sample) + further.total() - self.reader.counts.read)
-                )
+                uncounted = before + len(sample) + further.total() - self.reader.counts.read
+                self.reader.count(file, max(0, uncounted))
         entry.image_tokens = fmean(image_tokens or [0])
         self._rows.entries.append(entry)
 
@@ -142,14 +136,14 @@ class _Survey:
 
     def _first(self, file: DataFile, wanted: int) -> list[tuple[int, Row, Example]]:
         """Reads so many rows. From the first row with images on, every row is checked."""
-        rows, shapes = self.reader.examples(file), self.reader.shapes[file.entry]
+        rows, builder = self.reader.examples(file), self.reader.builders[file.entry]
         examples = list(islice(rows, wanted))
         for line, _, example in examples:
             self.reader.note(example, file, line)
             self._check_images(file, line, example)
         for line, _, example in rows if self._rows.first_image else ():
             self._check_images(file, line, example)
-        for _ in takewhile(lambda _: shapes.never_seen(), rows):  # in search of a column that few rows have
+        for _ in takewhile(lambda _: builder.never_seen(), rows):  # in search of a column that few rows have
             pass
         return examples
 
@@ -162,8 +156,8 @@ class _Survey:
         except BrokenRow as error:
             self.reader.broken(error, file, line)
 
-    def _size(self, file: DataFile, line: int, example: Example, prompt: int) -> Size:
-        held_out = split.is_held_out(prompt, self._data.eval_fraction or 0)
+    def _size(self, file: DataFile, line: int, example: Example) -> Size:
+        held_out = split.is_held_out(split.prompt_hash(example), self._data.eval_fraction or 0)
         size = Size(self._counter.sequences(example), split.is_plain_text(example), held_out)
         if not size.is_text:
             push = heapq.heappush if len(self._longest) < MAX_PROBLEMS else heapq.heappushpop
@@ -174,9 +168,9 @@ class _Survey:
         self, file: DataFile, sample: list[tuple[int, Row, Example]], sizes: list[Size], room: float
     ) -> Counter[Size]:
         """Measures the longest rows beyond the sample, and interpolates the others by their characters."""
-        shapes, sampled = self.reader.shapes[file.entry], len({id(record) for _, record, _ in sample})
+        builder, sampled = self.reader.builders[file.entry], len({id(record) for _, record, _ in sample})
         each = len(sample) / sampled  # examples in a record
-        records = file.sizes(shapes.is_header, shapes.named)
+        records = file.sizes(builder.is_header, builder.named)
         characters = fmean(size for size, _, _ in islice(records, sampled))
         counts, longest = Counter[int](), list[tuple[int, int, int, str | Row | BrokenRow]]()
         most = None if room == float("inf") else max(0, round((room - len(sample)) / each))
@@ -189,12 +183,7 @@ class _Survey:
         found, measured = Counter[Size](), list[int]()
         for size, _, line, record in longest:
             with suppress(BrokenRow):  # which the run will report
-                found.update(
-                    [
-                        self._size(file, line, example, split.prompt_hash(example))
-                        for example in self._examples(file, record)
-                    ]
-                )
+                found.update([self._size(file, line, each) for each in self._examples(file, record)])
                 counts[size] -= 1
                 measured.append(size)
         usual = fmean(size.longest for size in sizes)
@@ -208,13 +197,9 @@ class _Survey:
         return +found
 
     def _examples(self, file: DataFile, record: str | Row | BrokenRow) -> Iterator[Example]:
-        row, shapes = parse(record) if isinstance(record, str) else record, self.reader.shapes[file.entry]
+        row, builder = parse(record) if isinstance(record, str) else record, self.reader.builders[file.entry]
         if not isinstance(row, dict):
             raise BrokenRow("isn't a row")
-        for example in shapes.examples(shapes.kept(row)):
-            example.images = [
-                image.beside(file.path, file.folder or file.path.parent) for image in example.images
-            ]
-            if self._data.system:
-                example.default_system(self._data.system)
+        for example in builder.examples(builder.kept(row)):
+            self.reader.complete(example, file)
             yield example

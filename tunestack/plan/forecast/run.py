@@ -23,6 +23,8 @@ from tunestack.plan.forecast.work import Work, work_of
 
 @dataclass(frozen=True)
 class Forecast:
+    """The forecast for one run in one environment: whether it fits, its time and its cost."""
+
     workload: Workload
     fit: Fit | None = None
     work: Work | None = None
@@ -45,7 +47,7 @@ class Forecast:
             model, reward_models = models.of(run, workload.target), models.rewarding(run, workload.target)
             work = work_of(run, run.recipe, model)
             if work.first_image:
-                model = _seeing(model, run, *work.first_image)
+                model = _with_tower(model, run, *work.first_image)
         except NoForecast as reason:
             return cls._without_model(workload, run.recipe, str(reason))
         except BadInput as error:
@@ -126,7 +128,7 @@ class Forecast:
         }
 
 
-def _seeing(model: Model, run: Run, file: str, line: int) -> Model:
+def _with_tower(model: Model, run: Run, file: str, line: int) -> Model:
     """Returns the model with its vision tower in use. The file and the line are of a row with an image."""
     if not model.tower:
         message = f"has an image, but '{run.experiment.model}' takes none; name a model with a vision tower"

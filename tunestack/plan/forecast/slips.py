@@ -18,7 +18,8 @@ def slips(forecast: Forecast) -> Iterator[Problem]:
     if not experiment.uses_trainer:
         return
     train = experiment.train
-    epochs = work.epochs if work and work.epochs else 0 if train.max_steps else train.epochs or 1
+    stated = 0 if train.max_steps else train.epochs or 1
+    epochs = (work and work.epochs) or stated
     if epochs > MOST_EPOCHS and (train.epochs or train.max_steps):
         rows = f" over {counted(work.rows, 'row')}" if work and work.rows else ""
         message = f"makes {epochs:,.0f} epochs{rows}, which a model learns by heart; 1 to 5 are usual"

@@ -19,22 +19,22 @@ PACKED = re.compile(r"(\.qweight|\.weight|\.weight_packed|_blocks)$")
 INTEGER_BITS = {"U8": 8, "I8": 8, "I32": 32}
 
 
-def measure(config: Mapping[str, Any], place: ModelFiles) -> tuple[ModelShape, int]:
+def measure(config: Mapping[str, Any], files: ModelFiles) -> tuple[ModelShape, int]:
     """Returns the model's shape, and the bytes of its files."""
     width = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
     try:
         shape = shape_of(config)
     except UnknownShape as reason:
-        return _from_files(config, place, width, reason)
+        return _from_files(config, files, width, reason)
     return shape, shape.parameters * width
 
 
 def _from_files(
-    config: Mapping[str, Any], place: ModelFiles, width: int, why: UnknownShape
+    config: Mapping[str, Any], files: ModelFiles, width: int, why: UnknownShape
 ) -> tuple[ModelShape, int]:
-    names = _shards(place, "model.safetensors")
+    names = _shards(files, "model.safetensors")
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        headers = list(pool.map(place.header, names))
+        headers = list(pool.map(files.header, names))
     if None in headers and len(names) > 1:
         raise UnknownShape(f"{names[headers.index(None)]} is missing")
     tensors = {key: tensor for header in headers for key, tensor in (header or {}).items()}
@@ -45,13 +45,13 @@ def _from_files(
         with suppress(UnknownShape):
             return shape_from_weights(config, weights), stored
         return roughly(config, sum(map(math.prod, weights.values()))), stored
-    if stored := sum(place.size(name) or 0 for name in _shards(place, "pytorch_model.bin")):
+    if stored := sum(files.size(name) or 0 for name in _shards(files, "pytorch_model.bin")):
         return replace(roughly(config, stored // width), stored_bits=None), stored
     raise UnknownShape(f"{why}, and it has no weights to count")
 
 
-def _shards(place: ModelFiles, single: str) -> list[str]:
-    index = place.file(f"{single}.index.json")
+def _shards(files: ModelFiles, single: str) -> list[str]:
+    index = files.file(f"{single}.index.json")
     return sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [single]
 
 
@@ -66,7 +66,5 @@ def _unpacked(key: str, tensor: Header, bits: int) -> tuple[str, Sequence[int]]:
     if columns == 1:  # bitsandbytes keeps no shape here, so the matrix is taken to be about square
         columns = math.gcd(rows, 2 ** (rows.bit_length() // 2))
         rows //= columns
-    return PACKED.sub(".weight", key), [rows, columns * each] if "qweight" not in key else [
-        columns,
-        rows * each,
-    ]
+    unpacked = [columns, rows * each] if "qweight" in key else [rows, columns * each]
+    return PACKED.sub(".weight", key), unpacked

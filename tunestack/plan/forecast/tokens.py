@@ -8,8 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from trainer.chat.reasoning import split
-from trainer.datasets.messages import IMAGE
+from trainer.datasets.messages import IMAGE, split_reasoning
 from trainer.datasets.schemas import Example
 from trainer.sizing.images import image_tokens
 from trainer.spec.tasks import TASKS
@@ -22,7 +21,7 @@ FOR_AN_ESTIMATE, FOR_A_REFUSAL = 2**13, 2**20
 
 
 class TokenCounter:
-    """Counts a task's tokens. Without a tokenizer that it can read, every count is 0."""
+    """Estimates the tokens of examples. Without a tokenizer that it can read, every count is 0."""
 
     def __init__(self, file: Path | None, task: str, processor: dict[str, Any]) -> None:
         self._kind, self._processor = TASKS[task].kind, processor
@@ -59,7 +58,7 @@ class TokenCounter:
         for answer in self._kind.answers(example):
             turns = example.prompt + answer
             calls = [turn["tool_calls"] for turn in turns if "tool_calls" in turn] + example.tools
-            said = [text for turn in turns for text in split(turn)[0 if reasons else 1 :] if text]
+            said = [text for turn in turns for text in split_reasoning(turn)[0 if reasons else 1 :] if text]
             yield "\n".join([*said, *(json.dumps(call, default=str) for call in calls)]).replace(IMAGE, "")
 
     def _tokens(self, text: str, characters: int) -> int:

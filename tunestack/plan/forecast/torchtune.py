@@ -21,11 +21,10 @@ def too_few_rows(workload: Workload) -> Iterator[Problem]:
     if location not in run.inputs or not sizes:
         return
     in_flight, step = sizes
-    shapes, files = (
-        ExampleBuilder("sft", data.columns),
-        listing(str(run.inputs[location].path), "train").files,
-    )
-    records = list(islice((each for file in files for _, each in file.records(shapes.is_header, True)), step))
+    builder = ExampleBuilder("sft", data.columns)
+    files = listing(str(run.inputs[location].path), "train").files
+    every = (record for file in files for _, record in file.records(builder.is_header, True))
+    records = list(islice(every, step))
     if any(isinstance(record, Unreadable) for record in records):  # so the rest couldn't be counted
         return
     rows = len(records)

@@ -100,12 +100,9 @@ def details(forecast: Forecast) -> Iterator[tuple[str, str]]:
         yield "Swept", workload.run.swept_text
     if fit and work:
         parts = ", ".join(f"{name} {size / GIB:,.2f}" for name, size in fit.need.parts.items())
-        known_length = work.longest or workload.run.experiment.train.max_length
-        assumed = (
-            ""
-            if known_length
-            else f", if no row is over {USUAL_LENGTH:,} tokens; train.max_length bounds them"
-        )
+        assumed = ""
+        if not (work.longest or workload.run.experiment.train.max_length):
+            assumed = f", if no row is over {USUAL_LENGTH:,} tokens; train.max_length bounds them"
         yield "Fit", f"{fit.verdict}, with {fit.choices}{assumed}"
         yield "Device", f"{fit.device} ({parts})"
         yield "Node", f"memory {fit.host}, disk {fit.disk}; checkpoints in storage {fit.storage}"

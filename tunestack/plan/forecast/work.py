@@ -60,7 +60,7 @@ class Work:
 
 @dataclass
 class Share:
-    """What one entry of `data.train` gives to an epoch, before its weight applies."""
+    """The rows and tokens that one entry of `data.train` gives to an epoch, before its weight applies."""
 
     rows: float = 0
     tokens: float = 0
@@ -74,24 +74,23 @@ def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
     positions, found, problems = model.positions if model else lengths.UNLIMITED, {}, []
     for key in "eval", "train":
         try:
-            found[key] = _read(run, recipe, key, model)
+            if rows := _read(run, recipe, key, model):
+                found[key] = rows
         except BadInput as error:
             problems += error.problems
-    read = [rows for rows in found.values() if rows]
+    read = list(found.values())
     if problems := problems or list(_refusals(run, recipe, positions, read)):
         raise BadInput(*(replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in problems))
     warnings = [replace(p, message=p.message.replace(f"{run.root}/", "")) for p in _warnings(found)]
-    if rows := found["train"]:
+    if rows := found.get("train"):
         shares = [_share(entry, recipe, positions) for entry in rows.entries]
     else:
-        shares = [
-            Share(count * (1 - (recipe.data.eval_fraction or 0))) for count in _stated_counts(recipe) or ()
-        ]
+        kept = 1 - (recipe.data.eval_fraction or 0)
+        shares = [Share(count * kept) for count in _stated_counts(recipe)]
     work = _training(recipe, shares, model) if rows else _at_most(recipe, shares, model)
     if work.cut:
-        message = (
-            f"cuts or drops about {work.cut:,} of {round(sum(each.rows for each in shares)):,} training rows"
-        )
+        total = round(sum(each.rows for each in shares))
+        message = f"cuts or drops about {work.cut:,} of {total:,} training rows"
         warnings.append(Problem(f"{message}; without it, they are trained whole", "train.max_length"))
     return replace(
         work,
@@ -159,18 +158,15 @@ def _longest(recipe: Recipe, positions: int, read: list[Rows]) -> int:
     longest = 0
     for size in (size for rows in read for entry in rows.entries for size in entry.sizes):
         tokens = size.longest + min(math.ceil(size.longest * MARGIN_SHARE), MARGIN_TOKENS)
-        longest = max(
-            longest,
-            min(tokens, lengths.text_row_tokens(recipe.train.max_length, positions))
-            if size.is_text
-            else tokens,
-        )
+        if size.is_text:
+            tokens = min(tokens, lengths.text_row_tokens(recipe.train.max_length, positions))
+        longest = max(longest, tokens)
     return min(longest, recipe.train.max_length or lengths.row_limit(recipe, positions))
 
 
-def _held_out_lengths(found: dict[str, Rows | None]) -> Iterator[int]:
+def _held_out_lengths(found: dict[str, Rows]) -> Iterator[int]:
     for key, rows in found.items():
-        sizes = (size for entry in (rows.entries if rows else ()) for size in entry.sizes)
+        sizes = (size for entry in rows.entries for size in entry.sizes)
         yield from (size.longest for size in sizes if (key == "eval" or size.held_out) and not size.is_text)
 
 
@@ -186,35 +182,32 @@ def _refusals(run: Run, recipe: Recipe, positions: int, read: list[Rows]) -> Ite
             )
 
 
-def _stated_counts(recipe: Recipe) -> list[int] | None:
+def _stated_counts(recipe: Recipe) -> list[int]:
     """Returns the most rows that each entry can have, if `max_rows` says so."""
     room, counts = recipe.data.max_rows, []
     for source in recipe.data.sources("train"):
         limits = [limit for limit in (source.max_rows, room) if limit is not None]
         if not limits:
-            return None
+            return []
         counts.append(min(limits))
         room = room and room - counts[-1]
     return counts
 
 
-def _warnings(found: dict[str, Rows | None]) -> Iterator[Problem]:
+def _warnings(found: dict[str, Rows]) -> Iterator[Problem]:
     for key, rows in found.items():
-        if rows:
-            yield from (
-                Problem(f"{note} (first: {where})", f"data.{key}")
-                for note, where in rows.counts.first_noted.items()
-            )
-    read = {name for rows in found.values() if rows for name in rows.counts.files}
+        for note, where in rows.counts.first_noted.items():
+            yield Problem(f"{note} (first: {where})", f"data.{key}")
+    read = {name for rows in found.values() for name in rows.counts.files}
     for key, rows in found.items():
         reasons: dict[str, list[str]] = {}
-        for name, why in rows.passed_over.items() if rows else ():
+        for name, why in rows.passed_over.items():
             if name not in read and not not_data([name]):
                 reasons.setdefault(why, []).append(name)
         for why, names in reasons.items():
             others = f" and {counted(len(names) - 1, 'other')}" if names[1:] else ""
             yield Problem(f"{names[0]}{others}: passed over, as {why}", f"data.{key}")
-    train, held_out = found["train"], found["eval"]
+    train, held_out = found.get("train"), found.get("eval")
     if train and held_out:
         trained = set(train.prompts)
         if both := sum(prompt in trained for prompt in held_out.prompts):
