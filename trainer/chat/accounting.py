@@ -20,11 +20,11 @@ SWITCHES = re.compile(r"<[^<>\s]*>|(?<!\w)/\w+")  # such as /no_think, which a t
 WORDS = re.compile(r"\w+")
 
 
-class Lost(Exception):
+class LostContent(Exception):
     """The error for a piece of a conversation that a chat template drops or misplaces."""
 
 
-class Turn(NamedTuple):
+class TurnStructure(NamedTuple):
     """The structure of a chat turn without its words, which is all that a skeleton keeps."""
 
     role: str
@@ -38,7 +38,7 @@ class Turn(NamedTuple):
     """The keys by which a result names its call."""
 
 
-Structure = tuple[Turn, ...]
+Structure = tuple[TurnStructure, ...]
 
 
 def structure_of(messages: list[Message]) -> Structure:
@@ -47,13 +47,13 @@ def structure_of(messages: list[Message]) -> Structure:
     for index, message in enumerate(messages):
         why, text = reasoning.split(message)
         if len(message) == 2 and not why and not answered:
-            turns.append(Turn(message["role"], bool(text.strip())))
+            turns.append(TurnStructure(message["role"], bool(text.strip())))
             continue
         place = "reasoning_content" if any(key in message for key in reasoning.KEYS) else "content"
         calls = tuple("id" in call for call in message.get("tool_calls", ()))
         labels = tuple(key for key in ("name", "tool_call_id") if key in message and index in answered)
         facts = place if why else None, message.get("weight") == 0, calls, answered.get(index), labels
-        turns.append(Turn(message["role"], bool(text.strip()), *facts))
+        turns.append(TurnStructure(message["role"], bool(text.strip()), *facts))
     return tuple(turns)
 
 
@@ -86,11 +86,11 @@ def missing(structure: Structure, text: str) -> list[tuple[str, int]]:
     return [(kind, index) for mark, kind, index in _pieces(structure) if mark not in found]
 
 
-def lost(structure: Structure, kind: str, index: int, how: str = "drops") -> Lost:
+def lost(structure: Structure, kind: str, index: int, how: str = "drops") -> LostContent:
     role = structure[index].role
     text = {"tool": "a tool's result", "assistant": "the assistant's text"}.get(role, f"the {role} text")
     piece = {"why": "the reasoning", "text": text}.get(kind, "a tool call")
-    return Lost(f"it {how} {piece} in turn {index + 1}")
+    return LostContent(f"it {how} {piece} in turn {index + 1}")
 
 
 def require_order(structure: Structure, written: list[Message], text: str) -> None:
@@ -125,7 +125,9 @@ def require_owners(structure: Structure, written: list[Message], text: str, need
         in_order = all(first <= second for first, second in pairwise(calls))
         right = not needs_names and (in_order or all(text.count(ids.get(name) or "\0") > 1 for name in names))
     if not right:
-        raise Lost(f"it doesn't give each tool result to its own call, from turn {results[0][2] + 1} on")
+        raise LostContent(
+            f"it doesn't give each tool result to its own call, from turn {results[0][2] + 1} on"
+        )
 
 
 def require_masks(structure: Structure, text: str, spans: list[tuple[int, int]], before: int) -> None:

@@ -21,7 +21,7 @@ QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 UNESCAPED = r"""(?<==)(?P<quote>['"]).*?(?P=quote)(?=, [\w.-]+=|\), [\w.-]+\(|\)?\Z)"""
 
 
-class Untyped(str):
+class UntypedArgument(str):
     """A tool call's argument, from a syntax that writes the string "3" as it writes the number 3."""
 
 
@@ -82,7 +82,7 @@ def _tagged(parameter: str, found: re.Match[str]) -> list[Call]:
     arguments: dict[str, Any] = {}
     readers: dict[str, Callable[[str], Any]] = {"true": str, "false": literal}
     for each in re.finditer(parameter, found["body"], re.DOTALL):
-        read = readers.get(each.groupdict().get("is_string", ""), Untyped)
+        read = readers.get(each.groupdict().get("is_string", ""), UntypedArgument)
         arguments[each["key"]] = read(each["value"])
     return [(found["name"], arguments)]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.chat import reasoning
 from trainer.chat.answer import Answer
-from trainer.chat.call_syntax import SYNTAXES, TAGGED, Call, Untyped, literal
+from trainer.chat.call_syntax import SYNTAXES, TAGGED, Call, UntypedArgument, literal
 from trainer.chat.probes import ASK, CALL, CALLING, MARK, MARKED, MARKER, NAME, TOOL
 from trainer.chat.renderer import Refused
 from trainer.chat.template import ChatTemplate
@@ -26,7 +26,7 @@ ARGUMENTS = {"x": MARK, "y": [1]}, {"x": "it's a \\ \n"}
 
 
 @dataclass(frozen=True)
-class Frames:
+class Delimiters:
     """The delimiters that a chat template writes around the assistant's reasoning and text."""
 
     reasoning_open: str = reasoning.OPEN
@@ -38,7 +38,7 @@ class Frames:
     """Stands between the parts, where each is a message of its own."""
 
     @classmethod
-    def of(cls, template: ChatTemplate) -> Frames:
+    def of(cls, template: ChatTemplate) -> Delimiters:
         try:
             _, plain = template.last_turn([ASK, MARKED])
             prompt, turn = template.last_turn([ASK, MARKED | {"reasoning_content": reasoning.WHY}])
@@ -68,7 +68,7 @@ class ResponseParser:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
-        self._frames = Frames.of(self._template) if self._template else Frames()
+        self._frames = Delimiters.of(self._template) if self._template else Delimiters()
         self.stop_ids = stop_token_ids(tokenizer)
         self._stops = tokenizer.convert_ids_to_tokens(self.stop_ids)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -224,7 +224,7 @@ def _types(tools: Tools, like: Answer | None) -> Types:
 
 def _typed(name: str, arguments: Any, types: Types) -> Message:
     for key, value in arguments.items() if isinstance(arguments, dict) else ():
-        if isinstance(value, Untyped):
+        if isinstance(value, UntypedArgument):
             arguments[key] = str(value)
             with suppress(ValueError):
                 arguments[key] = arguments[key] if types.get((name, key)) else literal(value)

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from trainer.chat.renderer import RenderedChat, Renderer
-from trainer.chat.writer import Writer
+from trainer.chat.writer import ChatWriter
 from trainer.datasets.messages import Message
 
 
@@ -12,8 +12,8 @@ class ChatTemplate(Renderer):
     """A tokenizer's chat template, which writes conversations without losing any of their content."""
 
     @cached_property
-    def writer(self) -> Writer:
-        return Writer(self)
+    def writer(self) -> ChatWriter:
+        return ChatWriter(self)
 
     def write(
         self,

@@ -4,12 +4,40 @@ from collections.abc import Sequence
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from trainer.chat import ChatTemplate, Refused, built_in
+from trainer.chat import ChatTemplate, Refused
 from trainer.chat.untrained import json_of, learnable_stop
 from trainer.errors import BadInput, Problem
 from trainer.sources.locations import ModelSource, local_path
 from trainer.spec import Data, Recipe
 from trainer.spec.training import OUTPUT_LAYERS
+
+# Words and the model's own EOS, so that a base model needs no token that it has never seen.
+PLAIN = """\
+{%- for message in messages -%}
+{{- message['role'] | capitalize ~ ': ' ~ message['content'] -}}
+{{- eos_token ~ '\\n' if message['role'] == 'assistant' else '\\n\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}Assistant:{%- endif -%}"""
+
+CHATML = """\
+{%- for message in messages -%}
+{{- '<|im_start|>' ~ message['role'] ~ '\\n' ~ message['content'] ~ '<|im_end|>\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\\n' -}}{%- endif -%}"""
+
+# Goes before a vision model's template that takes a turn's content only as a list of parts.
+TEXT_AS_PARTS = """\
+{%- set given = namespace(turns=[]) -%}
+{%- for turn in messages -%}
+{%- set content = turn['content'] -%}
+{%- set parts = [{'type': 'text', 'text': content}] if content is string else content -%}
+{%- set given.turns = given.turns + [dict(turn, content=parts)] -%}
+{%- endfor -%}
+{%- set messages = given.turns -%}
+"""
+
+BOS = "{{- bos_token -}}"
+STAND_IN = "{#- The model came without a chat template. -#}"
 
 
 def load_tokenizer(recipe: Recipe, source: ModelSource) -> PreTrainedTokenizerBase:
@@ -40,7 +68,7 @@ def _usable(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
     try:
         return ChatTemplate(tokenizer)
     except Refused as refusal:
-        tokenizer.chat_template = built_in.TEXT_AS_PARTS + tokenizer.get_chat_template()
+        tokenizer.chat_template = TEXT_AS_PARTS + tokenizer.get_chat_template()
         try:
             return ChatTemplate(tokenizer)
         except Refused:
@@ -63,7 +91,7 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return str(tokenizer.chat_template).startswith(built_in.STAND_IN)
+    return str(tokenizer.chat_template).startswith(STAND_IN)
 
 
 def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
@@ -102,16 +130,16 @@ def load_plain_tokenizer(source: ModelSource, trust_remote_code: bool) -> PreTra
 
 
 def _template(data: Data, tokenizer: PreTrainedTokenizerBase) -> str | dict[str, str] | None:
-    bos = built_in.BOS if adds_bos(tokenizer) else ""
+    bos = BOS if adds_bos(tokenizer) else ""
     if data.chat_template is None:
-        return tokenizer.chat_template or built_in.STAND_IN + bos + built_in.PLAIN
+        return tokenizer.chat_template or STAND_IN + bos + PLAIN
     if location := data.chat_template_file:
         try:
             return local_path(location).read_text(encoding="utf-8-sig")
         except (UnicodeDecodeError, IsADirectoryError):
             raise BadInput(Problem("must be a Jinja file, saved as UTF-8", file=location)) from None
-    chatml = built_in.CHATML
+    chatml = CHATML
     if "<|im_end|>" not in tokenizer.get_added_vocab():
         chatml = chatml.replace("<|im_end|>", "' ~ eos_token ~ '")
-    named = {"none": None, "plain": bos + built_in.PLAIN, "chatml": bos + chatml}
+    named = {"none": None, "plain": bos + PLAIN, "chatml": bos + chatml}
     return named.get(data.chat_template, data.chat_template)

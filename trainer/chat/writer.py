@@ -8,7 +8,7 @@ from itertools import combinations, islice
 from typing import Any
 
 from trainer.chat import accounting, insertions, reasoning, rewriting
-from trainer.chat.accounting import Lost, Structure
+from trainer.chat.accounting import LostContent, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
 from trainer.chat.renderer import Refused, RenderedChat, Renderer
@@ -44,7 +44,7 @@ NOTES = {
 MASKS_CHECKED = 24  # pieces of a skeleton; finding a turn's span takes a rendering of all before it
 
 
-class Writer:
+class ChatWriter:
     """Renders conversations, after the fewest rewrites with which the chat template loses nothing."""
 
     def __init__(self, template: Renderer) -> None:
@@ -79,7 +79,7 @@ class Writer:
                     self._checked(form, structure, *each, tools, options, key)
                     for structure, each in zip(structures, conversations, strict=True)
                 ]
-            except (Refused, Lost) as cause:
+            except (Refused, LostContent) as cause:
                 causes.append(cause)
         raise Refused(str(causes[0]))
 
@@ -95,13 +95,13 @@ class Writer:
     ) -> RenderedChat:
         dropped = self._verdict(form, structure, prompt, bool(tools), key)
         if isinstance(dropped, str):
-            raise Lost(dropped)
+            raise LostContent(dropped)
         restated = self._restated(structure, messages, prompt, key)
         conversation = self._written(form, restated, prompt, tools, options, ("dropped",) if dropped else ())
         accounting.require_words(messages, conversation.text, dropped)
         for tool in tools:
             if (name := str(tool["function"].get("name", ""))) not in conversation.text:
-                raise Lost(f"it drops the tool {name[:40]!r}")
+                raise LostContent(f"it drops the tool {name[:40]!r}")
         return conversation
 
     def _forms(self, conversations: list[tuple[list[Message], bool]], tools: Tools) -> Iterator[Form]:
@@ -192,7 +192,7 @@ class Writer:
             return frozenset()
         try:
             if has_tools and TOOL_MARK not in written.text:
-                raise Lost("it drops the tools")
+                raise LostContent("it drops the tools")
             dropped = self._dropped(structure, written, prompt)
             accounting.require_order(structure, written.messages, written.text)
             native = any(message["role"] == "tool" for message in written.messages)
@@ -203,7 +203,7 @@ class Writer:
                 before = beyond.start() if beyond else len(written.text)
                 spans = list(self._template.spans(written, before))
                 accounting.require_masks(structure, written.text, spans, before)
-        except (Refused, Lost) as cause:
+        except (Refused, LostContent) as cause:
             return str(cause)
         return dropped
 

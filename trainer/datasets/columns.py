@@ -6,8 +6,7 @@ from difflib import get_close_matches
 from itertools import product
 
 from trainer.datasets.rows import BrokenRow, column_name, keys_found
-from trainer.spec.data import Columns
-from trainer.spec.prompt import LITERAL_BRACES, PromptTemplate
+from trainer.spec.data import LITERAL_BRACES, Columns, PromptTemplate
 from trainer.spec.tasks import TASKS
 
 # Each part of a row, and the names that its column usually has. The first one present is taken.

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from trainer.datasets.json_records import Number
+from trainer.datasets.json_records import SpeltNumber
 from trainer.datasets.messages import to_json
 from trainer.datasets.rows import BrokenRow, Row
 from trainer.datasets.turns import as_text
-from trainer.spec.prompt import PromptTemplate
+from trainer.spec.data import PromptTemplate
 
 
 def filled_prompt(template: PromptTemplate, keys: Sequence[str], record: Row) -> tuple[str, str]:
@@ -41,7 +41,7 @@ def _json(value: Any, key: str) -> str:
         return "[" + ", ".join(_json(each, key) for each in value) + "]"
     if _is_missing(value):
         return "null"
-    if isinstance(value, float) and not isinstance(value, Number) and math.isinf(value):
+    if isinstance(value, float) and not isinstance(value, SpeltNumber) and math.isinf(value):
         raise BrokenRow(f"'{key}' is {value}, which JSON can't hold; put it in quotes")
     text = as_text(value, f"'{key}'")
     return text if isinstance(value, int | float | Decimal) else to_json(text)

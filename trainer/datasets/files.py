@@ -14,19 +14,16 @@ import pyarrow as pa
 
 from trainer.datasets import text_records
 from trainer.datasets.images import SUFFIXES
-from trainer.datasets.json_records import first_line, json_records, spans_lines
-from trainer.datasets.lines import IsHeader, Record, Say, TextFile, Unreadable, decoded
+from trainer.datasets.json_records import JsonUnwrapper, first_line, json_records, spans_lines
+from trainer.datasets.lines import IsHeader, Record, Say, TextFile, UnreadableFile, decoded
 from trainer.datasets.parquet_records import arrow_records, parquet_records
 from trainer.datasets.rows import BrokenRow, Row
-from trainer.datasets.saved_datasets import leftovers
-from trainer.datasets.sheet_records import sheet_records
 from trainer.datasets.table_records import DELIMITERS, UnknownHeader, table_records
-from trainer.datasets.workbooks import Workbook
-from trainer.datasets.wrappers import Unwrapper
+from trainer.datasets.workbooks import Workbook, sheet_records
 from trainer.errors import BadInput, Problem
 from trainer.location import HubPath, Location
 from trainer.sources import data_files
-from trainer.sources.data_files import FORMATS, format_of, split_files
+from trainer.sources.data_files import FORMATS, format_of, leftovers, split_files
 from trainer.sources.locations import local_path
 
 KNOWN = f"{', '.join(FORMATS)}, each also as .gz"
@@ -69,25 +66,28 @@ class DataFile:
         try:
             with self._open() as binary:
                 yield from self._parse(binary, is_header, named, say)
-        except Unreadable as error:
+        except UnreadableFile as error:
             yield error.line, error
         except UnicodeError as error:  # of a codec that refuses the whole stream
-            yield 0, Unreadable(0, f"can't be read as {self.encoding} ({error}); correct data.encoding")
+            yield 0, UnreadableFile(0, f"can't be read as {self.encoding} ({error}); correct data.encoding")
         except MemoryError:  # as when damage makes a length in the file absurd
             if self.format != ".arrow":
                 raise
-            yield 0, Unreadable(0, "is damaged, or has a batch too large for memory; save it again")
+            yield 0, UnreadableFile(0, "is damaged, or has a batch too large for memory; save it again")
         except _DAMAGE as error:
-            yield 0, Unreadable(0, f"can't be read as {self.format}{'.gz' if self._zipped else ''}: {error}")
+            yield (
+                0,
+                UnreadableFile(0, f"can't be read as {self.format}{'.gz' if self._zipped else ''}: {error}"),
+            )
         except OSError as error:
             if error.errno:  # the disk or the mount, which a restart may mend
                 raise
-            yield 0, Unreadable(0, f"is damaged: {error}")
+            yield 0, UnreadableFile(0, f"is damaged: {error}")
 
     def sizes(self, is_header: IsHeader, named: bool) -> Iterator[tuple[int, int, str | Row | BrokenRow]]:
         """Yields each record after its characters and its line. A line of JSON Lines isn't parsed."""
         if self.path.suffix in (".jsonl", ".ndjson"):
-            with self._open() as binary, suppress(Unreadable, UnicodeError):
+            with self._open() as binary, suppress(UnreadableFile, UnicodeError):
                 lines = decoded(binary, self.encoding)
                 if not spans_lines(first := first_line(text := TextFile(lines))):
                     numbered = enumerate(chain([first], lines), text.line)
@@ -107,7 +107,7 @@ class DataFile:
     def sheets(self) -> tuple[list[str], set[str]]:
         """Returns a workbook's sheets that aren't empty, and the hidden ones."""
         if self.format == ".xlsx":
-            with suppress(Unreadable, *_DAMAGE), self._open() as binary:  # which `records` reports
+            with suppress(UnreadableFile, *_DAMAGE), self._open() as binary:  # which `records` reports
                 book = Workbook(binary)
                 return book.sheets(), book.hidden
         return [], set()
@@ -140,22 +140,22 @@ class DataFile:
         if self.format in (".csv", ".tsv"):
             likeliest = "\t" if self.format == ".tsv" else ","
             return table_records(text, likeliest + DELIMITERS, is_header, named)
-        return json_records(text, self.format != ".json", Unwrapper(is_header, self.key, say))
+        return json_records(text, self.format != ".json", JsonUnwrapper(is_header, self.key, say))
 
     def _parse_txt(self, text: TextFile, is_header: IsHeader, named: bool, say: Say) -> Iterator[Record]:
         opening = self._opening()
         if text_records.holds_json(opening):
             say("read as JSON")
             by_line = text_records.holds_json_lines(opening)
-            yield from json_records(text, by_line, Unwrapper(is_header, self.key, say))
+            yield from json_records(text, by_line, JsonUnwrapper(is_header, self.key, say))
         elif delimiter := text_records.table_delimiter(opening, is_header):
             if delimiter == "|" and _MARKDOWN_RULE.search(opening):
-                raise Unreadable(0, f"holds a Markdown table; save it as CSV. {AS_TEXT}")
+                raise UnreadableFile(0, f"holds a Markdown table; save it as CSV. {AS_TEXT}")
             say("read as a table")
             try:
                 yield from table_records(text, delimiter, is_header, named)
             except UnknownHeader as error:
-                raise Unreadable(error.line, f"holds a table, but {error}. {AS_TEXT}") from None
+                raise UnreadableFile(error.line, f"holds a table, but {error}. {AS_TEXT}") from None
         elif self.is_document:
             yield from text_records.document_records(text, say)
         elif text_records.is_wrapped(opening):
@@ -170,7 +170,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class Listing:
+class FileListing:
     """The files at a data location: those to read, and those to pass over."""
 
     files: list[DataFile]
@@ -180,13 +180,13 @@ class Listing:
 
 def listing(
     location: str, key: str, entry: int = 0, trained_on: bool = False, encoding: str | None = None
-) -> Listing:
+) -> FileListing:
     """Lists the files to read and to pass over. `trained_on` says that `data.train` names this location."""
     path = local_path(location, key)
     if path.is_dir():
         found = _in_folder(DataFile(location.rstrip("/"), path, "", key, entry, path, encoding), trained_on)
     elif known := next((f for f in (format_of(location), format_of(path.name)) if f in FORMATS), None):
-        found = Listing([DataFile(location, path, known, key, entry, encoding=encoding)], {})
+        found = FileListing([DataFile(location, path, known, key, entry, encoding=encoding)], {})
     else:
         fix = ".xlsx or CSV" if format_of(location) in OTHER_WORKBOOKS else f"one of {KNOWN}"
         raise BadInput(Problem(f"isn't in a known format; save it as {fix}", file=location))
@@ -194,10 +194,10 @@ def listing(
     for part in (_by_sheet(file, trained_on) for file in found.files):
         files += part.files
         found.passed_over.update(part.passed_over)
-    return Listing(files, found.passed_over)
+    return FileListing(files, found.passed_over)
 
 
-def _in_folder(folder: DataFile, trained_on: bool) -> Listing:
+def _in_folder(folder: DataFile, trained_on: bool) -> FileListing:
     path, key = folder.path, folder.key
     # A ConfigMap's folders are links, which `**` alone doesn't enter. Its own files begin with two dots.
     inside = {file.relative_to(path).as_posix() for glob in ("*", "*/**/*") for file in path.glob(glob)}
@@ -223,21 +223,21 @@ def _in_folder(folder: DataFile, trained_on: bool) -> Listing:
     reasons |= dict.fromkeys({*candidates} - {*chosen}, f"its name suggests another split; {listed}")
     on_hub = isinstance(Location.parse(folder.name), HubPath)
     documents = set() if on_hub else data_files.documents(candidates, prose)
-    return Listing(
+    return FileListing(
         [replace(files[name], is_document=name in documents) for name in chosen],
         {f"{folder.name}/{name}": reasons[name] for name in sorted(reasons)},
     )
 
 
-def _by_sheet(file: DataFile, trained_on: bool) -> Listing:
+def _by_sheet(file: DataFile, trained_on: bool) -> FileListing:
     """Lists a workbook's sheets as files, so that each is accounted for and an error names its sheet."""
     sheets, hidden = file.sheets()
     if len(sheets) < 2:
-        return Listing([file], {})
+        return FileListing([file], {})
     visible = [sheet for sheet in sheets if sheet not in hidden] or sheets
     chosen = [name[:-1] for name in split_files([f"{sheet}/" for sheet in visible], file.key, trained_on)]
     other_split = f"its name suggests another split; to read it in data.{file.key}, rename it"
-    found = Listing([], {})
+    found = FileListing([], {})
     for sheet in sheets:
         name = f"{file.name}[{sheet}]"
         if sheet in chosen:

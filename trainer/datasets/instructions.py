@@ -1,12 +1,14 @@
 """Obeys or refuses a row's extra fields, such as loss masks, labels and images."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from trainer.datasets.columns import USUAL
 from trainer.datasets.messages import Message
-from trainer.datasets.rows import Row, column_name, in_yaml
+from trainer.datasets.rows import Row, column_name, counted, in_yaml
 from trainer.spec.data import Columns
 from trainer.spec.tasks import TaskSpec
 
@@ -33,10 +35,18 @@ TRAINS = {"weight", "train", "training", "trainable", "learn"}
 TRAINS |= {"loss", "loss_weight", "loss_mask", "step_loss_mask"}
 FLAGS = dict.fromkeys(("0", "0.0", "false", "no"), False) | dict.fromkeys(("1", "1.0", "true", "yes"), True)
 _MASK_A_TURN = "write `weight: 0` in each turn that isn't to be trained"
+FEW = 10  # distinct values, which look like labels even if none comes twice
+MOST = 100  # distinct values that look like labels if the average one comes twice
+MOST_COLUMNS = 1000
+_ANSWERS = {*USUAL["completion"], "category", "class", "sentiment", "intent"}
+_IDENTIFIES = re.compile(
+    r"(.*_)?(id|uu?id|guid|idx|index|key|number|no|hash|url|uri|link|path|file(name)?|title|date|time(stamp)?|at)"
+    r"|unnamed_\d+|index_level_\d+"
+)
 
 
 @dataclass(frozen=True)
-class Unheeded:
+class IneffectiveField:
     """A column, or a key of a turn, that looks meant to affect training and wouldn't."""
 
     column: str
@@ -46,17 +56,17 @@ class Unheeded:
 
 
 @dataclass(slots=True)
-class Remarks:
+class RowRemarks:
     """The warnings and errors that arise from reading one row."""
 
     notes: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     """The keys of its turns that hold something, and aren't used."""
-    unheeded: tuple[Unheeded, ...] = ()
+    unheeded: tuple[IneffectiveField, ...] = ()
     """Each refuses the data, unless `data.ignore_columns` lists it."""
 
     def refuse(self, column: str, cause: str, fix: str = "") -> None:
-        self.unheeded += (Unheeded(column, cause, fix),)
+        self.unheeded += (IneffectiveField(column, cause, fix),)
 
 
 def is_empty(value: Any) -> bool:
@@ -82,14 +92,14 @@ def is_for_rewards(key: str) -> bool:
 
 
 @dataclass(frozen=True)
-class UnusedColumns:
+class UnusedColumnChecker:
     """Checks whether a row's unused columns look meant to affect training, by their names and values."""
 
     task: TaskSpec
     columns: Columns
 
-    def check(self, key: str, value: Any, turns: list[Message], plain: bool, remarks: Remarks) -> None:
-        """`plain` says that the row is plain text, whose labels `TextLabels` finds."""
+    def check(self, key: str, value: Any, turns: list[Message], plain: bool, remarks: RowRemarks) -> None:
+        """`plain` says that the row is plain text, whose labels `LabelDetector` finds."""
         kind = kind_of(key)
         if kind is None or not _says_something(kind, value) or (plain and kind == "label"):
             return
@@ -139,7 +149,7 @@ class UnusedColumns:
         return f"`columns: {{{', '.join(f'{part}: {in_yaml(name)}' for part, name in named.items())}}}`"
 
 
-def of_turn(keys: Row, role: str, where: str, remarks: Remarks) -> bool:
+def of_turn(keys: Row, role: str, where: str, remarks: RowRemarks) -> bool:
     """Returns whether a turn's further keys say that it isn't to be trained."""
     masked = False
     for key, value in keys.items():
@@ -174,3 +184,54 @@ def _says_something(kind: str | None, value: Any) -> bool:
 
 def _flag(value: Any) -> bool | None:
     return None if isinstance(value, list | dict) else FLAGS.get(str(value).strip().lower())
+
+
+@dataclass
+class _ColumnValues:
+    """The distinct values so far of one column beside plain text."""
+
+    key: str
+    text: str
+    """The key of the text beside it."""
+    place: tuple[str, int]
+    rows: int = 0
+    values: set[int] = field(default_factory=set)
+
+    def looks_like_a_label(self) -> bool:
+        distinct = len(self.values)
+        if kind_of(self.key) == "label" or words(self.key) in _ANSWERS:
+            return distinct > 0
+        if distinct == self.rows and _IDENTIFIES.fullmatch(words(self.key)):
+            return False
+        return 1 < distinct <= FEW or 1 < distinct <= min(MOST, self.rows / 2)
+
+
+class LabelDetector:
+    """Finds the unused columns beside plain text that look like labels, by their distinct values."""
+
+    def __init__(self) -> None:
+        self._columns: dict[tuple[int, str], _ColumnValues] = {}
+
+    def add(self, record: Row, keys: tuple[str, ...], entry: int, file: str, line: int) -> None:
+        """Takes a row's keys: that of its text, then the unused ones."""
+        for key in keys[1:]:
+            if (column := self._columns.get((entry, key))) is None:
+                if len(self._columns) == MOST_COLUMNS:
+                    continue
+                column = self._columns[entry, key] = _ColumnValues(key, keys[0], (file, line))
+            if len(column.values) <= MOST and not is_empty(value := record.get(key)):
+                column.rows += 1
+                column.values.add(hash(str(value)))
+
+    def found(self) -> Iterator[tuple[str, tuple[IneffectiveField, str, int]]]:
+        """Yields each such column's plain name, with its refusal, file and line."""
+        for column in self._columns.values():
+            if column.looks_like_a_label():
+                distinct = len(column.values)
+                values = f"over {MOST} values" if distinct > MOST else counted(distinct, "distinct value")
+                cause = (
+                    f"{column.key[:100]!r} looks like a label ({values}), but only the text would be trained"
+                )
+                line = f"columns: {{prompt: {in_yaml(column.text)}, completion: {in_yaml(column.key)}}}"
+                refusal = IneffectiveField(column.key, cause, f"to train it as the answer, set `{line}`")
+                yield column_name(column.key), (refusal, *column.place)

@@ -1,19 +1,25 @@
-"""Parses JSON Lines, and JSON arrays of any size, one record at a time."""
+"""Parses JSON Lines, and JSON arrays of any size, one record at a time.
+
+ijson gives no lines, respells 1e3 as 1E+3, takes a repeated key, and refuses the NaN that pandas writes.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
 
-from trainer.datasets.lines import Record, TextFile, Unreadable
-from trainer.datasets.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BrokenRow, Row
+from trainer.datasets.lines import IsHeader, Record, Say, TextFile, UnreadableFile
+from trainer.datasets.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BrokenRow, Row, listed
+from trainer.sources.data_files import EVAL_SPLITS
 
 CHUNK = 2**20
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
+WRAPPERS = "data", "rows", "records", "examples", "items", "train"
 
 
-class Number(float):
+class SpeltNumber(float):
     """A number that keeps its spelling, so that an answer of 1.10 is trained as 1.10."""
 
     spelling: str
@@ -33,7 +39,7 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     return found
 
 
-DECODER = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object, strict=False)
+DECODER = json.JSONDecoder(parse_float=SpeltNumber, object_pairs_hook=_object, strict=False)
 
 
 def parse(text: str) -> Any:
@@ -56,7 +62,7 @@ def json_records(
         yield from _stream(file, first, rows_of)
         return
     if len(first) > MAX_ROW_CHARACTERS:
-        raise Unreadable(file.line, TOO_LONG)
+        raise UnreadableFile(file.line, TOO_LONG)
     for line in chain([first] if first else [], file):
         if line[0] == "{" or _skip(line, 0) < len(line):
             try:
@@ -86,7 +92,7 @@ def _stream(file: TextFile, text: str, rows_of: Callable[[Any], list[Any]]) -> I
             if text:
                 continue
             if in_array:
-                raise Unreadable(line, "the list has no closing ']'; is the file cut short?")
+                raise UnreadableFile(line, "the list has no closing ']'; is the file cut short?")
             return
         if text[at] == ("]" if in_array else "["):
             in_array, at = not in_array, at + 1
@@ -97,15 +103,15 @@ def _stream(file: TextFile, text: str, rows_of: Callable[[Any], list[Any]]) -> I
         except json.JSONDecodeError as error:
             unfinished = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
             if unfinished and len(text) - at > MAX_ROW_CHARACTERS:
-                raise Unreadable(line, TOO_LONG) from None
+                raise UnreadableFile(line, TOO_LONG) from None
             if unfinished and (more := file.read(max(CHUNK, len(text) - at))):
                 text, at = text[at:] + more, 0
                 continue
-            raise Unreadable(line + text.count("\n", at, error.pos), _invalid(error)) from None
+            raise UnreadableFile(line + text.count("\n", at, error.pos), _invalid(error)) from None
         except BrokenRow as error:
-            raise Unreadable(line, str(error)) from None
+            raise UnreadableFile(line, str(error)) from None
         if end - at > MAX_ROW_CHARACTERS:
-            raise Unreadable(line, TOO_LONG)
+            raise UnreadableFile(line, TOO_LONG)
         yield from ((line, _record(each)) for each in rows)
         line, at = line + text.count("\n", at, end), end
 
@@ -145,3 +151,45 @@ def _record(value: Any) -> Row | BrokenRow:
     if isinstance(value, dict):
         return value
     return BrokenRow('a row must be an object, such as {"prompt": "...", "completion": "..."}')
+
+
+@dataclass
+class JsonUnwrapper:
+    """Finds the rows in a JSON object that wraps them, as in {"version": 1, "data": [...]}.
+
+    It takes a file's values in turn. An object that has a row's keys is a row, whatever lists it holds.
+    """
+
+    is_row: IsHeader
+    key: str
+    """`train` or `eval`."""
+    say: Say
+    values: int = 0
+    doubt: str | None = None
+
+    def __call__(self, value: Any) -> list[Any]:
+        self.values += 1
+        name = self._list_in(value) if isinstance(value, dict) else None
+        if self.doubt and self.values > 1:
+            raise BrokenRow(self.doubt)
+        return value[name] if name else [value]
+
+    def _list_in(self, value: dict[str, Any]) -> str | None:
+        lists = {k: v[0] for k, v in value.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
+        if not lists or self.is_row(list(value)):
+            return None
+        names = [name for name, first in lists.items() if self.is_row(list(first))] or list(lists)
+        splits = [name for name in (*(EVAL_SPLITS if self.key == "eval" else ()), "train") if name in names]
+        usual = [name for name in names if name in WRAPPERS]
+        if not splits and len(usual) > 1:
+            raise BrokenRow(f"holds several lists of rows ({listed(usual)}); keep one, or name it 'train'")
+        name = next(iter(splits or usual), None)
+        texts = [key for key, each in value.items() if isinstance(each, str)]
+        if name and (others := [*texts, *(other for other in lists if other != name)]):
+            self.say(f"only its list '{name}' is read, not {listed(others)}")
+        if name and texts:
+            self.doubt = (
+                f"each object may be a row ({listed(texts)}), or hold rows in '{name}'; "
+                "set data.columns for the first, or save that list alone for the second"
+            )
+        return name

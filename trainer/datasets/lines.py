@@ -24,7 +24,7 @@ MARKS = {
 codecs.register_error("not_text", lambda error: ("\udc80", cast(UnicodeDecodeError, error).end))
 
 
-class Unreadable(BrokenRow):
+class UnreadableFile(BrokenRow):
     """An error in a data file, after which the rest of it can't be read."""
 
     def __init__(self, line: int, message: str) -> None:
@@ -52,7 +52,7 @@ class TextFile:
     def __iter__(self) -> Iterator[str]:
         while line := self.readline():
             if len(line) > MAX_ROW_CHARACTERS:
-                raise Unreadable(self.line, TOO_LONG)
+                raise UnreadableFile(self.line, TOO_LONG)
             yield line
 
     def readline(self) -> str:
@@ -65,7 +65,7 @@ class TextFile:
         self.line = self._newlines + 1
         self._newlines += piece.count("\n")
         if bad := NOT_TEXT.search(piece):
-            raise Unreadable(self.line + piece.count("\n", 0, bad.start()), self._mistake(bad[0]))
+            raise UnreadableFile(self.line + piece.count("\n", 0, bad.start()), self._mistake(bad[0]))
         return piece
 
     def _mistake(self, character: str) -> str:

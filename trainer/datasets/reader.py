@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from trainer.datasets.files import DataFile
-from trainer.datasets.instructions import Unheeded, kind_of
+from trainer.datasets.instructions import IneffectiveField, LabelDetector, kind_of
 from trainer.datasets.lines import Record
 from trainer.datasets.rows import MAX_PROBLEMS, BrokenRow, Row, UnusedColumn, column_name, in_yaml
 from trainer.datasets.schemas import Example, ExampleBuilder
-from trainer.datasets.text_labels import TextLabels
 from trainer.errors import Problem, suggest
 from trainer.spec.data import Data
 from trainer.spec.tasks import TASKS
@@ -19,7 +18,7 @@ MOST_NOTES = 50
 
 
 @dataclass
-class Counts:
+class RowCounts:
     """The statistics of `data.train` or `data.eval`: the rows that were read, cut and dropped."""
 
     read: int = 0
@@ -60,12 +59,14 @@ class RowReader:
         self._ignored = {column_name(name): name for name in data.ignore_columns}
         self._has_rewards = TASKS[task].samples
         self._turn_keys: dict[str, None] = {}
-        self._unheeded: dict[str, tuple[Unheeded, str, int]] = {}  # by column, with the first file and line
-        self._labels = TextLabels()
+        self._unheeded: dict[
+            str, tuple[IneffectiveField, str, int]
+        ] = {}  # by column, with the first file and line
+        self._labels = LabelDetector()
         self._broken = self._plain = 0
         self.read = [0] * len(self._sources)
         """The rows so far of each entry."""
-        self.counts = Counts()
+        self.counts = RowCounts()
         self.problems: list[Problem] = []
 
     def room(self, file: DataFile) -> float:
@@ -148,7 +149,7 @@ class RowReader:
         searching = False
         return chain(first, records)
 
-    def _refuse(self, unheeded: tuple[Unheeded, ...], file: DataFile, line: int) -> None:
+    def _refuse(self, unheeded: tuple[IneffectiveField, ...], file: DataFile, line: int) -> None:
         for each in unheeded:
             name = column_name(each.column)
             if name not in self._unheeded and name not in self._ignored and len(self._unheeded) < MOST_NOTES:
@@ -156,7 +157,7 @@ class RowReader:
                 if self.problems:
                     self.problems += self._unused_columns(self._unheeded)
 
-    def _unused_columns(self, found: dict[str, tuple[Unheeded, str, int]]) -> list[UnusedColumn]:
+    def _unused_columns(self, found: dict[str, tuple[IneffectiveField, str, int]]) -> list[UnusedColumn]:
         """Returns a problem for each of these columns that `problems` doesn't have."""
         known = {column_name(each.column) for each in self.problems if isinstance(each, UnusedColumn)}
         names = [*self._ignored.values(), *(each.column for each, _, _ in found.values())]

@@ -8,12 +8,11 @@ from typing import Any, Literal
 from trainer.datasets import composed, hosted, images, instructions
 from trainer.datasets.columns import ANSWER, PROMPT, ColumnMapper, ColumnMapping
 from trainer.datasets.images import Picture
-from trainer.datasets.instructions import Remarks
+from trainer.datasets.instructions import RowRemarks
 from trainer.datasets.messages import Message, shared_length
 from trainer.datasets.rows import BrokenRow, PaddedRow, Row, column_name, in_yaml
 from trainer.datasets.turns import as_list, as_text, as_tools, as_turns, is_turns, turn, turns_in_text
-from trainer.spec.data import Columns
-from trainer.spec.prompt import PromptTemplate
+from trainer.spec.data import Columns, PromptTemplate
 from trainer.spec.tasks import TASKS
 
 
@@ -36,7 +35,7 @@ class Example:
     """One for each mark in the turns."""
     good: bool = True
     """False if the answer is one to avoid."""
-    remarks: Remarks = field(default_factory=Remarks)
+    remarks: RowRemarks = field(default_factory=RowRemarks)
     asked: str | None = None
     """With `data.prompt`, the values of its columns, sorted, without the text around them."""
     text_keys: tuple[str, ...] = ()
@@ -60,7 +59,7 @@ class ExampleBuilder:
         self._kind = TASKS[task].kind
         self._prompt = PromptTemplate.parse(prompt) if prompt else None
         self._mapper = ColumnMapper(task, columns, self._prompt)
-        self._others = instructions.UnusedColumns(TASKS[task], columns)
+        self._others = instructions.UnusedColumnChecker(TASKS[task], columns)
         # Another entry may have no use for a column that this one names.
         self._ignored = {column_name(name) for name in ignored} - self._mapper.mapped
         self._mapping = lru_cache(1024)(self._find_mapping)
@@ -121,7 +120,7 @@ class ExampleBuilder:
             parts: list[Picture | None] = []
             if "images" in self._kind.further_parts:
                 record, parts = images.without_parts(record, layout)
-            example = self._example(record, layout, Remarks())
+            example = self._example(record, layout, RowRemarks())
             example.asked = asked
             if parts or "images" in layout:
                 column = record[layout["images"]] if "images" in layout else None
@@ -148,7 +147,7 @@ class ExampleBuilder:
         self.unused.update(dict.fromkeys(rest[:50] if len(self.unused) < 50 else ()))
         return layout, [key for key in rest if instructions.kind_of(key)]
 
-    def _example(self, record: Row, layout: dict[str, str], remarks: Remarks) -> Example:
+    def _example(self, record: Row, layout: dict[str, str], remarks: RowRemarks) -> Example:
         def text(part: str) -> str:
             return as_text(record[layout[part]], f"'{layout[part]}'") if part in layout else ""
 

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
-from trainer.datasets.lines import IsHeader, Record, Unreadable
+from trainer.datasets.lines import IsHeader, Record, UnreadableFile
 from trainer.datasets.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, column_name, counted, keys_found
 
 DELIMITERS = ",;\t|"
@@ -14,7 +14,7 @@ NAME_THEM = "in data.columns, as in {prompt: NAME, completion: NAME}"
 QUOTE_IT = 'put the cell in quotes, and write each quote inside it as ""'
 
 
-class UnknownHeader(Unreadable):
+class UnknownHeader(UnreadableFile):
     """The error for a table in which no line has the names of a row's columns."""
 
     def __init__(self, line: int, names: list[str]) -> None:
@@ -41,7 +41,7 @@ def table_records(
         if not any(line.strip() for line in lines):
             return
         fix = "remove the empty lines above it"
-        raise Unreadable(0, f"has no header within its first {HEADER_WITHIN_LINES} lines; {fix}")
+        raise UnreadableFile(0, f"has no header within its first {HEADER_WITHIN_LINES} lines; {fix}")
     above, delimiter = _find_header(top, delimiters, is_header, named)
     line, size, taken = above + 1, 0, list[str]()
 
@@ -50,7 +50,7 @@ def table_records(
         for text in chain(top[above:], lines):
             size += len(text)
             if size > MAX_ROW_CHARACTERS:
-                raise Unreadable(line, f"{TOO_LONG}, or close its quotes")
+                raise UnreadableFile(line, f"{TOO_LONG}, or close its quotes")
             taken.append(text)
             yield text
 
@@ -75,14 +75,14 @@ def table_records(
                     continue
                 if is_header(found) and (len({*found} & {*names}) > 1 or names_a_pair(found, is_header)):
                     fix = "give each table a file of its own"
-                    raise Unreadable(line, f"looks like a second header ({keys_found(found)}); {fix}")
+                    raise UnreadableFile(line, f"looks like a second header ({keys_found(found)}); {fix}")
             if len(taken) > 1 and _swallows_rows(taken, cells, delimiter):
                 cause = f"a quote makes one row of {len(taken)} lines that each look like a row"
                 yield line, BrokenRow(f"{cause}; {QUOTE_IT}, or save the file as JSON Lines")
             else:
                 yield line, misfit(cells, width, delimiter) or dict(zip(keys, cells, strict=False))
     except csv.Error as error:
-        raise Unreadable(line, f"a cell's quotes don't match ({error}); {QUOTE_IT}") from None
+        raise UnreadableFile(line, f"a cell's quotes don't match ({error}); {QUOTE_IT}") from None
 
 
 def _find_header(top: list[str], delimiters: str, is_header: IsHeader, settled: bool) -> tuple[int, str]:
@@ -96,7 +96,7 @@ def _find_header(top: list[str], delimiters: str, is_header: IsHeader, settled: 
             if settled or rival == above or set_apart:
                 return above, delimiter
             doubt = f"may be the header ({keys_found(others)}), and so may line {above + 1}"
-            raise Unreadable(rival + 1, f"{doubt}; put the right names {NAME_THEM}")
+            raise UnreadableFile(rival + 1, f"{doubt}; put the right names {NAME_THEM}")
     delimiter = max(delimiters, key=lambda delimiter: sum(delimiter in line for line in top))
     above, names = _first_full_line(top, delimiter)
     raise UnknownHeader(above + 1, names)

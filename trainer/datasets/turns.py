@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from trainer.datasets import instructions
-from trainer.datasets.instructions import Remarks
-from trainer.datasets.json_records import Number, parse
+from trainer.datasets.instructions import RowRemarks
+from trainer.datasets.json_records import SpeltNumber, parse
 from trainer.datasets.messages import Arguments, Message, to_json
 from trainer.datasets.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row, column_name, keys_found
 
@@ -45,7 +45,7 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, list | dict | bytes):
         found = f"an object ({keys_found(value)})" if isinstance(value, dict) else f"a {type(value).__name__}"
         raise BrokenRow(f"{what} must be text, but is {found}")
-    return value.spelling if isinstance(value, Number) else str(value)
+    return value.spelling if isinstance(value, SpeltNumber) else str(value)
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -79,7 +79,7 @@ def turns_in_text(value: Any, what: str) -> list[Message] | None:
     return as_turns(written, what) if whole else None
 
 
-def as_turns(value: Any, what: str, remarks: Remarks | None = None) -> list[Message]:
+def as_turns(value: Any, what: str, remarks: RowRemarks | None = None) -> list[Message]:
     turns: list[Message] = []
     for number, written in enumerate(as_list(value, what), 1):
         where = f"turn {number} of {what}"
@@ -91,7 +91,7 @@ def as_turns(value: Any, what: str, remarks: Remarks | None = None) -> list[Mess
             turns += [turn("user", as_text(written[0], where)), turn("assistant", as_text(written[1], where))]
         elif isinstance(written, dict):
             keys = {column_name(k): v for k, v in written.items() if v is not None}
-            turns.append(_turn(keys, where, remarks or Remarks()))
+            turns.append(_turn(keys, where, remarks or RowRemarks()))
         else:
             raise BrokenRow(f"{where} must be an object with a role and content")
     return turns
@@ -110,7 +110,7 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _turn(written: Row, where: str, remarks: Remarks) -> Message:
+def _turn(written: Row, where: str, remarks: RowRemarks) -> Message:
     name = next((written[key] for key in ROLE_KEYS if key in written), None)
     content = next((written[key] for key in CONTENT_KEYS if key in written), None)
     calls = written.get("tool_calls") or written.get("function_call")

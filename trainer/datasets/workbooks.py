@@ -1,4 +1,4 @@
-"""Opens an `.xlsx` file, and gives each sheet's cells as the text that its CSV would have."""
+"""Parses the sheets of an `.xlsx` file, each by the rules for the CSV that it would be saved as."""
 
 import io
 import re
@@ -16,7 +16,9 @@ from xml.etree.ElementTree import Element
 
 from python_calamine import CalamineError, CalamineWorkbook, CellError
 
-from trainer.datasets.lines import Unreadable
+from trainer.datasets.lines import IsHeader, Record, Say, UnreadableFile
+from trainer.datasets.rows import BrokenRow
+from trainer.datasets.table_records import UnknownHeader, table_records
 
 # calamine holds a sheet in memory, as a full grid with a copy of each text, and aborts if it can't.
 MAX_BYTES = 2**30
@@ -47,12 +49,12 @@ class Workbook:
         self._content = file.read(MAX_BYTES + 1)
         if self._content.startswith(_COMPOUND_FILE):
             cause = "has a password, or is in the old .xls format"
-            raise Unreadable(0, f"{cause}; save it as .xlsx without a password, or as CSV")
+            raise UnreadableFile(0, f"{cause}; save it as .xlsx without a password, or as CSV")
         with _translate_errors():
             self._archive = zipfile.ZipFile(io.BytesIO(self._content))
             size = sum(part.file_size for part in self._archive.infolist())
             if size > min(MAX_BYTES, max(2**24, MAX_COMPRESSION * len(self._content))):
-                raise Unreadable(0, f"unpacks to {size:,} bytes, which is too much; {SAVE_AS_CSV}")
+                raise UnreadableFile(0, f"unpacks to {size:,} bytes, which is too much; {SAVE_AS_CSV}")
             self._parts = {name.lower(): name for name in self._archive.namelist()}
             links = self._elements("xl/_rels/workbook.xml.rels", "Relationship")
             targets = {link.attrib["Id"]: PurePosixPath(link.attrib["Target"]) for link in links}
@@ -91,13 +93,13 @@ class Workbook:
             height, last = max(height, row), max(last, column)
             if height * (last + 1) > MAX_CELLS:
                 cause = f"the sheet spans more than {MAX_CELLS:,} cells"
-                raise Unreadable(row, f"{cause}; delete the cells far from the table, or {SAVE_AS_CSV}")
+                raise UnreadableFile(row, f"{cause}; delete the cells far from the table, or {SAVE_AS_CSV}")
             if kind == "s" and value:
                 characters += self._string_lengths[int(value)]
             elif kind == "n" and (code := self._formats.get(cell.get("s", "0")) if value else UNCALCULATED):
                 formats[row, column] = code
         if characters > MAX_BYTES:
-            raise Unreadable(0, f"holds {characters:,} characters, which is too much; {SAVE_AS_CSV}")
+            raise UnreadableFile(0, f"holds {characters:,} characters, which is too much; {SAVE_AS_CSV}")
         return last, formats
 
     def _cells(self, name: str) -> Iterator[tuple[int, int, Element]]:
@@ -140,7 +142,9 @@ def _translate_errors() -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        raise Unreadable(0, f"can't be read as .xlsx ({error}); save it again, or {SAVE_AS_CSV}") from None
+        raise UnreadableFile(
+            0, f"can't be read as .xlsx ({error}); save it again, or {SAVE_AS_CSV}"
+        ) from None
 
 
 @cache
@@ -180,3 +184,53 @@ def _number(value: float, number_format: str | None) -> str:
         text = f"{abs(number) * (100 if percent else 1):.{len(decimals)}f}"
     whole, point, fraction = text.partition(".")
     return f"{'-' if number < 0 else ''}{whole.zfill(len(zeros))}{point}{fraction}{percent}"
+
+
+def sheet_records(
+    book: Workbook, sheet: str, others: Sequence[str], is_header: IsHeader, named: bool, say: Say
+) -> Iterator[Record]:
+    """Yields the records. A sheet of notes or totals is passed over if one of the `others` has rows."""
+    try:
+        yield from _records(book, sheet, is_header, named)
+    except UnknownHeader as error:
+        if not any(_has_rows(book, other, is_header, named) for other in others):
+            raise
+        say(f"passed over, as {error.cause}; to read it, give it the header of the other sheets")
+
+
+def _has_rows(book: Workbook, sheet: str, is_header: IsHeader, named: bool) -> bool:
+    try:
+        return any(_records(book, sheet, is_header, named))
+    except UnreadableFile as error:
+        return not isinstance(error, UnknownHeader)
+
+
+def _records(book: Workbook, sheet: str, is_header: IsHeader, named: bool) -> Iterator[Record]:
+    errors: dict[int, set[str]] = {}  # by row
+
+    def lines() -> Iterator[str]:
+        """Each row is one item, whatever line breaks its cells have, so the lines' numbers are the rows'."""
+        for row, cells in enumerate(book.rows(sheet), 1):
+            if found := {cell for cell in cells if isinstance(cell, ErrorValue)}:
+                errors[row] = {*found}
+            yield ",".join('"' + cell.replace('"', '""') + '"' for cell in cells) if any(cells) else ""
+
+    for row, record in table_records(lines(), ",", is_header, named, _misfit):
+        if (found := errors.pop(row, None)) and isinstance(record, dict):
+            record = {key: _broken(cell) if cell in found else cell for key, cell in record.items()}
+        yield row, record
+
+
+def _broken(cell: str) -> BrokenRow:
+    """It is a mistake only if its column is used."""
+    fix = (
+        "open the file in a spreadsheet program, and save it" if cell == UNCALCULATED else "correct the cell"
+    )
+    return BrokenRow(f"holds {cell}; {fix}")
+
+
+def _misfit(cells: list[str], width: int, _delimiter: str) -> BrokenRow | None:
+    for column in range(width, len(cells)):
+        if cells[column].strip():
+            return BrokenRow(f"column {column_letters(column)} has a value but no name; name it, or clear it")
+    return None

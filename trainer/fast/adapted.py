@@ -13,7 +13,7 @@ NARROW = 32  # the greatest rank that our kernel takes, as in native/products.h
 
 
 @dataclass(frozen=True)
-class Remade:
+class Recomputation:
     """A recipe to recompute a layer's input, from tensors that the backward pass keeps anyway."""
 
     make: Callable[..., torch.Tensor]
@@ -33,7 +33,7 @@ def _weight(base: Any, dtype: torch.dtype) -> Any:
     return dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
 
 
-class Adapted(torch.autograd.Function):
+class FusedLora(torch.autograd.Function):
     """The fused forward and backward pass of LoRA layers that share an input, with PyTorch's products.
 
     Their adapters read it once. An update is written first, and the layer's own product adds to it.
@@ -44,7 +44,7 @@ class Adapted(torch.autograd.Function):
         ctx: Any,
         x: torch.Tensor,
         dropped: torch.Tensor | None,
-        remade: Remade | None,
+        remade: Recomputation | None,
         bases: Sequence[Any],
         scale: float,
         *adapters: torch.Tensor,
@@ -83,7 +83,7 @@ class Adapted(torch.autograd.Function):
         return d_x, d_dropped, None, None, None, *(d_down.float() * ctx.scale).split(ctx.ranks), *d_ups
 
 
-class NarrowAdapted(torch.autograd.Function):
+class NarrowLora(torch.autograd.Function):
     """The forward and backward pass of one low-rank LoRA layer on a CPU, each one pass over the tokens."""
 
     @staticmethod

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainer.fast.linear import computed_in
 from trainer.fast.native import call
-from trainer.fast.packing import Packed
+from trainer.fast.packing import PackedBatch
 from trainer.internals.torch import efficient_attention, flash_attention
 from trainer.internals.transformers import attention_of, set_attention
 
@@ -42,7 +42,12 @@ def keep_rows_apart(model: Any, kernel: str) -> None:
 
 
 def _attend(
-    own: Any, kernel: str, module: Any, *tensors: torch.Tensor, packed: Packed | None = None, **options: Any
+    own: Any,
+    kernel: str,
+    module: Any,
+    *tensors: torch.Tensor,
+    packed: PackedBatch | None = None,
+    **options: Any,
 ) -> Any:
     if packed is None:
         return own(module, *tensors, **options)
@@ -60,7 +65,7 @@ def attend_packed(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    packed: Packed,
+    packed: PackedBatch,
     scoring: ScoreOptions,
     dropout: float,
     sinks: torch.Tensor | None = None,
@@ -69,7 +74,9 @@ def attend_packed(
     if sinks is not None or (kernel == "flash" and query.shape[-1] > WIDEST_FLASH):
         kernel = "eager" if kernel == "eager" else "sdpa"
     if kernel == "native" and not dropout:
-        return _Native.apply(query.contiguous(), key.contiguous(), value.contiguous(), packed, scoring)
+        return _NativeAttention.apply(
+            query.contiguous(), key.contiguous(), value.contiguous(), packed, scoring
+        )
     if kernel in ALL_AT_ONCE and not (dropout or scoring.cap or _beyond(kernel, query, packed, scoring)):
         assert packed.bounds
         if packed.token_of_key is not None:
@@ -85,7 +92,7 @@ def attend_packed(
     return torch.cat(list(rows)).index_select(0, packed.slot_of_token)
 
 
-class _Native(torch.autograd.Function):
+class _NativeAttention(torch.autograd.Function):
     """Attention over packed rows, by our kernel for a CPU."""
 
     @staticmethod
@@ -137,7 +144,7 @@ def _one_row(
     return (output[0] if sinks is None else output[0, :, 1:, :-SINK_FEATURES]).transpose(0, 1)
 
 
-def _beyond(kernel: str, query: torch.Tensor, packed: Packed, scoring: ScoreOptions) -> bool:
+def _beyond(kernel: str, query: torch.Tensor, packed: PackedBatch, scoring: ScoreOptions) -> bool:
     """The efficient kernel has no window, and its backward pass sizes every row like the longest."""
     assert packed.bounds
     workspace = 4 * len(packed.spans) * packed.bounds[2] * query[0].numel()

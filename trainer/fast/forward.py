@@ -11,11 +11,11 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from trainer.datasets.rows import IGNORED
 from trainer.fast.attention import ALL_AT_ONCE, keep_rows_apart
-from trainer.fast.head import Head
+from trainer.fast.head import FusedHead
 from trainer.fast.layers import fuse_layers
 from trainer.fast.linear import computed_in, take_over_trained_layers
 from trainer.fast.lora import fuse_adapters
-from trainer.fast.packing import Packed, pack
+from trainer.fast.packing import PackedBatch, pack
 from trainer.internals.trl import chunked_scores
 
 # oneDNN and cuBLAS choose a kernel for each shape that they meet, so shapes should repeat.
@@ -70,14 +70,14 @@ def speed_up(
 
 def pack_for(
     attention: str, multiple: int | None, rows: dict[str, Any], device: torch.device | None = None
-) -> Packed:
+) -> PackedBatch:
     """Packs padded rows for a kind of attention, onto `device` or where they are."""
     ids, device = rows["input_ids"], device or rows["input_ids"].device
     row_multiple = 1 if attention in ALL_AT_ONCE else ROW_MULTIPLE[device.type]
     return pack(ids, rows["attention_mask"], rows["labels"], multiple or MULTIPLE, row_multiple, device)
 
 
-def _inputs(packed: Packed) -> dict[str, Any]:
+def _inputs(packed: PackedBatch) -> dict[str, Any]:
     return {
         "input_ids": packed.input_ids,
         "position_ids": packed.position_ids,
@@ -87,20 +87,20 @@ def _inputs(packed: Packed) -> dict[str, Any]:
     }
 
 
-def _own_scores(model: Any, packed: Packed, temperature: float, native: bool) -> dict[str, torch.Tensor]:
+def _own_scores(model: Any, packed: PackedBatch, temperature: float, native: bool) -> dict[str, torch.Tensor]:
     hidden = model.base_model(**_inputs(packed)).last_hidden_state[0].index_select(0, packed.predictors)
     config = model.config.get_text_config()
     hidden = (hidden / (getattr(config, "logits_scaling", 1) * temperature)).to(computed_in(hidden))
     cap = float(getattr(config, "final_logit_softcapping", None) or 0) / temperature
     weight = model.get_output_embeddings().weight
     if native:
-        scores = Head.apply(hidden, weight, packed.targets, cap, torch.is_grad_enabled())
+        scores = FusedHead.apply(hidden, weight, packed.targets, cap, torch.is_grad_enabled())
     else:  # TRL's kernel, but not through its head, which waits for a GPU to find the labels
         scores = chunked_scores(hidden, weight, packed.targets, cap)
     return dict(zip(("log_probs", "entropy", "is_top1"), scores, strict=True))
 
 
-def _trl_scores(model: Any, trl_forward: Any, packed: Packed) -> dict[str, torch.Tensor]:
+def _trl_scores(model: Any, trl_forward: Any, packed: PackedBatch) -> dict[str, torch.Tensor]:
     def keep_predictors(_module: object, _inputs: object, output: Any) -> None:
         output.last_hidden_state = output.last_hidden_state.index_select(1, packed.predictors)
 
@@ -111,6 +111,6 @@ def _trl_scores(model: Any, trl_forward: Any, packed: Packed) -> dict[str, torch
     }
 
 
-def _unpack(values: torch.Tensor, packed: Packed, shape: torch.Size) -> torch.Tensor:
+def _unpack(values: torch.Tensor, packed: PackedBatch, shape: torch.Size) -> torch.Tensor:
     placed = values.new_zeros(shape.numel()).index_copy(0, packed.places, values)
     return placed.view(shape)

@@ -11,7 +11,7 @@ from trainer.fast.native import call
 from trainer.sizing.memory import HEAD_TOKENS
 
 
-class Head(torch.autograd.Function):
+class FusedHead(torch.autograd.Function):
     """The output layer fused with its softmax, on a CPU.
 
     It gives each token's target's log-probability, the entropy, and whether the target is the likeliest.

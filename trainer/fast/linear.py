@@ -48,10 +48,10 @@ def _forward(layer: Any, x: torch.Tensor) -> Any:
     rows = x.reshape(-1, x.shape[-1]).to(computed_in(x))
     if is_partitioned(layer.weight) or not takes(rows, layer.weight):  # ZeRO-3 has a step of its own
         return type(layer).forward(layer, x)
-    return _Trained.apply(rows.contiguous(), layer.weight).view(*x.shape[:-1], -1)
+    return _TrainedLinear.apply(rows.contiguous(), layer.weight).view(*x.shape[:-1], -1)
 
 
-class _Trained(torch.autograd.Function):
+class _TrainedLinear(torch.autograd.Function):
     """A linear layer whose weight is trained, by our matrix products for a CPU."""
 
     @staticmethod

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 
-from trainer.fast.adapted import NARROW, Adapted, NarrowAdapted, Remade, is_four_bits
+from trainer.fast.adapted import NARROW, FusedLora, NarrowLora, Recomputation, is_four_bits
 from trainer.fast.linear import computed_in, whole_tiles
 from trainer.internals.deepspeed import is_partitioned
 
@@ -38,7 +38,7 @@ def fuse_adapters(model: torch.nn.Module, native: bool) -> None:
 def call_on_remade(layer: Any, make: Callable[..., torch.Tensor], *sources: torch.Tensor) -> Any:
     """Returns `layer(make(*sources))`. A fused layer makes its input again rather than keep it."""
     fused = getattr(layer.forward, "func", None) is _forward
-    return layer(make(*sources), **({"remade": Remade(make, sources)} if fused else {}))
+    return layer(make(*sources), **({"remade": Recomputation(make, sources)} if fused else {}))
 
 
 def _is_adapted_linear(layer: Any) -> bool:
@@ -73,7 +73,7 @@ class _Siblings:
 
 
 def _forward(
-    layer: Any, native: bool, siblings: _Siblings, x: torch.Tensor, remade: Remade | None = None
+    layer: Any, native: bool, siblings: _Siblings, x: torch.Tensor, remade: Recomputation | None = None
 ) -> Any:
     given, output = siblings.waiting.pop(layer, (None, None))
     if given is x:
@@ -87,12 +87,12 @@ def _forward(
     dropped, scale = None if dropped is rows else dropped.contiguous(), float(layer.scaling[name])
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     if native and _suits_cpu_kernel(rows, base, down):
-        output = NarrowAdapted.apply(rows, dropped, base.weight, base.bias, down, up, scale)
+        output = NarrowLora.apply(rows, dropped, base.weight, base.bias, down, up, scale)
         return output.view(*x.shape[:-1], -1)
     layers = siblings.together_with(layer, name) if dropped is None else [layer]
     adapters = [getattr(each, half)[name].weight for half in ("lora_A", "lora_B") for each in layers]
     bases, remade = [each.base_layer for each in layers], remade if dropped is None else None
-    outputs = Adapted.apply(rows, dropped, remade, bases, scale, *adapters)
+    outputs = FusedLora.apply(rows, dropped, remade, bases, scale, *adapters)
     siblings.waiting = {each: (x, y.view(*x.shape[:-1], -1)) for each, y in zip(layers, outputs, strict=True)}
     return siblings.waiting.pop(layer)[1]
 

@@ -14,7 +14,7 @@ from trainer.internals.torch import Bounds
 
 
 @dataclass(frozen=True)
-class Span:
+class RowSpan:
     """The range of attention slots that one packed row takes."""
 
     start: int
@@ -23,12 +23,12 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedBatch:
     """A batch packed into one sequence without padding, with the indices that keep its rows apart."""
 
     input_ids: torch.Tensor
     position_ids: torch.Tensor
-    spans: list[Span]
+    spans: list[RowSpan]
     token_of_slot: torch.Tensor
     slot_of_token: torch.Tensor
     predictors: torch.Tensor
@@ -50,7 +50,7 @@ def pack(
     multiple: int,
     row_multiple: int,
     device: torch.device | None = None,
-) -> Packed:
+) -> PackedBatch:
     """Packs the rows. Tokens and targets are padded to a `multiple`, and slots to a `row_multiple`.
 
     The result is on `device`, or else where the rows are. Rows on the host need no wait for a GPU.
@@ -74,7 +74,7 @@ def pack(
             keys.append(tokens)
             slot_of_token.append(np.arange(start + shared, start + length))
             token_of_slot.append(_padded(tokens, row_multiple))
-            spans.append(Span(start, start + len(token_of_slot[-1]), shared))
+            spans.append(RowSpan(start, start + len(token_of_slot[-1]), shared))
             count, start = count + length - shared, spans[-1].end
 
     def tensor(values: np.ndarray) -> torch.Tensor:
@@ -86,7 +86,7 @@ def pack(
         own.append(np.zeros(padding))
         keys.append(np.arange(count, count + padding))
     ends = [tensor(np.cumsum([0, *map(len, side)], dtype=np.int32)) for side in (own, keys)]
-    return Packed(
+    return PackedBatch(
         input_ids=tensor(_padded(sequence[:, 0], multiple))[None],
         position_ids=tensor(_padded(sequence[:, 1], multiple))[None],
         spans=spans,

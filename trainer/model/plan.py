@@ -20,10 +20,10 @@ from trainer.model.classes import loader_for
 from trainer.model.kernels import Kernels, prove_kernels
 from trainer.model.origin import find_reward_model
 from trainer.sizing import memory
-from trainer.sizing.device import Device
 from trainer.sizing.fast_path import why_plain
 from trainer.sizing.from_weights import shape_from_weights
-from trainer.sizing.images import Tower
+from trainer.sizing.images import VisionTower
+from trainer.sizing.layout import Device
 from trainer.sizing.model_shape import ModelShape, UnknownShape, roughly, shape_of
 from trainer.sizing.parameters import with_adapter
 from trainer.sizing.sampling import SamplingSize
@@ -74,7 +74,7 @@ def choose_plan(
     device = Device(ranks.on_gpu(), all(ranks.gather(has_fast_bf16())), min(ranks.gather(_memory())))
     precision = _precision(device, recipe.train.precision, earlier_precision, Family.of(config.model_type))
     shape, available = shape_in_pod(config, recipe.trust_remote_code, adapter), device.memory
-    shape = replace(shape, tower=Tower.of(config.to_dict()) if images else None)
+    shape = replace(shape, tower=VisionTower.of(config.to_dict()) if images else None)
     judges = (find_reward_model(each, recipe.trust_remote_code) for each in recipe.reward_models)
     rewarding = sum(shape_in_pod(judge.config, recipe.trust_remote_code).parameters for judge in judges)
     footprint = memory.Footprint(

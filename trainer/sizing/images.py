@@ -10,7 +10,7 @@ FRAME_TOKENS = 4  # around an image, or a tile of it
 
 
 @dataclass(frozen=True)
-class Tower:
+class VisionTower:
     """A vision tower's sizes."""
 
     hidden: int
@@ -18,7 +18,7 @@ class Tower:
     patches_per_token: float
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Tower":
+    def of(cls, config: Mapping[str, Any]) -> "VisionTower":
         """Reads a model's config. Sizes that it doesn't state are taken for SigLIP 400M's."""
         vision = config.get("vision_config") or {}
         stated = {**config, **vision}

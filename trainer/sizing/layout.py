@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainer.sizing.parameters import can_shard
 from trainer.sizing.speed import Throughput, step_time, token_seconds
+from trainer.spec.families import Family
 from trainer.spec.shardings import SHARDINGS
 
 if TYPE_CHECKING:
@@ -14,6 +15,23 @@ if TYPE_CHECKING:
 
 WORTH_IT = 0.95  # a later sharding is taken only if its step is shorter than this share
 SPOT_SECONDS = 3  # for a micro-batch, since a run can stop only between two, and Spot gives 15
+
+
+@dataclass(frozen=True)
+class Device:
+    """The GPU, or share of a CPU, that a rank trains on. The pod measures it; the forecast looks it up."""
+
+    is_gpu: bool
+    has_bf16: bool
+    """In hardware, and not emulated."""
+    memory: int
+    """The bytes that one rank may use."""
+
+    def precision_for(self, asked: str, family: Family) -> str:
+        """Resolves `train.precision`. A CPU trains in fp32 where a GPU would in fp16."""
+        without_bf16 = "fp32" if family.overflows_in_fp16 else "fp16"
+        precision = ("bf16" if self.has_bf16 else without_bf16) if asked == "auto" else asked
+        return "fp32" if precision == "fp16" and not self.is_gpu else precision
 
 
 @dataclass(frozen=True)
@@ -45,19 +63,19 @@ class Layout:
         return ", ".join([self.sharding, *(name for name, chosen in options.items() if chosen)])
 
 
-def choose_layout(footprint: "Footprint", room: float, pace: Throughput) -> Layout:
+def choose_layout(footprint: "Footprint", room: float, throughput: Throughput) -> Layout:
     """Returns the fastest layout that `compute` allows and that fits into `room`, or else the smallest."""
 
     def fits(layout: Layout) -> bool:
         return footprint.need(layout).device <= room
 
     def seconds(layout: Layout) -> float:
-        return step_time(footprint, layout, pace).total
+        return step_time(footprint, layout, throughput).total
 
     leanest = list(_leanest(footprint))
     best = None
     for lean in filter(fits, leanest):
-        sizes = _micro_batch_sizes(footprint, lean, pace)
+        sizes = _micro_batch_sizes(footprint, lean, throughput)
         halved = dict.fromkeys(max(sizes[0], sizes[-1] >> times) for times in range(sizes[-1].bit_length()))
         sized = filter(fits, (replace(lean, micro_batch_size=size) for size in halved))
         layout = min((_least_recomputing(footprint, each, fits) for each in sized), key=seconds)
@@ -84,12 +102,14 @@ def _leanest(footprint: "Footprint") -> Iterator[Layout]:
                 yield Layout(sharding, offload, recompute, compute.micro_batch_size or 1)
 
 
-def _micro_batch_sizes(footprint: "Footprint", layout: Layout, pace: Throughput) -> range:
+def _micro_batch_sizes(footprint: "Footprint", layout: Layout, throughput: Throughput) -> range:
     if asked := footprint.settings.compute.micro_batch_size:
         return range(asked, asked + 1)
     most = footprint.rows_per_rank
-    if pace.on_spot:
-        most = min(most, int(SPOT_SECONDS / token_seconds(footprint, layout, pace) / footprint.row_tokens()))
+    if throughput.on_spot:
+        most = min(
+            most, int(SPOT_SECONDS / token_seconds(footprint, layout, throughput) / footprint.row_tokens())
+        )
     return range(1, max(1, most) + 1)
 
 

@@ -10,7 +10,7 @@ from trainer.sizing.lengths import sampled_tokens
 from trainer.sizing.model_shape import ModelShape
 from trainer.sizing.parameters import adapted, copied_parameters, frozen_bytes, trained_parameters
 from trainer.sizing.sampling import SamplingSize
-from trainer.sizing.speed import USUAL_PACE, Throughput
+from trainer.sizing.speed import USUAL_THROUGHPUT, Throughput
 from trainer.spec import Settings
 from trainer.spec.tasks import GROUP_SIZE
 from trainer.spec.training import USUAL_LENGTH
@@ -40,7 +40,7 @@ ZERO_3_AT_ONCE = 10**9  # parameters that it keeps gathered, and that it updates
 
 
 @dataclass(frozen=True)
-class Need:
+class PeakMemory:
     """One rank's peak memory, in bytes."""
 
     parts: dict[str, int]
@@ -71,11 +71,11 @@ class Footprint:
     mean: float | None = None
     """Likewise those of an average row."""
 
-    def choose_layout(self, memory: int, pace: Throughput | None = None) -> Layout:
+    def choose_layout(self, memory: int, throughput: Throughput | None = None) -> Layout:
         """Returns the fastest layout that `compute` allows and that fits, or else the smallest."""
-        return choose_layout(self, memory * USABLE_SHARE, pace or USUAL_PACE[self.on_gpu])
+        return choose_layout(self, memory * USABLE_SHARE, throughput or USUAL_THROUGHPUT[self.on_gpu])
 
-    def need(self, layout: Layout, longest: int | None = None) -> Need:
+    def need(self, layout: Layout, longest: int | None = None) -> PeakMemory:
         """Estimates the peak with rows of `longest` tokens, or else of the longest that there may be."""
         tokens = self.tokens_at_once(layout, longest)
         length = self.row_tokens(longest) // self.settings.task_spec.sequences
@@ -103,7 +103,7 @@ class Footprint:
                 parts["runtime"] += NATIVE_KEPT[0] + NATIVE_KEPT[1] * 4 * self.trained
             # The gradients are gone by then.
             parts["saving"], saving = max(0, saving - parts["gradients"]), 0
-        return Need({name: int(size) for name, size in parts.items() if size}, int(host), saving)
+        return PeakMemory({name: int(size) for name, size in parts.items() if size}, int(host), saving)
 
     def sampling(self, layout: Layout, memory: int, has_onednn: bool = True) -> SamplingSize:
         """Sampling takes the memory of training's activations, which are gone then, and half of the spare."""

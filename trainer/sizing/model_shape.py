@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from trainer.sizing.images import Tower
+from trainer.sizing.images import VisionTower
 from trainer.spec import Lora
 from trainer.spec.families import Family
 
@@ -53,7 +53,7 @@ class ModelShape:
     """The share of the experts that one token is routed to."""
     tower_parameters: int = 0
     """Those of the vision and audio towers, with their projectors."""
-    tower: Tower | None = None
+    tower: VisionTower | None = None
     """The vision tower's sizes, in a run whose rows have images."""
     matrices: tuple[Matrix, ...] = ()
     tied: bool = False

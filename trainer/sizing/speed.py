@@ -31,7 +31,7 @@ class Throughput:
 
 
 # By whether the device is a GPU.
-USUAL_PACE = {True: Throughput(250e12, 20e9), False: Throughput(0.2e12, 1e9)}
+USUAL_THROUGHPUT = {True: Throughput(250e12, 20e9), False: Throughput(0.2e12, 1e9)}
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ def forward_flops(shape: ModelShape, lengths: Iterable[float], scored: float) ->
     return 2 * (sum(n * (body + attention * n) for n in lengths) + scored * shape.vocabulary * shape.hidden)
 
 
-def token_seconds(footprint: "Footprint", layout: "Layout", pace: Throughput) -> float:
+def token_seconds(footprint: "Footprint", layout: "Layout", throughput: Throughput) -> float:
     shape, length = footprint.shape, footprint.mean_tokens / footprint.settings.task_spec.sequences
     times = passes(footprint.settings) + layout.recomputed(shape.layers) / shape.layers
-    return times * forward_flops(shape, [length], length) / length / (pace.flops * BUSY)
+    return times * forward_flops(shape, [length], length) / length / (throughput.flops * BUSY)
 
 
-def step_time(footprint: "Footprint", layout: "Layout", pace: Throughput) -> StepTime:
+def step_time(footprint: "Footprint", layout: "Layout", throughput: Throughput) -> StepTime:
     shape, ranks, width, trained = footprint.shape, footprint.ranks, footprint.width, footprint.trained
     tokens, budget = footprint.rows_per_rank * footprint.mean_tokens, footprint.token_budget(layout)
     needed = tokens / budget if budget else footprint.rows_per_rank / layout.micro_batch_size
@@ -85,8 +85,8 @@ def step_time(footprint: "Footprint", layout: "Layout", pace: Throughput) -> Ste
         sent = 2 * 4 * trained
     moved = 4 * trained * (micro_batches + 1) + layout.shards_weights * gathers * width * shape.parameters
     return StepTime(
-        computing=tokens * token_seconds(footprint, layout, pace),
+        computing=tokens * token_seconds(footprint, layout, throughput),
         launching=launched * LAYER_SECONDS[path],
-        sending=sent * (ranks - 1) / ranks / pace.bandwidth,
+        sending=sent * (ranks - 1) / ranks / throughput.bandwidth,
         offloading=layout.offload * (moved / HOST_LINK + trained / HOST_UPDATES) / ranks,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainer.errors import BadInput, Problem
-from trainer.sources.cache import scratch
+from trainer.sources import scratch
 
 SUFFIX = ".tunestack.zip"  # after the name of the file or folder that it holds
 

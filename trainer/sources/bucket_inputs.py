@@ -10,8 +10,8 @@ from google.auth.exceptions import DefaultCredentialsError
 
 from trainer.errors import BadInput, Problem
 from trainer.location import BucketPath
-from trainer.sources.cache import scratch
-from trainer.storage import transfers
+from trainer.sources import scratch
+from trainer.storage import client
 from trainer.storage.client import open_bucket
 
 
@@ -41,7 +41,7 @@ def download(location: BucketPath, key: str) -> Path:
                     raise refuse(f"the object '{blob.name}' has no safe name as a file; rename it")
                 if not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    transfers.download(blob, folder.with_suffix(".part"), blob.size or 0)
+                    client.download(blob, folder.with_suffix(".part"), blob.size or 0)
                     folder.with_suffix(".part").rename(target)
         return folder / name
     except DefaultCredentialsError:

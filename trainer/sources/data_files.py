@@ -1,8 +1,11 @@
-"""Tells from their names which of a folder's files hold rows, and of which split."""
+"""Tells which of a folder's files hold rows, and of which split: by their names, or `save_to_disk`."""
 
+import json
 import re
 from collections.abc import Set
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+
+from trainer.errors import BadInput, Problem
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".txt", ".md")
 SAVED_STATE = "state.json"  # of `save_to_disk`
@@ -21,6 +24,8 @@ _TRAINING = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])", re.I)
 _ALSO_A_TOPIC = re.compile(
     r"(?<![a-z])(training|testing|tests|dev|evaluation)(?![a-z]|.?(set|data|split))", re.I
 )
+SAVED_SPLITS = "dataset_dict.json"
+SAVE_AGAIN = "copy the whole folder, or save the data set again"
 
 
 def format_of(name: str) -> str:
@@ -126,3 +131,33 @@ def _topic(name: str, split: re.Pattern[str]) -> str:
 
 def _stem(name: str) -> str:
     return name.lower().removesuffix(".gz").removesuffix(format_of(name))
+
+
+def leftovers(folder: Path, names: list[str], location: str) -> set[str]:
+    """Returns the shards and splits that an earlier save left. Refuses a save that lacks any of its own."""
+    found, problems, every = set[str](), list[Problem](), set(names)
+    saved = {PurePosixPath(name).parent for name in names if name.endswith((".arrow", "dataset_info.json"))}
+    for index in map(PurePosixPath, names):
+        is_state = index.name == SAVED_STATE and index.parent in saved
+        if not is_state and index.name != SAVED_SPLITS:
+            continue
+        try:
+            content = json.loads((folder / index).read_bytes())
+            if is_state:
+                members = [index.parent / shard["filename"] for shard in content["_data_files"]]
+            else:
+                members = [index.parent / split / SAVED_STATE for split in content["splits"]]
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            problems.append(Problem(f"can't be read; {SAVE_AGAIN}", file=f"{location}/{index}"))
+            continue
+        missing = (member for member in members if str(member) not in every)
+        problems += [Problem(f"is missing; {SAVE_AGAIN}", file=f"{location}/{each}") for each in missing]
+        shards = (PurePosixPath(name) for name in names if name.endswith(".arrow"))
+        if is_state:
+            found |= {str(each) for each in shards if each.parent == index.parent and each not in members}
+        else:
+            inside = (each for each in shards if each.parent != index.parent == each.parent.parent)
+            found |= {str(each) for each in inside if each.with_name(SAVED_STATE) not in members}
+    if problems:
+        raise BadInput(*problems)
+    return found

@@ -22,8 +22,8 @@ from huggingface_hub.file_download import repo_folder_name
 
 from trainer import variables
 from trainer.location import BucketPath
-from trainer.sources.cache import scratch
-from trainer.storage import transfers
+from trainer.sources import scratch
+from trainer.storage import client
 from trainer.storage.client import PERSISTENTLY, open_bucket, retry_if_damaged
 
 AT_ONCE = 4  # files
@@ -83,17 +83,17 @@ class _File:
             return False
         self.local.parent.mkdir(parents=True, exist_ok=True)
         part = self.local.with_name(f".{self.local.name}.part")
-        retry_if_damaged(lambda: transfers.download(blob, part, blob.size, **PERSISTENTLY))
+        retry_if_damaged(lambda: client.download(blob, part, blob.size, **PERSISTENTLY))
         part.rename(self.local)
         return True
 
     def _from_hub(self) -> None:
         path = Path(hf_hub_download(self.repository, self.name, repo_type=self.kind, revision=self.commit))
         blob = self.bucket.blob(self.copy)
-        if path.stat().st_size < transfers.LARGE_BYTES:
+        if path.stat().st_size < client.LARGE_BYTES:
             retry_if_damaged(lambda: blob.upload_from_filename(path, checksum="crc32c", **PERSISTENTLY))
         else:
-            retry_if_damaged(lambda: transfers.upload_in_slices(blob, path, **PERSISTENTLY))
+            retry_if_damaged(lambda: client.upload_in_slices(blob, path, **PERSISTENTLY))
 
     def _renew(self, **condition: int) -> None:
         self.bucket.blob(self.lease).upload_from_string(secrets.token_hex(), **condition, **PERSISTENTLY)

@@ -1,4 +1,7 @@
-"""Downloads a data set from the hub: `hf://org/name[@revision][/path][?config=NAME&split=NAME]`."""
+"""Downloads a data set from the hub: `hf://org/name[@revision][/path][?config=NAME&split=NAME]`.
+
+`datasets` divides files in another way: it would train on Test.csv, and evaluate on eval and test together.
+"""
 
 import hashlib
 import re
@@ -12,8 +15,7 @@ from huggingface_hub import HfApi
 
 from trainer.errors import BadInput, Problem, suggest
 from trainer.location import HubPath
-from trainer.sources import hub_cache
-from trainer.sources.cache import scratch
+from trainer.sources import hub_cache, scratch
 from trainer.sources.data_files import EVAL_SPLITS, format_of, in_split, not_data
 from trainer.sources.hub import hub_errors
 

@@ -16,7 +16,7 @@ from trainer import activity
 from trainer.internals import google_storage
 from trainer.location import BucketPath
 from trainer.runs.folder import RunFolder
-from trainer.storage import expiry, transfers
+from trainer.storage import client, expiry
 from trainer.storage.base import RunStorage
 from trainer.storage.client import PERSISTENTLY, open_bucket, retry_if_damaged
 
@@ -52,7 +52,7 @@ class BucketStorage(RunStorage):
             try:
                 blob = self._blob(name)
                 blob.reload(**PERSISTENTLY)
-                transfers.download(blob, target, blob.size, **PERSISTENTLY)
+                client.download(blob, target, blob.size, **PERSISTENTLY)
             except exceptions.NotFound:
                 target.unlink(missing_ok=True)
 
@@ -60,11 +60,11 @@ class BucketStorage(RunStorage):
         return target
 
     def put(self, name: str, source: Path) -> None:
-        if source.stat().st_size < transfers.LARGE_BYTES:
+        if source.stat().st_size < client.LARGE_BYTES:
             super().put(name, source)
         else:
             self.folder.require_lead()
-            self._ask(lambda: transfers.upload_in_slices(self._blob(name), source, **PERSISTENTLY))
+            self._ask(lambda: client.upload_in_slices(self._blob(name), source, **PERSISTENTLY))
 
     def remove_all(self, prefix: str) -> None:
         """Removes the files, then their folders, which a hierarchical namespace would go on listing."""

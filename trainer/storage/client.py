@@ -1,10 +1,12 @@
-"""Makes every Cloud Storage client of the project, and holds the retry policies for their requests."""
+"""Makes every Cloud Storage client of the project, with its retry policies, and moves files in slices."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from google.api_core import exceptions, retry
 from google.cloud import storage
+from google.cloud.storage import transfer_manager
 from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
 
@@ -17,6 +19,10 @@ PROMPTLY = {"timeout": (5, 30), "retry": DEFAULT_RETRY.with_delay(0.3).with_time
 PATIENTLY = {"timeout": (10, 120), "retry": DEFAULT_RETRY.with_delay(0.5).with_timeout(20)}
 # For a run, which would lose its work since the last checkpoint.
 PERSISTENTLY = {"timeout": 60, "retry": DEFAULT_RETRY.with_delay(0.25, 8).with_timeout(RETRY_SECONDS)}
+LARGE_BYTES = 2**27
+SLICE_BYTES = 2**24  # of an upload, each is held in memory, and sent again if it fails
+MOST_SLICES = 10_000  # Google's limit for an upload
+_THREADS = {"worker_type": transfer_manager.THREAD, "max_workers": 4}
 
 
 def open_bucket(name: str, credentials: Any = None, endpoint: str = "") -> Any:
@@ -33,3 +39,20 @@ def retry_if_damaged(transfer: Callable[[], T]) -> T:
 def _damaged(error: Exception) -> bool:
     refused = isinstance(error, exceptions.BadRequest | exceptions.Conflict)
     return isinstance(error, DataCorruption) or (refused and "crc32c" in str(error).lower())
+
+
+def download(blob: Any, target: Path, size: int, **options: Any) -> None:
+    """Downloads an object and checks its CRC32C. `options` are `retry` and `timeout`."""
+    # Google decompresses an encoded object as it serves it, and then ignores ranges.
+    if size < LARGE_BYTES or blob.content_encoding:
+        blob.download_to_filename(str(target), checksum="crc32c", **options)
+    else:
+        transfer_manager.download_chunks_concurrently(blob, str(target), SLICE_BYTES, options, **_THREADS)
+
+
+def upload_in_slices(blob: Any, source: Path, **options: Any) -> None:
+    """Uploads a file in slices, each checked against its CRC32C. `options` are `retry` and `timeout`."""
+    each = max(SLICE_BYTES, source.stat().st_size // MOST_SLICES + 1)
+    transfer_manager.upload_chunks_concurrently(
+        str(source), blob, chunk_size=each, checksum="crc32c", **_THREADS, **options
+    )

@@ -1,6 +1,6 @@
 """Describes prepared rows in words: the files that they came from, and what became of them."""
 
-from trainer.datasets.reader import Counts
+from trainer.datasets.reader import RowCounts
 from trainer.datasets.rows import counted, listed
 from trainer.tokenize.dataset import TokenizedDataset
 
@@ -14,7 +14,7 @@ def account(data: TokenizedDataset) -> list[str]:
 def inventory(data: TokenizedDataset) -> list[str]:
     """Returns a line for each file, read or not, and for each source's share."""
     lines = []
-    for key, counts in (("train", data.counts), ("eval", data.eval_counts or Counts())):
+    for key, counts in (("train", data.counts), ("eval", data.eval_counts or RowCounts())):
         for name, rows in counts.files.items():
             note = f" ({counts.file_notes[name]})" if name in counts.file_notes else ""
             lines.append(f"{name}: {counted(rows, 'row')}{' to evaluate on' if key == 'eval' else ''}{note}")
@@ -39,7 +39,7 @@ def summary(data: TokenizedDataset) -> list[str]:
     lines = [f"{counted(len(data.train), 'row')} to train on{to_evaluate}"]
     if data.split_texts:
         lines.append(f"{counted(data.split_texts, 'text')} split into rows of up to {data.longest:,} tokens")
-    for key, counts in (("data.train", data.counts), ("data.eval", data.eval_counts or Counts())):
+    for key, counts in (("data.train", data.counts), ("data.eval", data.eval_counts or RowCounts())):
         if counts.read and (tally := data.kind.tally(counts.read - sum(counts.dropped.values()), counts.bad)):
             lines.append(f"{key}: {tally}")
         if counts.images:
@@ -61,7 +61,7 @@ def summary(data: TokenizedDataset) -> list[str]:
 
 def result_keys(data: TokenizedDataset) -> dict[str, int]:
     """Returns the `rows` of result.json."""
-    both = data.counts, data.eval_counts or Counts()
+    both = data.counts, data.eval_counts or RowCounts()
     return {
         "read": sum(counts.read for counts in both),
         "cut": sum(counts.cut for counts in both),

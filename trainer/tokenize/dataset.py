@@ -14,7 +14,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from trainer.datasets.kinds import RowKind
-from trainer.datasets.reader import Counts
+from trainer.datasets.reader import RowCounts
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import TOKENS
 from trainer.spec import Recipe
@@ -57,9 +57,9 @@ class TokenizedDataset:
     kind: RowKind
     fingerprint: str
     """Of the rows and their split: the same wherever, and from whatever files, they were made."""
-    counts: Counts
+    counts: RowCounts
     """Of `data.train`, before any rows were held out."""
-    eval_counts: Counts | None
+    eval_counts: RowCounts | None
     """Of `data.eval`."""
     split_texts: int
     """How many plain texts have become several rows."""
@@ -91,7 +91,7 @@ class TokenizedDataset:
         """Gives the tokenizer the chat template that the rows were written with. Reads no row yet."""
         facts = json.loads((folder / FACTS).read_bytes())
         tokenizer.chat_template = facts.pop("chat_template")
-        counts = {key: Counts(**each) for key, each in facts.pop("counts").items()}
+        counts = {key: RowCounts(**each) for key, each in facts.pop("counts").items()}
         stored = [Question(**each) for each in json.loads((folder / QUESTIONS).read_bytes())]
         wanted = question_count(recipe)
         held_out, askable = HeldOutCounts(**facts.pop("held_out")), facts.pop("askable")
@@ -105,7 +105,7 @@ class TokenizedDataset:
         return cls(
             folder,
             recipe.task_spec.kind,
-            counts=counts.get("train", Counts()),
+            counts=counts.get("train", RowCounts()),
             eval_counts=counts.get("eval"),
             held_out=held_out,
             questions=sorted(of_first_rows(stored, wanted), key=lambda each: each.row),

@@ -31,7 +31,7 @@ NO_PLACE_FOR_TOOLS = "tools and template arguments have no effect without a chat
 CHARACTERS_PER_TOKEN = 32  # far above any language's mean; only a first guess at how much text to tokenize
 
 
-class Tokens(NamedTuple):
+class TokenizedText(NamedTuple):
     """A text's token ids, with the means to find the tokens of a span of its characters."""
 
     ids: list[int]
@@ -268,7 +268,7 @@ class Encoder:
     def _missing_bos(self, ids: list[int]) -> list[int]:
         return [] if ids[:1] == self.bos else self.bos
 
-    def _tokens(self, text: str, whole: bool = False) -> Tokens:
+    def _tokens(self, text: str, whole: bool = False) -> TokenizedText:
         """Tokenizes without adding special tokens: a template writes its BOS, and must not get a second."""
         text.encode()
         if self._backend is None:
@@ -279,7 +279,7 @@ class Encoder:
             size *= 4
             encoding = self._backend.encode(text[:size], add_special_tokens=False)
         if whole:  # which needs no offsets
-            return Tokens(encoding.ids, len(text), lambda *_: slice(0, len(encoding)))
+            return TokenizedText(encoding.ids, len(text), lambda *_: slice(0, len(encoding)))
         offsets = encoding.offsets
 
         def between(start: int, end: int) -> slice:
@@ -288,16 +288,18 @@ class Encoder:
             return slice(first, last)
 
         reach = offsets[self._max_length - 1][1] if len(offsets) > self._max_length else len(text)
-        return Tokens(encoding.ids, reach, between)
+        return TokenizedText(encoding.ids, reach, between)
 
-    def _tokens_without_offsets(self, text: str) -> Tokens:
+    def _tokens_without_offsets(self, text: str) -> TokenizedText:
         ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
         def tokens_before(character: int) -> int:
             start = self.tokenizer.encode(text[:character], add_special_tokens=False, verbose=False)
             return shared_length(ids, start)
 
-        return Tokens(ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end)))
+        return TokenizedText(
+            ids, len(text), lambda start, end: slice(tokens_before(start), tokens_before(end))
+        )
 
 
 def _write(

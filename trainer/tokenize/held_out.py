@@ -15,7 +15,7 @@ from trainer.tokenize.rules import RowRules
 from trainer.tokenize.selection import Hashes, Mask, among
 
 
-class Sampled(NamedTuple):
+class SampledExample(NamedTuple):
     """A held-out example that the model may be asked. Of two, the one that ranks lower is the greater."""
 
     priority: int
@@ -30,7 +30,7 @@ class HeldOutRows:
 
     def __init__(self, rules: RowRules, sample_size: int) -> None:
         self._rules, self._size = rules, sample_size
-        self._heap: list[Sampled] = []
+        self._heap: list[SampledExample] = []
         self._copies: Counter[int] = Counter()
         self._prompts, self._written, self._contents = array("Q"), array("Q"), array("Q")
         self.trained = rules.earlier.trained
@@ -49,7 +49,7 @@ class HeldOutRows:
             seen = len(self.trained) and among(np.array([prompt, written], np.uint64), self.trained).any()
             rank = self._rules.rank(draw, position, bool(seen))
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-            push(self._heap, Sampled(-rank, len(self._prompts), example, record))
+            push(self._heap, SampledExample(-rank, len(self._prompts), example, record))
         for column, value in (self._prompts, prompt), (self._written, written), (self._contents, content):
             column.extend([value] * rows)
 
@@ -71,6 +71,6 @@ class HeldOutRows:
         contents = np.sort(np.array(self._contents, "<u8")[rows])
         return hashlib.sha256(contents.tobytes() + self._rules.recipe.data.train_on.encode()).hexdigest()[:16]
 
-    def sample(self) -> list[Sampled]:
+    def sample(self) -> list[SampledExample]:
         """Returns the sample by rank, so that any start of it is a sample too."""
         return sorted(self._heap, reverse=True)

@@ -19,7 +19,7 @@ from trainer.chat.tokenizer import has_stand_in_template
 from trainer.datasets.files import DataFile, listing
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import ROWS, TOKENS
-from trainer.sources.cache import scratch
+from trainer.sources import scratch
 from trainer.sources.locations import ModelSource, resolve_model
 from trainer.spec import Recipe
 from trainer.spec.training import Images

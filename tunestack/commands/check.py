@@ -2,10 +2,9 @@
 
 import json
 import sys
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -20,9 +19,7 @@ from trainer.spec.training import chosen_keys
 from tunestack.commands.options import Json
 
 if TYPE_CHECKING:
-    from tunestack.plan.forecast.models import Models
     from tunestack.plan.forecast.run import Forecast
-    from tunestack.plan.forecast.work import Work
 
 
 def check(
@@ -41,11 +38,11 @@ def check(
         raise
 
     from tunestack.plan.forecast import diagnosis
-    from tunestack.plan.forecast.models import Models
+    from tunestack.plan.forecast.models import ModelFinder, wrong_targets
     from tunestack.plan.forecast.run import Forecast
-    from tunestack.plan.forecast.targets import wrong_targets
+    from tunestack.plan.forecast.work import local_work
 
-    models = Models(offline=offline, runs=workspace.runs())
+    models = ModelFinder(offline=offline, runs=workspace.runs())
     forecasts: list[Forecast] = []
     warnings: list[Problem] = []
     for name in workspace.environments:
@@ -56,11 +53,11 @@ def check(
     local = [run for run in workspace.runs() if not (env or run.experiment.environments)]
     errors = diagnosis.refusals(forecasts)
     warnings += diagnosis.unranked(local)
-    works: dict[str, Work] = {}
+    chosen: dict[str, dict[str, float]] = {}
     for run in local:
         try:
-            if work := _local_work(run, models):
-                works[run.id] = work
+            if work := local_work(run, models):
+                chosen[run.id] = work.chosen
                 warnings += work.warnings
         except BadInput as error:
             errors += error.problems
@@ -73,43 +70,19 @@ def check(
             "errors": [asdict(error) for error in errors],
             "warnings": [asdict(warning) for warning in warnings],
             "price_date": str(catalog().price_date),
-            "runs": [*map(_describe, forecasts), *({"run": run.id, "environment": None} for run in local)],
+            "runs": [
+                *map(Forecast.as_json, forecasts),
+                *({"run": run.id, "environment": None} for run in local),
+            ],
         }
         print(json.dumps(report))
     else:
-        _show(forecasts, local, works)
+        _show(forecasts, local, chosen)
     if errors:
         raise BadInput(*errors)
 
 
-def _local_work(run: Run, models: "Models") -> "Work | None":
-    """Raises BadInput for what is wrong with the rows."""
-    from tunestack.plan.forecast.models import NoForecast
-    from tunestack.plan.forecast.work import work_of
-
-    if not (run.experiment.uses_trainer and run.recipe):
-        return None
-    if any(location in run.inputs for _, location in run.recipe.data.locations()):
-        with suppress(NoForecast):
-            return work_of(run, run.recipe, models.of(run))
-    return work_of(run, run.recipe, None)
-
-
-def _describe(forecast: "Forecast") -> dict[str, Any]:
-    workload = forecast.workload
-    return {
-        "run": workload.run.id,
-        "environment": workload.target.name,
-        "kind": workload.kind,
-        "pool": workload.pool,
-        "nodes": workload.compute.nodes,
-        "processes_per_node": workload.processes,
-        "swept": workload.run.swept,
-        **forecast.as_json(),
-    }
-
-
-def _show(forecasts: "list[Forecast]", local: list[Run], works: "dict[str, Work]") -> None:
+def _show(forecasts: "list[Forecast]", local: list[Run], chosen: dict[str, dict[str, float]]) -> None:
     from tunestack.plan.forecast import words
 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -129,5 +102,5 @@ def _show(forecasts: "list[Forecast]", local: list[Run], works: "dict[str, Work]
         console.print(downloads)
     for run in local:
         console.print(f"{run.id}: local only; add `environments` to deploy it, and for a forecast")
-        if run.id in works and works[run.id].chosen:
-            console.print(Text.assemble((f"  {'Chosen':8}", "dim"), chosen_keys(works[run.id].chosen)))
+        if chosen.get(run.id):
+            console.print(Text.assemble((f"  {'Chosen':8}", "dim"), chosen_keys(chosen[run.id])))

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.fixtures.configs import GEMMA_2B, LLAMA_8B, llama
-from trainer.sizing.device import Device
+from trainer.sizing.layout import Device
 from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout
 from trainer.sizing.model_shape import UnknownShape, shape_of
 from trainer.sizing.speed import Throughput

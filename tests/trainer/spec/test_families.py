@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from trainer.card.vllm import why_merged
-from trainer.sizing.device import Device
+from trainer.sizing.layout import Device
 from trainer.sizing.memory import Footprint
 from trainer.sizing.model_shape import UnknownShape, shape_of
 from trainer.spec import Settings

@@ -9,7 +9,7 @@ import pytest
 from tests.fixtures.flaky_bucket import flaky_bucket
 from trainer.runs import folder
 from trainer.runs.folder import RunFolder, read_json, write_json
-from trainer.storage import transfers
+from trainer.storage import client
 from trainer.storage.bucket import BucketStorage
 
 
@@ -27,8 +27,8 @@ def place(cloud, tmp_path):
 
 
 def test_a_large_file_travels_in_slices_through_refusals_and_damage(cloud, place, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfers, "LARGE_BYTES", 2**20)
-    monkeypatch.setattr(transfers, "SLICE_BYTES", 5 * 2**20)
+    monkeypatch.setattr(client, "LARGE_BYTES", 2**20)
+    monkeypatch.setattr(client, "SLICE_BYTES", 5 * 2**20)
     content = os.urandom(6 * 2**20)
     (tmp_path / "file").write_bytes(content)
     faults = [bytes(2**20), 503]

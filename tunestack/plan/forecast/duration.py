@@ -8,8 +8,8 @@ from trainer.sizing import speed
 from trainer.sizing.memory import Footprint
 from trainer.spec.training import USUAL_LENGTH
 from tunestack.plan.forecast.fit import Fit
-from tunestack.plan.forecast.measured import Finished
-from tunestack.plan.forecast.work import Work
+from tunestack.plan.forecast.measured import MeasuredRun
+from tunestack.plan.forecast.work import TrainingWork
 
 # Each pair is for the fast end of the range, and then for the slow one.
 BUSY = 0.9, 0.5  # of a GPU's sustained matrix rate, for a dense model on the fast path
@@ -34,7 +34,7 @@ class Duration:
         return self.hours[0] - START_MINUTES[0] / 60
 
 
-def duration_of(fit: Fit, work: Work, finished: Iterable[Finished] = ()) -> Duration | None:
+def duration_of(fit: Fit, work: TrainingWork, finished: Iterable[MeasuredRun] = ()) -> Duration | None:
     """Takes the speed of the first similar run among those `finished`, if there is one."""
     if not (work.steps and work.rows_trained):
         return None
@@ -49,9 +49,9 @@ def duration_of(fit: Fit, work: Work, finished: Iterable[Finished] = ()) -> Dura
     return Duration((fast, slow), [*assumptions, start, "evaluation and the wait for capacity left out"])
 
 
-def _assumptions(fit: Fit, work: Work) -> list[str]:
+def _assumptions(fit: Fit, work: TrainingWork) -> list[str]:
     footprint, busy = fit.footprint, _busy(fit)
-    rate = fit.pace.flops * footprint.ranks / 1e12
+    rate = fit.throughput.flops * footprint.ranks / 1e12
     assumptions = [f"{busy[1]:.0%} to {busy[0]:.0%} of {rate:{',.0f' if rate >= 100 else '.3g'}} TFLOPS"]
     if not work.row_tokens:
         length = "train.max_length" if footprint.settings.train.max_length else f"{USUAL_LENGTH:,} tokens"
@@ -59,7 +59,7 @@ def _assumptions(fit: Fit, work: Work) -> list[str]:
     if footprint.settings.task_spec.samples:
         assumptions.append(f"completions of {FILLED[0]:.0%} to {FILLED[1]:.0%} of their limit")
     if footprint.ranks > 1:
-        least, most = (fit.pace.bandwidth / 1e9 / SLOWDOWN[end] for end in (1, 0))
+        least, most = (fit.throughput.bandwidth / 1e9 / SLOWDOWN[end] for end in (1, 0))
         assumptions.append(f"{least:.3g} to {most:.3g} GB/s between ranks")
     if fit.layout.offload:
         assumptions.append("a rough figure for offload")
@@ -72,13 +72,13 @@ def _busy(fit: Fit) -> tuple[float, float]:
     return BUSY if is_usual else ROUGHLY_BUSY
 
 
-def _step_seconds(fit: Fit, work: Work, end: int) -> float:
+def _step_seconds(fit: Fit, work: TrainingWork, end: int) -> float:
     settings, completion = fit.footprint.settings, fit.footprint.sampled_tokens
     task = settings.task_spec
     sampled = completion * FILLED[end]
     row = work.row_tokens or (settings.train.max_length or USUAL_LENGTH) * task.sequences * FILLED[end]
     footprint = replace(fit.footprint, mean=row + sampled - completion)  # which adds them whole
-    step = speed.step_time(footprint, fit.layout, fit.pace)
+    step = speed.step_time(footprint, fit.layout, fit.throughput)
     further = footprint.reward_parameters / footprint.shape.active_parameters + task.samples
     if tower := footprint.shape.tower:
         of_tower = tower.flops(work.image_tokens or row, settings.images.train_tower)

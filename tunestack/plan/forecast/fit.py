@@ -5,11 +5,11 @@ from functools import cached_property
 
 from stacks.workloads.placement import room
 from stacks.workloads.workload import Workload
-from trainer.sizing.device import Device
-from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout, Need
+from trainer.sizing.layout import Device
+from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout, PeakMemory
 from trainer.sizing.sampling import SamplingSize
-from trainer.sizing.speed import USUAL_PACE, Throughput
-from tunestack.plan.forecast.models import Model
+from trainer.sizing.speed import USUAL_THROUGHPUT, Throughput
+from tunestack.plan.forecast.models import SizedModel
 
 GIB = 2**30
 CPU_TFLOPS = {"fp32": 0.04, "bf16": 0.16}  # for each vCPU
@@ -19,7 +19,7 @@ CHECKPOINT_BYTES = 12  # for each trained parameter: itself and two moments, in 
 
 
 @dataclass(frozen=True)
-class Use:
+class ResourceUse:
     """The bytes of memory or disk that a run needs, beside those that it has."""
 
     what: str
@@ -45,10 +45,10 @@ class Fit:
     """The forecast of whether a run fits its nodes: each device's memory, the host's, and the disk."""
 
     workload: Workload
-    model: Model
+    model: SizedModel
     longest: int | None
     """Tokens in the longest row, if that is known."""
-    reward_models: tuple[Model, ...] = ()
+    reward_models: tuple[SizedModel, ...] = ()
     mean: float | None = None
     """Likewise in an average row."""
     chosen: dict[str, float] = field(default_factory=dict)
@@ -74,11 +74,11 @@ class Fit:
         )
 
     @cached_property
-    def pace(self) -> Throughput:
+    def throughput(self) -> Throughput:
         workload, gpu, precision = self.workload, self.workload.node.gpu, self.footprint.precision
         if not gpu:
             tflops = CPU_TFLOPS[precision] * workload.placement.cpus / workload.processes
-            return replace(USUAL_PACE[False], flops=tflops * 1e12)
+            return replace(USUAL_THROUGHPUT[False], flops=tflops * 1e12)
         tflops = gpu.tflops * gpu.sustained / (FP32_SLOWDOWN if precision == "fp32" else 1)
         gigabytes = NETWORK_GB if workload.compute.nodes > 1 else gpu.link_gb
         on_spot = "spot" in workload.target.environment.pools[workload.pool].capacities
@@ -87,52 +87,54 @@ class Fit:
     @cached_property
     def layout(self) -> Layout:
         """As the pod will choose it."""
-        return self.footprint.choose_layout(self.hardware.memory, self.pace if self.hardware.is_gpu else None)
+        return self.footprint.choose_layout(
+            self.hardware.memory, self.throughput if self.hardware.is_gpu else None
+        )
 
     @cached_property
-    def need(self) -> Need:
+    def need(self) -> PeakMemory:
         return self.footprint.need(self.layout)
 
     @property
-    def device(self) -> Use:
+    def device(self) -> ResourceUse:
         gpu = self.workload.node.gpu
         what = f"memory on each {gpu.name}" if gpu else "memory for each process"
-        return Use(what, self.need.device, self.hardware.memory)
+        return ResourceUse(what, self.need.device, self.hardware.memory)
 
-    def answering(self, tokens: int) -> Use:
+    def answering(self, tokens: int) -> ResourceUse:
         """The device's memory while the model reads one row of so many tokens, without gradients."""
         training = self.need.parts.get("activations", 0) + self.need.parts.get("loss", 0)
         row = SamplingSize(self.footprint.shape, self.footprint.width).need(1, tokens, own=False)
         return replace(self.device, needed=self.need.device - training + row)
 
     @property
-    def host(self) -> Use:
+    def host(self) -> ResourceUse:
         needed = (self.need.host or self.need.device) * self.workload.processes + self.need.saving
-        return Use("host memory on each node", needed, self._host_bytes)
+        return ResourceUse("host memory on each node", needed, self._host_bytes)
 
     @property
-    def disk(self) -> Use:
+    def disk(self) -> ResourceUse:
         """The downloaded model, and a checkpoint, of which each node fetches the whole to resume."""
         workload = self.workload
         gib = room(workload.target, workload.pool).disk_gib
         available = None if gib is None else int(gib * self._node_share * GIB)
         needed = sum(model.stored_bytes for model in (self.model, *self.reward_models)) + self._checkpoint
-        return Use("disk on each node for the model and a checkpoint", needed, available)
+        return ResourceUse("disk on each node for the model and a checkpoint", needed, available)
 
     @property
-    def storage(self) -> Use:
+    def storage(self) -> ResourceUse:
         """A checkpoint is pruned only once the next is complete, and that of the best step never."""
         experiment, nfs = self.workload.run.experiment, self.workload.target.environment.nfs
         needed = (experiment.checkpoint.keep + (2 if experiment.eval.best else 1)) * self._checkpoint
         available = nfs.size_gb * GIB if nfs and experiment.compute.storage == "nfs" else None
-        return Use("storage for the run's checkpoints", needed, available)
+        return ResourceUse("storage for the run's checkpoints", needed, available)
 
     @property
-    def uses(self) -> dict[str, Use]:
+    def uses(self) -> dict[str, ResourceUse]:
         return {"device": self.device, "host": self.host, "disk": self.disk, "storage": self.storage}
 
     @property
-    def shortages(self) -> list[Use]:
+    def shortages(self) -> list[ResourceUse]:
         is_gpu = self.hardware.is_gpu  # Otherwise the host is the device.
         return [use for name, use in self.uses.items() if use.share > 1 and (is_gpu or name != "host")]
 

@@ -13,8 +13,8 @@ from stacks.workloads.pod import hardware_of
 from trainer.runs.folder import ANY_RUN, METRICS_JSONL, RESULT_JSON, RUN_JSON, RUNS, run_of, run_path
 from trainer.spec import Recipe, Settings
 from tunestack.plan.forecast.fit import Fit
-from tunestack.plan.forecast.model_files import DOWNLOAD_SECONDS, NoForecast, Service
-from tunestack.plan.forecast.work import Work
+from tunestack.plan.forecast.model_files import DOWNLOAD_SECONDS, NoForecast, RemoteService
+from tunestack.plan.forecast.work import TrainingWork
 
 NEWEST = 30  # finished runs are looked at
 LEAST_STEPS = 20  # in fewer, compiling and warming up are too much of the time
@@ -22,7 +22,7 @@ ALIKE = 2  # the tokens of a step may differ by this factor
 
 
 @dataclass(frozen=True)
-class Finished:
+class MeasuredRun:
     """A finished run, with its measured speed."""
 
     run: str
@@ -33,7 +33,7 @@ class Finished:
     seconds: float
     """Both of an average step."""
 
-    def step_seconds(self, fit: Fit, work: Work) -> float | None:
+    def step_seconds(self, fit: Fit, work: TrainingWork) -> float | None:
         """Returns what a step of the other run would take, or None if the two aren't alike."""
         experiment, layout = fit.workload.run.experiment.with_train(work.chosen), fit.layout
         chosen = {"hardware": hardware_of(fit.workload), "precision": fit.footprint.precision}
@@ -60,17 +60,17 @@ def _work(settings: Settings) -> tuple[object, ...]:
     )
 
 
-def finished_runs(target: Target, offline: bool) -> list[Finished]:
+def finished_runs(target: Target, offline: bool) -> list[MeasuredRun]:
     """Returns the newest first. There are none if the bucket can't be read, as before the first `up`."""
     with suppress(NoForecast):
         if target.on_gke:
-            return Service("Google", offline).ask(
+            return RemoteService("Google", offline).ask(
                 DOWNLOAD_SECONDS, lambda: _read_all(target.bucket), "no runs"
             )
     return []
 
 
-def _read_all(name: str) -> list[Finished]:
+def _read_all(name: str) -> list[MeasuredRun]:
     from google.api_core.exceptions import Forbidden
 
     from stacks.cloud import buckets
@@ -88,13 +88,15 @@ def _read_all(name: str) -> list[Finished]:
             sums = {key: sum(step[key] for step in steps) for key in ("tokens", "seconds")}
             return {"steps": len(steps), **sums}
 
-    def read(run: str) -> Finished | None:
+    def read(run: str) -> MeasuredRun | None:
         # A script's folder has other files, and a newer release's other keys.
         with suppress(AttributeError, LookupError, TypeError, ValidationError, ValueError):
             described, result = json.loads(content(run, RUN_JSON)), totals(run)
             if (steps := result["steps"]) >= LEAST_STEPS and result["tokens"] > 0 and result["seconds"] > 0:
                 recipe = Recipe.model_validate(described["recipe"])
-                return Finished(run, recipe, described, result["tokens"] / steps, result["seconds"] / steps)
+                return MeasuredRun(
+                    run, recipe, described, result["tokens"] / steps, result["seconds"] / steps
+                )
         return None
 
     with buckets.translate_errors(name), ThreadPoolExecutor(8) as pool:

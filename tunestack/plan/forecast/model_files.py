@@ -37,7 +37,7 @@ class ModelFiles(Protocol):
     def size(self, name: str) -> int | None: ...
 
 
-class Service:
+class RemoteService:
     """The hub or Google as a remote service, which isn't asked again once it has failed to answer."""
 
     def __init__(self, name: str, offline: bool) -> None:
@@ -80,10 +80,10 @@ class Folder:
         return file.stat().st_size if (file := self.file(name)) else None
 
 
-class Hub:
+class HubModelFiles:
     """A model's files on the hub. What is read stays in the hub's cache, for an offline forecast."""
 
-    def __init__(self, model: str, hub_id: str, revision: str | None, service: Service) -> None:
+    def __init__(self, model: str, hub_id: str, revision: str | None, service: RemoteService) -> None:
         self.model, self.service = model, service
         self.id, self.revision, self.commit = hub_id, revision, ""
 
@@ -142,10 +142,10 @@ class Hub:
         return self.service.ask(seconds, explained, f"'{self.model}' isn't in the hub's local cache")
 
 
-class Bucket:
+class BucketModelFiles:
     """A model's files in a Cloud Storage bucket."""
 
-    def __init__(self, location: BucketPath, service: Service) -> None:
+    def __init__(self, location: BucketPath, service: RemoteService) -> None:
         self.url, self.service, self.copies = location.text, service, TemporaryDirectory()
         self.bucket, self.folder = location.bucket, location.name
 

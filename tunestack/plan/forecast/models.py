@@ -10,25 +10,33 @@ from typing import Any
 from stacks.config.run import Parent, Run
 from stacks.config.target import Target
 from stacks.workloads.volumes import BUCKETS
+from trainer.errors import Problem
 from trainer.location import BucketPath, Location, RunResult
 from trainer.runs.folder import MODEL, run_path
-from trainer.sizing.images import Tower
+from trainer.sizing.images import VisionTower
 from trainer.sizing.lengths import UNLIMITED, positions_of, width_of
 from trainer.sizing.model_shape import ModelShape, UnknownShape
 from trainer.sizing.parameters import continuing, with_adapter
-from tunestack.plan.forecast.model_files import Bucket, Folder, Hub, ModelFiles, Service
+from trainer.spec.training import ALL_LINEAR, target_problems
+from tunestack.plan.forecast.model_files import (
+    BucketModelFiles,
+    Folder,
+    HubModelFiles,
+    ModelFiles,
+    RemoteService,
+)
 from tunestack.plan.forecast.model_files import NoForecast as NoForecast
 from tunestack.plan.forecast.stored import measure
 
 
 @dataclass(frozen=True)
-class Model:
+class SizedModel:
     """What the forecast knows of a model: its sizes, its tokenizer and its processor."""
 
     shape: ModelShape
     stored_bytes: int
     tokenizer: Path | None
-    tower: Tower | None = None
+    tower: VisionTower | None = None
     """None if it takes no images."""
     processor: dict[str, Any] = field(default_factory=dict, compare=False)
     """The settings of its processor and of its image processor, together."""
@@ -39,25 +47,27 @@ class Model:
     """The hidden size that the pod will find in its config, and choose a learning rate by."""
 
 
-class Models:
+class ModelFinder:
     """Finds and sizes runs' models, each once. `runs` are those that may be named before they finish."""
 
     def __init__(self, *, offline: bool = False, runs: Iterable[Run] = ()) -> None:
-        self._hub, self._google = Service("the hub", offline), Service("Google", offline)
+        self._hub, self._google = RemoteService("the hub", offline), RemoteService("Google", offline)
         self._runs = {f"run://{run.id}": run for run in runs}
-        self._found: dict[str, Model | NoForecast] = {}
-        self._buckets: list[Bucket] = []  # each keeps its copies of small files for as long as it lives
+        self._found: dict[str, SizedModel | NoForecast] = {}
+        self._buckets: list[
+            BucketModelFiles
+        ] = []  # each keeps its copies of small files for as long as it lives
 
-    def of(self, run: Run, target: Target | None = None) -> Model:
+    def of(self, run: Run, target: Target | None = None) -> SizedModel:
         """Returns the run's model. A child's is its pipeline's base model, or the largest that it may be."""
         return self._named(str(run.experiment.model), run.parent, run, target)
 
-    def rewarding(self, run: Run, target: Target | None = None) -> tuple[Model, ...]:
+    def rewarding(self, run: Run, target: Target | None = None) -> tuple[SizedModel, ...]:
         """Returns the base model of each of the run's reward models."""
         names = run.experiment.reward_models
         return tuple(self._named(name, run.reward_parents.get(name), run, target) for name in names)
 
-    def _named(self, name: str, parent: Parent | None, run: Run, target: Target | None) -> Model:
+    def _named(self, name: str, parent: Parent | None, run: Run, target: Target | None) -> SizedModel:
         earlier = parent.runs if parent else [self._runs[name]] if name in self._runs else []
         if not earlier:
             return self._stored(self._location(name, run, target), name)
@@ -68,7 +78,7 @@ class Models:
             results, key=lambda m: (m.shape.parameters, m.shape.adapter.rank if m.shape.adapter else 0)
         )
 
-    def _result(self, run: Run, target: Target | None) -> Model:
+    def _result(self, run: Run, target: Target | None) -> SizedModel:
         model = self.of(run, target)
         processor = model.processor | run.experiment.images.processor
         return replace(model, shape=continuing(run.experiment, model.shape), processor=processor)
@@ -85,7 +95,7 @@ class Models:
                 return f"gs://{target.bucket}/{folder}"
         return name
 
-    def _stored(self, location: str, name: str) -> Model:
+    def _stored(self, location: str, name: str) -> SizedModel:
         if location not in self._found:
             self._found[location] = NoForecast(f"the adapter '{name}' is its own base")
             try:
@@ -106,20 +116,20 @@ class Models:
             location = f"gs://{location.removeprefix(f'{BUCKETS}/')}"
         parsed = Location.parse(location)
         if isinstance(parsed, BucketPath):
-            self._buckets.append(Bucket(parsed, self._google))
+            self._buckets.append(BucketModelFiles(parsed, self._google))
             return self._buckets[-1]
         if parsed.hub_model:
-            return Hub(location, *parsed.hub_model, self._hub)
+            return HubModelFiles(location, *parsed.hub_model, self._hub)
         if parsed.is_remote:
             raise NoForecast(f"the size of '{location}' is unknown until the run starts and reads its config")
         return Folder(Path(location).expanduser())
 
-    def _read(self, files: ModelFiles, name: str) -> Model:
+    def _read(self, files: ModelFiles, name: str) -> SizedModel:
         if (config := _json(files, "config.json")) is not None:
-            model = Model(
-                *measure(config, files), None, Tower.of(config) if config.get("vision_config") else None
+            model = SizedModel(
+                *measure(config, files), None, VisionTower.of(config) if config.get("vision_config") else None
             )
-            hub_id = files.model if isinstance(files, Hub) else None
+            hub_id = files.model if isinstance(files, HubModelFiles) else None
             # transformers fills in an omitted size, but the pod doesn't look for one named `d_model`.
             width = width_of(config) or (None if "d_model" in config else model.shape.hidden)
             model = replace(model, hub_id=hub_id, positions=positions_of(config), width=width)
@@ -141,3 +151,20 @@ def _json(files: ModelFiles, name: str) -> dict[str, Any] | None:
     if not (file := files.file(name)):
         return None
     return content if isinstance(content := json.loads(file.read_bytes()), dict) else {}
+
+
+def wrong_targets(run: Run, models: ModelFinder) -> list[Problem]:
+    experiment, layers = run.experiment, None
+    folder = run.inputs.get(str(experiment.model))
+    adapter = folder and (folder.path / "adapter_config.json").is_file()  # which brings its own targets
+    if run.parent:
+        adapter = any(each.experiment.method != "full" for each in run.parent.runs)
+    if not experiment.uses_trainer or experiment.lora.targets == (ALL_LINEAR,) or adapter:
+        return []
+    with suppress(NoForecast):
+        if (shape := models.of(run).shape).adapter:
+            return []
+        layers = shape.layer_names()
+    return [
+        replace(p, file=f"experiment {run.name}") for p in target_problems(experiment.lora.targets, layers)
+    ]

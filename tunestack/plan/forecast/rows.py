@@ -12,13 +12,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from stacks.workloads import torchtune
+from stacks.workloads.workload import Workload
 from trainer.datasets import split
-from trainer.datasets.files import DataFile, Listing, listing
+from trainer.datasets.files import DataFile, FileListing, listing
 from trainer.datasets.json_records import parse
-from trainer.datasets.reader import Counts, RowReader
-from trainer.datasets.rows import MAX_PROBLEMS, BrokenRow, Row
-from trainer.datasets.schemas import Example
-from trainer.errors import BadInput
+from trainer.datasets.lines import UnreadableFile
+from trainer.datasets.reader import RowCounts, RowReader
+from trainer.datasets.rows import MAX_PROBLEMS, BrokenRow, Row, counted
+from trainer.datasets.schemas import Example, ExampleBuilder
+from trainer.errors import BadInput, Problem
 from trainer.spec.data import Data
 from tunestack.plan.forecast.tokens import TokenCounter
 
@@ -27,7 +30,7 @@ FURTHER_ROWS = 20  # of each file that lies beyond the sample, since each may ha
 COMPARED_ROWS = 10_000  # of each key, in search of held-out rows that are also trained on
 
 
-class Size(NamedTuple):
+class RowSize(NamedTuple):
     """The length of a row, as far as the forecast knows it."""
 
     sequences: tuple[int, ...]
@@ -42,20 +45,20 @@ class Size(NamedTuple):
 
 
 @dataclass
-class Entry:
+class EntrySizes:
     """The lengths of the rows of one entry of `data.train` or `data.eval`."""
 
-    sizes: Counter[Size] = field(default_factory=Counter)
+    sizes: Counter[RowSize] = field(default_factory=Counter)
     image_tokens: float = 0
     """Of an average row's tokens, those of its images."""
 
 
 @dataclass
-class Rows:
+class RowSurvey:
     """The forecast's survey of `data.train` or `data.eval`: its rows' numbers and lengths."""
 
-    entries: list[Entry]
-    counts: Counts
+    entries: list[EntrySizes]
+    counts: RowCounts
     prompts: list[int] = field(default_factory=list)
     """The hashes of the first ones, if there is a `data.eval` to compare them with."""
     longest_rows: list[tuple[int, str, int]] = field(default_factory=list)
@@ -79,12 +82,12 @@ def read_rows(
     data: Data,
     tokenizer: Path | None,
     processor: str = "{}",
-) -> Rows:
+) -> RowSurvey:
     """Once for a sweep's runs, which share their data. Raises BadInput for broken rows among the first.
 
     The entries of `data` are at `paths`. `processor` has the settings of the model's processor, as JSON.
     """
-    survey = _Survey(RowReader(data, task, key), data, TokenCounter(tokenizer, task, json.loads(processor)))
+    survey = _Surveyor(RowReader(data, task, key), data, TokenCounter(tokenizer, task, json.loads(processor)))
     trained = {source.path for source in data.sources("train")}
     for entry, (path, source) in enumerate(zip(paths, data.sources(key), strict=True)):
         found = listing(str(path), key, entry, source.path in trained, data.encoding_of(source))
@@ -94,17 +97,17 @@ def read_rows(
     return survey.finished()
 
 
-class _Survey:
+class _Surveyor:
     """Reads the first rows of each entry, and of the others only their sizes and the longest few."""
 
     def __init__(self, reader: RowReader, data: Data, counter: TokenCounter) -> None:
         self.reader, self._data, self._counter = reader, data, counter
-        self._rows = Rows([], reader.counts)
+        self._rows = RowSurvey([], reader.counts)
         self._longest: list[tuple[int, str, int, int, Example]] = []
 
-    def read_entry(self, found: Listing) -> None:
+    def read_entry(self, found: FileListing) -> None:
         self._rows.passed_over |= found.passed_over
-        entry, image_tokens = Entry(), list[int]()
+        entry, image_tokens = EntrySizes(), list[int]()
         for file in found.files:
             before, room = self.reader.counts.read, self.reader.room(file)
             measured = max(SAMPLE_ROWS - len(image_tokens), FURTHER_ROWS)
@@ -127,7 +130,7 @@ class _Survey:
         entry.image_tokens = fmean(image_tokens or [0])
         self._rows.entries.append(entry)
 
-    def finished(self) -> Rows:
+    def finished(self) -> RowSurvey:
         longest = sorted(self._longest, key=lambda each: each[1:3])
         self._rows.longest_rows = [
             (self._counter.at_least(example), file, line) for _, file, line, _, example in longest
@@ -156,17 +159,17 @@ class _Survey:
         except BrokenRow as error:
             self.reader.broken(error, file, line)
 
-    def _size(self, file: DataFile, line: int, example: Example) -> Size:
+    def _size(self, file: DataFile, line: int, example: Example) -> RowSize:
         held_out = split.is_held_out(split.prompt_hash(example), self._data.eval_fraction or 0)
-        size = Size(self._counter.sequences(example), split.is_plain_text(example), held_out)
+        size = RowSize(self._counter.sequences(example), split.is_plain_text(example), held_out)
         if not size.is_text:
             push = heapq.heappush if len(self._longest) < MAX_PROBLEMS else heapq.heappushpop
             push(self._longest, (size.longest, file.name, line, id(example), example))
         return size
 
     def _further(
-        self, file: DataFile, sample: list[tuple[int, Row, Example]], sizes: list[Size], room: float
-    ) -> Counter[Size]:
+        self, file: DataFile, sample: list[tuple[int, Row, Example]], sizes: list[RowSize], room: float
+    ) -> Counter[RowSize]:
         """Measures the longest rows beyond the sample, and interpolates the others by their characters."""
         builder, sampled = self.reader.builders[file.entry], len({id(record) for _, record, _ in sample})
         each = len(sample) / sampled  # examples in a record
@@ -180,7 +183,7 @@ class _Survey:
                 heapq.heappush(longest, (size, number, line, record))
             elif size > longest[0][0]:
                 heapq.heapreplace(longest, (size, number, line, record))
-        found, measured = Counter[Size](), list[int]()
+        found, measured = Counter[RowSize](), list[int]()
         for size, _, line, record in longest:
             with suppress(BrokenRow):  # which the run will report
                 found.update([self._size(file, line, each) for each in self._examples(file, record)])
@@ -193,7 +196,9 @@ class _Survey:
         ceiling = max(size.longest for size in (*found, *sizes))
         for size, copies in counts.items():
             tokens = min(ceiling, max(1, round(usual + slope * (size - characters))))
-            found[Size((tokens,) * len(sizes[0].sequences), sizes[0].is_text, None)] += round(copies * each)
+            found[RowSize((tokens,) * len(sizes[0].sequences), sizes[0].is_text, None)] += round(
+                copies * each
+            )
         return +found
 
     def _examples(self, file: DataFile, record: str | Row | BrokenRow) -> Iterator[Example]:
@@ -203,3 +208,32 @@ class _Survey:
         for example in builder.examples(builder.kept(row)):
             self.reader.complete(example, file)
             yield example
+
+
+def too_few_rows(workload: Workload) -> Iterator[Problem]:
+    """Reads one step's rows at most, and only of the workspace's own files."""
+    run, data = workload.run, workload.run.experiment.data
+    if run.experiment.compute.runtime != "torchtune" or not data:
+        return
+    location, sizes = data.sources("train")[0].path, torchtune.step_sizes(workload)
+    if location not in run.inputs or not sizes:
+        return
+    in_flight, step = sizes
+    builder = ExampleBuilder("sft", data.columns)
+    files = listing(str(run.inputs[location].path), "train").files
+    every = (record for file in files for _, record in file.records(builder.is_header, True))
+    records = list(islice(every, step))
+    if any(isinstance(record, UnreadableFile) for record in records):  # so the rest couldn't be counted
+        return
+    rows = len(records)
+    dealt = rows + -rows % workload.processes  # its sampler repeats rows until the ranks have equally many
+    if dealt < step:
+        fitting = dealt // in_flight * in_flight
+        fix = f"add rows, or set `global_batch_size: {fitting}`" if fitting else "add rows"
+        if rows and not fitting:
+            fix += ", or lower it together with compute.micro_batch_size"
+        message = (
+            f"torchtune would take no step: it drops an incomplete one, a step takes {step:,} rows, "
+            f"and {location} has {counted(rows, 'row')}; {fix}"
+        )
+        yield Problem(message, "train.global_batch_size", f"experiment {run.name}")

@@ -14,11 +14,10 @@ from trainer.errors import BadInput, Problem
 from trainer.spec import Recipe
 from tunestack.plan.forecast.duration import Duration, duration_of
 from tunestack.plan.forecast.fit import Fit
-from tunestack.plan.forecast.measured import Finished, finished_runs
-from tunestack.plan.forecast.models import Model, Models, NoForecast
-from tunestack.plan.forecast.targets import wrong_targets
-from tunestack.plan.forecast.torchtune import too_few_rows
-from tunestack.plan.forecast.work import Work, work_of
+from tunestack.plan.forecast.measured import MeasuredRun, finished_runs
+from tunestack.plan.forecast.models import ModelFinder, NoForecast, SizedModel, wrong_targets
+from tunestack.plan.forecast.rows import too_few_rows
+from tunestack.plan.forecast.work import TrainingWork, work_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Forecast:
 
     workload: Workload
     fit: Fit | None = None
-    work: Work | None = None
+    work: TrainingWork | None = None
     """Without a `fit`, it has no tokens."""
     duration: Duration | None = None
     no_forecast: str | None = None
@@ -35,7 +34,7 @@ class Forecast:
     data_problems: tuple[Problem, ...] = ()
 
     @classmethod
-    def of(cls, workload: Workload, models: Models, finished: Iterable[Finished] = ()) -> Forecast:
+    def of(cls, workload: Workload, models: ModelFinder, finished: Iterable[MeasuredRun] = ()) -> Forecast:
         run = workload.run
         if not (run.experiment.uses_trainer and run.recipe):
             program = "a script" if run.experiment.script else "torchtune"
@@ -101,7 +100,15 @@ class Forecast:
         return not may_end_sooner and self.duration.least_hours > compute.max_hours * compute.attempt
 
     def as_json(self) -> dict[str, Any]:
+        workload = self.workload
         facts: dict[str, Any] = {
+            "run": workload.run.id,
+            "environment": workload.target.name,
+            "kind": workload.kind,
+            "pool": workload.pool,
+            "nodes": workload.compute.nodes,
+            "processes_per_node": workload.processes,
+            "swept": workload.run.swept,
             "fit": self.verdict,
             "no_forecast": self.no_forecast,
             "usd_per_hour": cost.usd_per_hour(self.workload),
@@ -128,7 +135,7 @@ class Forecast:
         }
 
 
-def _with_tower(model: Model, run: Run, file: str, line: int) -> Model:
+def _with_tower(model: SizedModel, run: Run, file: str, line: int) -> SizedModel:
     """Returns the model with its vision tower in use. The file and the line are of a row with an image."""
     if not model.tower:
         message = f"has an image, but '{run.experiment.model}' takes none; name a model with a vision tower"
@@ -138,7 +145,7 @@ def _with_tower(model: Model, run: Run, file: str, line: int) -> Model:
 
 def forecasts_in(target: Target, runs: Iterable[Run], *, offline: bool = False) -> dict[str, Forecast]:
     runs = list(runs)
-    models, finished = Models(offline=offline, runs=runs), finished_runs(target, offline)
+    models, finished = ModelFinder(offline=offline, runs=runs), finished_runs(target, offline)
     return {run.id: Forecast.of(Workload(target, run), models, finished) for run in runs}
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -15,15 +16,15 @@ from trainer.sources.data_files import not_data
 from trainer.spec import Recipe, defaults
 from trainer.spec.data import weighted_count
 from trainer.spec.training import USUAL_BATCH_SIZE
-from tunestack.plan.forecast.models import Model
-from tunestack.plan.forecast.rows import Entry, Rows, read_rows
+from tunestack.plan.forecast.models import ModelFinder, NoForecast, SizedModel
+from tunestack.plan.forecast.rows import EntrySizes, RowSurvey, read_rows
 
 # A row's tokens are counted without the real chat template, which may add this share, or so many.
 MARGIN_SHARE, MARGIN_TOKENS = 0.25, 512
 
 
 @dataclass(frozen=True)
-class Work:
+class TrainingWork:
     """The amount of training in a run. None stands for unknown."""
 
     rows: int | None
@@ -59,7 +60,7 @@ class Work:
 
 
 @dataclass
-class Share:
+class EpochShare:
     """The rows and tokens that one entry of `data.train` gives to an epoch, before its weight applies."""
 
     rows: float = 0
@@ -69,7 +70,7 @@ class Share:
     """Of an average row."""
 
 
-def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
+def work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
     """Counts a run's work, reading only the workspace's own files. Raises BadInput for their errors."""
     positions, found, problems = model.positions if model else lengths.UNLIMITED, {}, []
     for key in "eval", "train":
@@ -86,7 +87,7 @@ def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
         shares = [_share(entry, recipe, positions) for entry in rows.entries]
     else:
         kept = 1 - (recipe.data.eval_fraction or 0)
-        shares = [Share(count * kept) for count in _stated_counts(recipe)]
+        shares = [EpochShare(count * kept) for count in _stated_counts(recipe)]
     work = _training(recipe, shares, model) if rows else _at_most(recipe, shares, model)
     if work.cut:
         total = round(sum(each.rows for each in shares))
@@ -103,7 +104,17 @@ def work_of(run: Run, recipe: Recipe, model: Model | None) -> Work:
     )
 
 
-def _at_most(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
+def local_work(run: Run, models: ModelFinder) -> TrainingWork | None:
+    """Counts the work of a run that has no environment. Only rows in the workspace need its model."""
+    if not (run.experiment.uses_trainer and run.recipe):
+        return None
+    if any(location in run.inputs for _, location in run.recipe.data.locations()):
+        with suppress(NoForecast):
+            return work_of(run, run.recipe, models.of(run))
+    return work_of(run, run.recipe, None)
+
+
+def _at_most(recipe: Recipe, shares: list[EpochShare], model: SizedModel | None) -> TrainingWork:
     """Fewer rows than `max_rows` allows may be repeated more often, and so take more steps."""
     work = _training(recipe, shares, model)
     if not (work.rows and work.steps and work.rows_trained) or recipe.train.max_steps:
@@ -115,10 +126,10 @@ def _at_most(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
     return replace(work, steps=steps, rows_trained=trained)
 
 
-def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
+def _training(recipe: Recipe, shares: list[EpochShare], model: SizedModel | None) -> TrainingWork:
     if not shares:
         steps = recipe.train.max_steps
-        return Work(None, steps, steps and steps * recipe.train.batch_size, None, None)
+        return TrainingWork(None, steps, steps and steps * recipe.train.batch_size, None, None)
     weights = [source.weight for source in recipe.data.sources("train")]
     counts = [
         weighted_count(round(share.rows), weight) for share, weight in zip(shares, weights, strict=True)
@@ -126,7 +137,7 @@ def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
     count, weighed = max(1, sum(counts)), counts if sum(counts) else None
     chosen = defaults.choose(recipe, count, model.width if model else None)
     train = recipe.with_train(chosen).train
-    return Work(
+    return TrainingWork(
         count,
         train.steps(count),
         train.rows_trained(count),
@@ -138,8 +149,8 @@ def _training(recipe: Recipe, shares: list[Share], model: Model | None) -> Work:
     )
 
 
-def _share(entry: Entry, recipe: Recipe, positions: int) -> Share:
-    share, limit = Share(image_tokens=entry.image_tokens), recipe.train.max_length or lengths.UNLIMITED
+def _share(entry: EntrySizes, recipe: Recipe, positions: int) -> EpochShare:
+    share, limit = EpochShare(image_tokens=entry.image_tokens), recipe.train.max_length or lengths.UNLIMITED
     for size, copies in entry.sizes.items():
         held_out = (recipe.data.eval_fraction or 0) if size.held_out is None else size.held_out
         trained = copies * (1 - held_out)
@@ -154,7 +165,7 @@ def _share(entry: Entry, recipe: Recipe, positions: int) -> Share:
     return share
 
 
-def _longest(recipe: Recipe, positions: int, read: list[Rows]) -> int:
+def _longest(recipe: Recipe, positions: int, read: list[RowSurvey]) -> int:
     longest = 0
     for size in (size for rows in read for entry in rows.entries for size in entry.sizes):
         tokens = size.longest + min(math.ceil(size.longest * MARGIN_SHARE), MARGIN_TOKENS)
@@ -164,13 +175,13 @@ def _longest(recipe: Recipe, positions: int, read: list[Rows]) -> int:
     return min(longest, recipe.train.max_length or lengths.row_limit(recipe, positions))
 
 
-def _held_out_lengths(found: dict[str, Rows]) -> Iterator[int]:
+def _held_out_lengths(found: dict[str, RowSurvey]) -> Iterator[int]:
     for key, rows in found.items():
         sizes = (size for entry in rows.entries for size in entry.sizes)
         yield from (size.longest for size in sizes if (key == "eval" or size.held_out) and not size.is_text)
 
 
-def _refusals(run: Run, recipe: Recipe, positions: int, read: list[Rows]) -> Iterator[Problem]:
+def _refusals(run: Run, recipe: Recipe, positions: int, read: list[RowSurvey]) -> Iterator[Problem]:
     for rows in read:
         for tokens, file, line in rows.longest_rows if not recipe.train.max_length else ():
             if tokens > lengths.row_limit(recipe, positions):
@@ -194,7 +205,7 @@ def _stated_counts(recipe: Recipe) -> list[int]:
     return counts
 
 
-def _warnings(found: dict[str, Rows]) -> Iterator[Problem]:
+def _warnings(found: dict[str, RowSurvey]) -> Iterator[Problem]:
     for key, rows in found.items():
         for note, where in rows.counts.first_noted.items():
             yield Problem(f"{note} (first: {where})", f"data.{key}")
@@ -218,7 +229,7 @@ def _warnings(found: dict[str, Rows]) -> Iterator[Problem]:
             )
 
 
-def _read(run: Run, recipe: Recipe, key: str, model: Model | None) -> Rows | None:
+def _read(run: Run, recipe: Recipe, key: str, model: SizedModel | None) -> RowSurvey | None:
     locations = [source.path for source in recipe.data.sources(key)]
     if not locations or any(location not in run.inputs for location in locations):
         return None

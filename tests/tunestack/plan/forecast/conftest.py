@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from stacks.workloads.workload import Workload
 from tests.fixtures.configs import LLAMA_8B
-from tunestack.plan.forecast.models import Models
+from tunestack.plan.forecast.models import ModelFinder
 from tunestack.plan.forecast.run import Forecast
 
 STATED = {"epochs": 1, "global_batch_size": 16}
@@ -27,6 +27,6 @@ def forecast(workspace):
         keys["train"] = {} if keys.pop("defaults", False) else STATED | keys.get("train", {})
         compute = {"pool": "l4"} | keys.pop("compute", {})
         workspace.experiment(**{"model": "model", "environments": ["dev"], "compute": compute} | keys)
-        return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), Models(offline=True))
+        return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), ModelFinder(offline=True))
 
     return of

@@ -12,7 +12,7 @@ from stacks.workspace import Workspace
 from tests.fixtures.configs import LLAMA_70B
 from trainer.errors import BadInput
 from tunestack.plan.forecast.diagnosis import refusals
-from tunestack.plan.forecast.models import Models
+from tunestack.plan.forecast.models import ModelFinder
 from tunestack.plan.forecast.run import Forecast
 
 GIB = 2**30
@@ -76,7 +76,7 @@ def adapter_of(base):
 
 def online(workspace, model):
     workspace.experiment(model=model, environments=["dev"], compute={"pool": "l4"})
-    return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), Models())
+    return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), ModelFinder())
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora"])
@@ -143,7 +143,7 @@ def test_a_child_trains_the_adapter_of_a_parent_that_has_not_run(workspace, fore
     workspace.experiment(
         model=f"run://{first.id if by_hash else 'first'}", environments=["dev"], compute={"pool": "l4"}
     )
-    models = Models(offline=True, runs=Workspace.load(workspace.root).runs("dev"))
+    models = ModelFinder(offline=True, runs=Workspace.load(workspace.root).runs("dev"))
     parent, child = (
         Forecast.of(Workload(workspace.target(), run), models) for run in (first, workspace.load(env="dev"))
     )

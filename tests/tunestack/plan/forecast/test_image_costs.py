@@ -12,7 +12,7 @@ from trainer.sizing.images import FRAME_TOKENS, image_tokens
 from trainer.sizing.parameters import trained_parameters
 from trainer.sources.locations import resolve_model
 from trainer.tokenize.image_encoder import ImageEncoder
-from tunestack.plan.forecast.models import Models
+from tunestack.plan.forecast.models import ModelFinder
 from tunestack.plan.forecast.run import Forecast
 
 pytestmark = pytest.mark.models
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.models
 def test_an_images_tokens_are_close_to_those_of_the_familys_processor(workspace, small_tokenizer, family):
     folder = save_seeing(workspace.root / "model", small_tokenizer, family)
     workspace.experiment(model="model")
-    settings = Models(offline=True).of(workspace.load()).processor
+    settings = ModelFinder(offline=True).of(workspace.load()).processor
     tokenizer = AutoTokenizer.from_pretrained(folder)
     image_encoder = ImageEncoder.find([resolve_model(str(folder))], tokenizer, {}, workspace.root / "kept")
     for size in (64, 64), (300, 100), (90, 200):
@@ -41,7 +41,7 @@ def forecast(workspace, small_tokenizer):
         rows = [{"question": "What?", "answer": "red", "image": image} for image in files]
         workspace.write("data/rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
         workspace.experiment(model=model, environments=["dev"], compute={"pool": "l4"}, **keys)
-        return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), Models(offline=True))
+        return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), ModelFinder(offline=True))
 
     return of
 

@@ -3,7 +3,7 @@
 import json
 
 from stacks.workloads.workload import Workload
-from tunestack.plan.forecast.models import Models
+from tunestack.plan.forecast.models import ModelFinder
 from tunestack.plan.forecast.run import Forecast
 
 
@@ -16,7 +16,7 @@ def test_a_reward_model_takes_its_weights_on_each_device_and_kto_two_more_passes
     def of(name="x", **keys):
         workspace.experiment(name, model="model", environments=["dev"], compute={"pool": "l4"}, **keys)
         run = workspace.load(name=name, env="dev")
-        return Forecast.of(Workload(workspace.target(), run), Models(offline=True))
+        return Forecast.of(Workload(workspace.target(), run), ModelFinder(offline=True))
 
     assert "loss" not in of("judge", task="reward").fit.need.parts
     judged = of(task="grpo", rewards=["run://judge"])

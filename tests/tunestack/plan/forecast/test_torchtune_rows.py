@@ -2,7 +2,7 @@ import pytest
 
 from stacks.workloads import torchtune
 from stacks.workloads.workload import Workload
-from tunestack.plan.forecast.torchtune import too_few_rows
+from tunestack.plan.forecast.rows import too_few_rows
 
 TUNE = "model=Qwen/Qwen2.5-1.5B-Instruct", "compute.runtime=torchtune", "compute.pool=l4"
 
