@@ -128,10 +128,8 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
     if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
-            members = (each.values() if isinstance(each, dict) else each for each in level)
-            level = [
-                m for each in members if not isinstance(each, str) for m in each if isinstance(m, dict | list)
-            ]
+            members = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+            level = [member for member in members if isinstance(member, dict | list)]
         if level:
             raise BrokenRow(TOO_DEEP)
     return value, end

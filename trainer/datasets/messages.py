@@ -36,7 +36,7 @@ def to_json(value: Any) -> str:
 
 def shared_length(*sequences: Sequence[object]) -> int:
     """Returns the length of their common prefix."""
-    differing = (
-        i for i, items in enumerate(zip(*sequences, strict=False)) if items.count(items[0]) < len(items)
-    )
-    return next(differing, min(map(len, sequences)))
+    for index, items in enumerate(zip(*sequences, strict=False)):
+        if items.count(items[0]) < len(items):
+            return index
+    return min(map(len, sequences))

@@ -48,13 +48,12 @@ class RowReader:
         self._key, self._sources = key, data.sources(key)
         self._most = data.max_rows if key == "train" else None
         common = ExampleBuilder(task, data.columns, data.ignore_columns, data.prompt)
-        self.builders = [
-            ExampleBuilder(task, data.columns_of(s), data.ignore_columns, data.prompt_of(s))
-            if s.columns or s.prompt
-            else common
-            for s in self._sources
-        ]
+        self.builders = [common] * len(self._sources)
         """For each entry."""
+        for entry, source in enumerate(self._sources):
+            if source.columns or source.prompt:
+                own = data.columns_of(source), data.ignore_columns, data.prompt_of(source)
+                self.builders[entry] = ExampleBuilder(task, *own)
         self._common, self._system = common, data.system
         self._ignored = {column_name(name): name for name in data.ignore_columns}
         self._has_rewards = TASKS[task].samples
@@ -163,13 +162,12 @@ class RowReader:
         names = [*self._ignored.values(), *(each.column for each, _, _ in found.values())]
         ignore = "to train as if the key weren't there, list it in data.ignore_columns"
         ignore += f": `ignore_columns: {in_yaml(names)}`"
-        return [
-            UnusedColumn(
-                "; ".join(filter(None, (each.cause, each.fix, ignore))), "", file, line or None, each.column
-            )
-            for name, (each, file, line) in found.items()
-            if name not in known
-        ]
+        problems = []
+        for name, (each, file, line) in found.items():
+            if name not in known:
+                message = "; ".join(filter(None, (each.cause, each.fix, ignore)))
+                problems.append(UnusedColumn(message, "", file, line or None, each.column))
+        return problems
 
     def broken(self, error: BrokenRow, file: DataFile, line: int) -> None:
         """Adds a problem. With any, nobody asks for those of the whole, so the unused columns join it."""

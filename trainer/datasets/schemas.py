@@ -203,12 +203,11 @@ class ExampleBuilder:
 
 def _parts_with_turns_in_text(record: Row, layout: dict[str, str], trains_each_turn: bool) -> set[str]:
     """Returns the parts whose text is turns as JSON, if their last speaker fits the part."""
-    last: dict[str, str] = {
-        part: turns[-1]["role"]
-        for part in ("prompt", "completion", "chosen", "rejected")
-        if layout.get(part, ANSWER) not in (PROMPT, ANSWER)
-        and (turns := turns_in_text(record[layout[part]], f"'{layout[part]}'"))
-    }
+    last: dict[str, str] = {}
+    for part in "prompt", "completion", "chosen", "rejected":
+        key = layout.get(part, ANSWER)
+        if key not in (PROMPT, ANSWER) and (turns := turns_in_text(record[key], f"'{key}'")):
+            last[part] = turns[-1]["role"]
     asks = "prompt" in last and (last["prompt"] != "assistant" or len(last) > 1)
     answers = {part for part, role in last.items() if part != "prompt" and role == "assistant"}
     if trains_each_turn and answers and not asks and "prompt" in layout:

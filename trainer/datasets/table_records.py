@@ -106,9 +106,10 @@ def _first_full_line(lines: list[str], delimiter: str) -> tuple[int, list[str]]:
     """Returns the first line that fills most of the table's width, as no title does, and its cells."""
     filled = [[] if line.startswith(("# ", "sep=")) else _cells(line, delimiter) for line in lines]
     width = max(map(len, filled))
-    return next(
-        ((at, cells) for at, cells in enumerate(filled) if len(cells) > width / 2), (len(lines) - 1, [])
-    )
+    for at, cells in enumerate(filled):
+        if len(cells) > width / 2:
+            return at, cells
+    return len(lines) - 1, []
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -100,9 +100,8 @@ def copied_parameters(settings: Settings, shape: ModelShape, recomputed: int) ->
 
     The backward pass keeps those of the layers that aren't `recomputed`, and makes a gradient of one's size.
     """
-    experts = sum(
-        each.copies * each.inputs * each.outputs for each in adapted(settings, shape) if each.experts
-    )
+    stacked = [each for each in adapted(settings, shape) if each.experts]
+    experts = sum(each.copies * each.inputs * each.outputs for each in stacked)
     layers = max((each.copies // each.experts for each in shape.matrices if each.experts), default=1)
     kept = max(1, layers * (shape.layers - recomputed) // shape.layers)
     tables = 3 * shape.vocabulary * shape.hidden if token_rows(settings, shape) else 0

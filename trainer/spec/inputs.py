@@ -15,9 +15,8 @@ from trainer.spec.recipe import CODE_KEYS, Recipe
 def named_files(path: Path, is_code: bool, images: Sequence[str] = ()) -> dict[str, Path]:
     """Returns a file with its neighbours or images, or a folder's visible files, by their paths in a pod."""
     if path.is_file():
-        return {path.name: path} | (
-            local_imports(path) if is_code else {name: path.parent / name for name in images}
-        )
+        beside = local_imports(path) if is_code else {name: path.parent / name for name in images}
+        return {path.name: path} | beside
     return {file.relative_to(path).as_posix(): file for file in visible_files(path)}
 
 

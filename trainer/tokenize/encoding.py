@@ -247,9 +247,7 @@ class Encoder:
                 return found._replace(trained=trained(turn))
             return found
 
-        turns = [
-            n for n, message in enumerate(messages) if n and _is_trained(message) and _says_something(message)
-        ]
+        turns = [n for n, each in enumerate(messages) if n and _is_trained(each) and _says_something(each)]
         turns = turns[: bisect_left(turns, self._max_length, key=lambda turn: len(ids_before(turn)))]
         earlier = turns[:-1] if self._train_on != "last" else []
         calling = [n for n in earlier if "<tool_call>" in calls_as_text([messages[n]])[0]["content"]]
@@ -307,9 +305,9 @@ def _write(
 ) -> list[RenderedChat]:
     conversations, notes = template.writer.write(each, example.tools, example.options), example.remarks.notes
     notes += [note for conversation in conversations for note in conversation.notes]
-    notes += [
-        f"the template has no argument {key[:40]!r}" for key in example.options if not template.reads(key)
-    ]
+    for key in example.options:
+        if not template.reads(key):
+            notes.append(f"the template has no argument {key[:40]!r}")
     return conversations
 
 

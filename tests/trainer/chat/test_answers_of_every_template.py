@@ -71,10 +71,12 @@ def functions(calls):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_trained_turn_stops_at_its_end_and_parses_to_its_message(name):
+def test_a_trained_turn_stops_at_its_end_and_parses_to_its_message(name, monkeypatch):
     tokenizer, draw = trl_tokenizer(name), random.Random(name)
     _usable(tokenizer)
     encoder, parser = Encoder(tokenizer, "sft", 2**14), ResponseParser(tokenizer)
+    # Each scorer would probe the template again.
+    monkeypatch.setattr("trainer.inference.scoring.scores.ResponseParser", lambda _: parser)
     for thinks, calls, aside in (0, 0, 0), (1, 0, 0), (0, 2, 0), (1, 1, 0), (0, 1, 1):
         messages = conversation(draw, thinks, calls, aside)
         try:

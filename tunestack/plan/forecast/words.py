@@ -81,12 +81,12 @@ def amount(forecast: Forecast) -> str:
     epochs = work.epochs if work and work.epochs else None if train.max_steps else train.epochs
     most = "at most " if work and work.bounded else ""
     counts = {"row": rows, "step": steps, "epoch": epochs and round(epochs, 2)}
-    text = most + ", ".join(
-        f"{count:,.10g} {name}{'' if count == 1 else 's'}" if count else f"{name}s {UNKNOWN}"
-        for name, count in counts.items()
-    )
+    parts = []
+    for name, count in counts.items():
+        plural = "" if count == 1 else "s"
+        parts.append(f"{count:,.10g} {name}{plural}" if count else f"{name}s {UNKNOWN}")
     cut = [f"train.max_length cuts or drops about {counted(work.cut, 'row')}"] if work and work.cut else []
-    return "; ".join([text, *cut, *chosen_in_words(work.chosen if work else {})])
+    return "; ".join([most + ", ".join(parts), *cut, *chosen_in_words(work.chosen if work else {})])
 
 
 def prices() -> str:
