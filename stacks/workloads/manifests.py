@@ -9,8 +9,7 @@ from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.workloads import job, jobset, launcher_source, mpijob, trainjob
 from stacks.workloads.workload import Manifest, Workload, release_name
-from trainer.supervisor.objects import ACCEPTS_WORSE, KUEUE_QUEUE_LABEL, QUEUE, WAITS_FOR
-from trainer.supervisor.parents import Awaited
+from trainer.supervisor.objects import ACCEPTS_WORSE, KUEUE_QUEUE_LABEL, QUEUE, WAITS_FOR, Awaited
 
 KINDS: dict[Kind, Callable[[Workload], list[Manifest]]] = {
     "job": job.manifests,

@@ -1,12 +1,11 @@
 """Builds the pod's command, which first checks that a pinned image's trainer isn't too old for it."""
 
-import json
-
 from stacks.workloads.workload import Workload
 from trainer import PROTOCOL, variables
 from trainer.errors import EXIT_BAD_INPUT
 from trainer.launch.options import Options
-from trainer.runs.folder import ENDED_JSON, RESULT_JSON, ended_record
+from trainer.runs.ending import Ending
+from trainer.runs.folder import ENDED_JSON, RESULT_JSON
 
 TOO_OLD = (
     "the environment's `image` is too old for this release; build it again from its trainer/, and set it"
@@ -30,4 +29,4 @@ def command(workload: Workload, options: Options) -> list[str]:
     """Returns the command. An MPI worker skips the check, since only its launcher can end the run."""
     if not workload.target.environment.image or options.worker:
         return ["python", "-m", "trainer.launch"]
-    return ["python", "-c", CHECK, json.dumps(ended_record(options.attempt, "bad input", TOO_OLD))]
+    return ["python", "-c", CHECK, Ending(options.attempt, "bad input", TOO_OLD).as_json()]

@@ -10,8 +10,7 @@ from stacks.workloads import launcher_source, pinned_image
 from stacks.workloads.placement import ZONE_LABEL, Placement, light_placement
 from stacks.workloads.workload import Manifest, Workload
 from trainer import variables
-from trainer.launch import ssh
-from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, Options
+from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, SSH_KEYS_VARIABLE, SSH_PORT, Options
 from trainer.runs.folder import run_path
 from trainer.supervisor.objects import ROLE_LABEL
 
@@ -177,7 +176,7 @@ def pod(
     if master:
         values |= {"MASTER_ADDR": master, "MASTER_PORT": str(PORT)}
     if options.mpi:
-        values[ssh.KEYS] = SSH_KEYS
+        values[SSH_KEYS_VARIABLE] = SSH_KEYS
     if workload.kind == "mpijob" and workload.target.environment.supervisor.enabled:
         values[variables.SUPERVISED] = "1"
     foreign_image = launcher_source.needed(workload)
@@ -194,7 +193,7 @@ def pod(
         own_address = {"fieldRef": {"apiVersion": "v1", "fieldPath": "status.podIP"}}
         container["env"].append({"name": variables.POD_IP, "valueFrom": own_address})
     if options.worker:
-        container["readinessProbe"] = {"tcpSocket": {"port": ssh.PORT}, "periodSeconds": 2}
+        container["readinessProbe"] = {"tcpSocket": {"port": SSH_PORT}, "periodSeconds": 2}
     if foreign_image:
         container["volumeMounts"] = [{"name": "launcher", "mountPath": launcher_source.MOUNT}]
     return template(workload, container, place, [launcher_source.volume(workload)] if foreign_image else [])

@@ -8,7 +8,7 @@ from stacks.workloads import volumes
 from stacks.workloads.placement import GPU, POOL_LABEL, tolerations
 from stacks.workloads.pod import env, restricted
 from stacks.workloads.workload import Manifest
-from trainer.launch import ssh
+from trainer.launch.options import SSH_PORT
 
 API_VERSION = "trainer.kubeflow.org/v1alpha1"
 FRAMEWORK_LABEL = "trainer.kubeflow.org/framework"
@@ -147,7 +147,7 @@ def _plain_jobset(target: Target, runtime: Runtime) -> Manifest:
     if runtime.policy == "mpi":
         sshd = {
             "command": ["/usr/sbin/sshd", "-De", "-f", "/home/mpiuser/.sshd_config"],
-            "readinessProbe": {"tcpSocket": {"port": ssh.PORT}},
+            "readinessProbe": {"tcpSocket": {"port": SSH_PORT}},
         }
         jobs = mpi_jobs(job("node", node | sshd), job("launcher", node))
         return {"network": {"publishNotReadyAddresses": True}, "replicatedJobs": jobs}

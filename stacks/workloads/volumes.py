@@ -10,9 +10,9 @@ from stacks.config.inputs import MOST_FILES, Input
 from stacks.config.run import Run
 from stacks.config.target import Target
 from trainer.errors import Problem
-from trainer.launch.parent import Candidates
 from trainer.location import BucketPath, Location, NfsPath
 from trainer.runs.folder import MODEL, run_path
+from trainer.runs.parents import Candidates
 from trainer.sources import archives
 
 BUCKET = "/mnt/bucket"  # the environment's own, writable

@@ -16,7 +16,7 @@ from trainer.card.results import results_section
 from trainer.card.saved import ADAPTER_CONFIG, Adapter, Prompting, SavedModel
 from trainer.card.snippet import snippet
 from trainer.location import Location
-from trainer.runs.folder import MODEL, RESULT_JSON, ROWS, RUN_JSON, TRAINED_BY_US, read_json
+from trainer.runs.folder import MODEL, RESULT_JSON, ROWS, RUN_JSON, TRAINED_BY_US, Description, read_json
 from trainer.spec import Recipe, Settings
 
 SETTINGS = "## Settings, apart from the defaults"
@@ -81,9 +81,9 @@ def settings_block(recipe: Settings, hub_id: str | None) -> str:
     return textwrap.indent(json.dumps(settings, indent=2, ensure_ascii=False), "    ", lambda _: True)
 
 
-def settings_of(description: Mapping[str, Any]) -> Settings:
+def settings_of(description: Description) -> Settings:
     """Returns the settings in a run.json. A script's run may name no model and no data."""
-    stated = description.get("recipe", {})
+    stated = description.recipe
     try:
         return Recipe.model_validate(stated)
     except ValidationError:
@@ -100,12 +100,12 @@ def saved_in(
     parsers_for: ParsersFor | None = None,
 ) -> SavedModel:
     """Describes the folder `model` by what its run records, or its merged form. It may belong to no run."""
-    described = _of_run(model, RUN_JSON)
+    described = Description(_of_run(model, RUN_JSON))
     recipe, config = settings_of(described), None if merged else read_json(model / ADAPTER_CONFIG)
     prompting = Prompting.of(recipe, model.with_name(ROWS) if described else model / ROWS)
     parsers = parsers_for(prompting.template_arguments) if parsers_for else []
-    adapter, precision = Adapter(config) if config else None, described.get("precision", "fp32")
-    return SavedModel(recipe, precision, hub_id, adapter, prompting, chat, vision, parsers)
+    adapter = Adapter(config) if config else None
+    return SavedModel(recipe, described.precision, hub_id, adapter, prompting, chat, vision, parsers)
 
 
 def card_of_run(

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.distributed import ranks
@@ -18,7 +17,7 @@ from trainer.model.weights import require_same_weights
 from trainer.runs.folder import MARKER, ROWS, RunFolder
 from trainer.spec import Recipe
 from trainer.tokenize import TokenizedDataset
-from trainer.train import format_1
+from trainer.train.choices import RunChoices
 from trainer.train.rows import RunRows
 
 BATCH_TOKENS = 8192
@@ -26,26 +25,22 @@ BATCH_TOKENS = 8192
 
 def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Comparison, TokenizedDataset]:
     """`recipe` names the scores and the held-out rows. `own_rows` says that these are the run's own."""
-    described, remote = format_1.migrate(folder.description()), recipe.trust_remote_code
-    first = find_origin(recipe.model, remote, described.get("model_revision"))
+    described, remote = folder.description(), recipe.trust_remote_code
+    first = find_origin(recipe.model, remote, described.model_revision)
     require_same_weights(described, "model", first.source)
     base = f"{first.base.path}@{first.base.revision}" if first.base.revision else first.base.path
     trained = find_origin(str(folder.model.absolute()), remote, base=base)
     with tempfile.TemporaryDirectory() as cache:
         tokenizer = load_tokenizer(recipe, first.source)
         rows = RunRows(first.source, first.config.to_dict(), first.processors, tokenizer, Path(cache))
-        data = (
-            _own_rows(rows, folder, recipe, described)
-            if own_rows
-            else rows.held_out_only(recipe, folder.path)
-        )
+        data = _own_rows(rows, folder, recipe) if own_rows else rows.held_out_only(recipe, folder.path)
         scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
 
         asked = len({question.row for question in data.questions})
 
         def scored(origin: Origin, when: str) -> Scored:
             ranks.say(f"answering {asked:,} of {data.held_out.rows:,} rows {when} training")
-            model = load_to_generate(origin, recipe, described["precision"])
+            model = load_to_generate(origin, recipe, described.precision)
             set_up_generation(model, tokenizer)
             room = TokenBudget.of(recipe, data.questions)
             found = scorer.score(
@@ -59,13 +54,11 @@ def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[C
         return Comparison(scorer, scored(first, "before"), scored(trained, "after")), data
 
 
-def _own_rows(
-    rows: RunRows, folder: RunFolder, recipe: Recipe, described: dict[str, Any]
-) -> TokenizedDataset:
+def _own_rows(rows: RunRows, folder: RunFolder, recipe: Recipe) -> TokenizedDataset:
     """Reads the data only if the run stored no rows, or fewer questions than are asked for now."""
     if (folder.path / ROWS / MARKER).is_file() and (stored := rows.open(folder.path / ROWS, recipe)):
         return stored
-    data, same = rows.prepare(recipe, described)
+    data, same = rows.prepare(recipe, RunChoices.from_json(folder.description()))
     if not same:
         raise BadInput(Problem("has changed since the run; restore it, or name rows with --data", "data"))
     return data

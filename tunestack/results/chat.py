@@ -39,7 +39,7 @@ def begin(
             run.require_start(origin.source)
         print(f"Loading {origin.source.name if before else run.name}")
         tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)
-        model = load_to_generate(origin, run.settings, run.precision)
+        model = load_to_generate(origin, run.settings, run.description.precision)
         options = dict(Prompting.of(run.settings, run.folder.path / ROWS).template_arguments)
         image_encoder = None
         if origin.vision:
@@ -50,13 +50,13 @@ def begin(
 
 def _before_training(run: FinishedRun, trained: "Origin", moved: str | None) -> "Origin":
     """That is the experiment's `model`, which may itself be an adapter."""
-    model = run.description["recipe"].get("model")
+    model = run.description.recipe.get("model")
     if not (model or moved or trained.adapter):
         raise BadInput(Problem("the run doesn't say which model it began with; add --base-model", "--base"))
     if not model:
         return _origin(run, moved or trained.base.path, None if moved else trained.base.revision, None)
     try:
-        first = _origin(run, model, run.description.get("model_revision"), moved)
+        first = _origin(run, model, run.description.model_revision, moved)
     except BadInput:
         if not moved:
             raise

@@ -14,7 +14,6 @@ from trainer.card.card import A_PLACE, SETTINGS, card_of_run, saved_in, settings
 from trainer.card.saved import ADAPTER_CONFIG, PROCESSOR_FILES
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import MODEL_CARD, PROMPTS, read_json
-from trainer.runs.integrity import MODEL_FILES
 from trainer.spec import Recipe
 from tunestack.results.finished import FinishedRun
 
@@ -70,8 +69,8 @@ def model_files(folder: Path) -> list[str]:
 def published(run: FinishedRun, folder: Path, repository: str, base: Base | None) -> dict[str, Path | bytes]:
     """Returns what to upload, by name. The files that differ from the folder's are changed only in memory."""
     names = model_files(folder)
-    if folder == run.folder.model and "script" not in run.description and MODEL_FILES in run.description:
-        saved = [name for name in run.description[MODEL_FILES] if name != PROMPTS]
+    if folder == run.folder.model and not run.description.is_script and run.description.model_files:
+        saved = [name for name in run.description.model_files if name != PROMPTS]
         names = sorted({*saved, *(name for name in names if name in LICENCES)})
     files: dict[str, Path | bytes] = {name: folder / name for name in names}
     texts = {MODEL_CARD: str(_card(run, folder, repository, base))}

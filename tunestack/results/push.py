@@ -19,7 +19,6 @@ from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-d
 from trainer.card.saved import ADAPTER_CONFIG
 from trainer.errors import BadInput, Problem
 from trainer.location import Location
-from trainer.runs.fingerprints import WEIGHTS
 from trainer.runs.folder import PROMPTS, read_json
 from trainer.sources.hub import hub_errors
 from tunestack.results.finished import FinishedRun
@@ -66,7 +65,7 @@ def push_run(run: FinishedRun, repository: str, public: bool, merged: bool, base
             print("\n".join(_listing(folder, files, stale)), file=sys.stderr)
             operations: list[CommitOperation] = [CommitOperationAdd(*file) for file in files.items()]
             operations += map(CommitOperationDelete, stale)
-            message = f"Upload {run.description.get('run') or 'the model'}"
+            message = f"Upload {run.description.run or 'the model'}"
             api.create_commit(repository, operations, commit_message=message)
     if run.is_adapter and not (merged or on_hub):
         print(
@@ -109,7 +108,7 @@ def _base_on_hub(api: HfApi, run: FinishedRun, stated: str | None) -> Base | Non
         named, revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
         if not (_is_hub_id(named) and (revision or (not Path(named).is_dir() and api.repo_exists(named)))):
             return None
-        if not revision or revision != run.description.get(WEIGHTS, {}).get("base_commit"):
+        if not revision or revision != run.description.weights.get("base_commit"):
             # Someone may have edited the base's name, which no checksum covers.
             run.require_base(f"hf://{named}@{revision}" if revision else f"hf://{named}")
         return Base(named, revision)

@@ -73,11 +73,11 @@ def plan_scoring(
     run = FinishedRun.at(path)
     folder, described = run.folder, run.description
     run.cards()  # A broken one is refused before any work.
-    if "data_fingerprint" not in described:
+    if not described.is_by_trainer:
         raise BadInput(
             Problem("holds no finished run of our trainer; `tunestack run` it first", file=str(path))
         )
-    recipe = Recipe.model_validate(described["recipe"])
+    recipe = Recipe.model_validate(described.recipe)
     if recipe.task_spec.is_reward_model:
         message = "holds a reward model, which writes no answers to score; result.json has its accuracy"
         raise BadInput(Problem(message, file=str(path)))
@@ -85,7 +85,7 @@ def plan_scoring(
         raise BadInput("--system and --no-system are for the rows of --data; name a file, or omit them")
     if not (data or recipe.data.eval or recipe.data.eval_fraction):
         raise BadInput(Problem("has no held-out rows; name some with --data FILE", file=str(path)))
-    stated = _current_eval(described.get("run")) or recipe.eval
+    stated = _current_eval(described.run) or recipe.eval
     if not (chosen := scores or stated.all_scores):
         print(
             f"The experiment has no eval.scores, so this is {DEFAULT_SCORE}; --score chooses.",

@@ -6,7 +6,7 @@ import pytest
 
 from tests.fixtures.workspace import pod_specs
 from trainer import variables
-from trainer.supervisor import parents
+from trainer.supervisor import objects
 from tunestack.local.paths import local_paths, run_folder
 
 CPU = {"environments": ["dev"], "compute": {"pool": "cpu"}}
@@ -29,7 +29,7 @@ def test_a_run_waits_for_its_model_and_its_reward_model_and_finds_both(workspace
     workspace.experiment(task="grpo", model="run://sft", rewards=["run://judge"], **CPU)
     run, held = workspace.load(), workspace.render()[-1]
     sft, judge = run.ancestors
-    assert [each.run for each in parents.awaited(held)] == [sft.id, judge.id] and run.roots == [sft]
+    assert [each.run for each in objects.awaited(held)] == [sft.id, judge.id] and run.roots == [sft]
     (container,) = next(iter(pod_specs(held)))["containers"]
     paths = json.loads(next(each["value"] for each in container["env"] if each["name"] == variables.PATHS))
     assert paths["run://judge"].endswith(f"{judge.id}/model") and paths["run://sft"].endswith(

@@ -33,10 +33,10 @@ def test_a_child_is_suspended_outside_every_queue_until_it_is_released(workspace
         return workload["metadata"]["labels"].get(objects.KUEUE_QUEUE_LABEL)
 
     assert objects.suspended(held) and queue(held) not in existing and bool(queue(held)) == kueue
-    assert [each.release for each in parents.awaited(held)] == [parent["metadata"]["name"]]
+    assert [each.release for each in objects.awaited(held)] == [parent["metadata"]["name"]]
     held["metadata"]["uid"] = "1"
     released = merged(held, parents.release(held))
-    assert not parents.awaited(released) and queue(released) == queue(parent)
+    assert not objects.awaited(released) and queue(released) == queue(parent)
     assert objects.suspended(released) == kueue  # Kueue resumes it once it has the quota.
 
 

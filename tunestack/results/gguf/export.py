@@ -85,16 +85,16 @@ def _convert(
     (model / MODEL_CARD).unlink(missing_ok=True)  # or the converter copies from it
     tokenizer = load_plain_tokenizer(ModelSource(str(model)), run.settings.trust_remote_code)
     vocabulary.complete_files(model, tokenizer, _start_of(run, base))
-    name = vocabulary.model_name(run.description.get("run") or run.folder.path.absolute().name, tokenizer)
+    name = vocabulary.model_name(run.description.run or run.folder.path.absolute().name, tokenizer)
     prompting = Prompting.of(run.settings, held_out.folder)
     projector = _projector(run, model, tokenizer, name, prompting.images)
-    tokenizer, system = as_trained(tokenizer, (run.description["recipe"].get("data") or {}).get("system"))
+    tokenizer, system = as_trained(tokenizer, (run.description.recipe.get("data") or {}).get("system"))
     tools = [tool for question in held_out.questions for tool in question.tools]
     arguments, padding = prompting.template_arguments, projector.padding if projector else None
     served = served_tokenizer(tokenizer, system, arguments, tools, padding)
     stops = vocabulary.stops_of(model, tokenizer)
     overrides = vocabulary.overrides_for(served, stops, run.settings.special_tokens)
-    file = convert_model(model, name, overrides, run.precision, quantize)
+    file = convert_model(model, name, overrides, run.description.precision, quantize)
     return Converted(file, projector, Prompter(tokenizer, served, system, arguments), stops)
 
 
@@ -105,8 +105,8 @@ def _start_of(run: FinishedRun, base: str | None) -> ModelSource | None:
             return find_origin(
                 str(run.folder.model.absolute()), run.settings.trust_remote_code, base=base
             ).base
-        if first := run.description["recipe"].get("model"):
-            return resolve_model(first, run.description.get("model_revision"))
+        if first := run.description.recipe.get("model"):
+            return resolve_model(first, run.description.model_revision)
     return None
 
 
@@ -115,7 +115,7 @@ def _projector(run: FinishedRun, model: Path, tokenizer: Any, name: str, needed:
     if not (read_json(model / "config.json") or {}).get("vision_config"):
         return None
     try:
-        return make_projector(model, tokenizer, name, run.precision)
+        return make_projector(model, tokenizer, name, run.description.precision)
     except (BadInput, SystemExit) as error:
         if needed or isinstance(getattr(error, "code", None), int):
             raise

@@ -18,9 +18,10 @@ from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.built_in import SCORES
 from trainer.inference.scoring.generation import PROGRESS_SECONDS
 from trainer.inference.scoring.scores import Scored, Scorer
-from trainer.runs.changes import number, values_of
+from trainer.runs.changes import values_of
 from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, ROWS, parse_json
 from trainer.runs.integrity import require_rows_intact
+from trainer.runs.schema import number
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
 from trainer.tokenize.dataset import IMAGES, QUESTIONS
