@@ -50,9 +50,10 @@ def measure(rows: int) -> tuple[float, ...]:
         after = peak()
 
         from trainer.checkpoints.marked import RowStore  # which imports torch
+        from trainer.train.choices import RunChoices
 
-        store = RowStore(DiskStorage(RunFolder(Path(folder, "run"))), Path(folder, "cache"))
-        store.put(data.folder, {})
+        store = RowStore(DiskStorage(RunFolder(Path(folder, "run"))), "rows", Path(folder, "cache"))
+        store.put(data.folder, RunChoices(recipe=recipe, steps=1).to_json())
         path.unlink()
         start = time.process_time()
         assert TokenizedDataset.open(store.fetch()[0], recipe, tokenizer, None).train[kept - 1]

@@ -7,10 +7,10 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
+from trainer.datasets.rows import IGNORED
 from trainer.model.plan import has_fast_bf16
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
-from trainer.tokenize.encoding import IGNORED
 
 SMOLLM, RANDOM = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-llama-8b"
 LLAMA_8B = {

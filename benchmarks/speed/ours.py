@@ -7,7 +7,7 @@ from trainer import variables
 
 # What to replace, and with what.
 WITHOUT = {
-    "plain-path": ("trainer.sizing.fast_path.FAMILIES", ()),
+    "plain-path": ("trainer.spec.families.Family.why_plain", lambda _: "the benchmark asks for it"),
     "no-packing": ("trainer.sizing.memory.CPU_PACKED_TOKENS", 1),
     "no-shared-prefixes": ("trainer.fast.packing._common_length", lambda *_: 0),
     "no-own-attention": ("trainer.model.plan._packed_attentions", lambda *_: ["sdpa"]),

@@ -5,8 +5,8 @@ import time
 import torch
 from transformers import AutoConfig
 
+from trainer.datasets.rows import IGNORED
 from trainer.sizing.model_shape import shape_of
-from trainer.tokenize.encoding import IGNORED
 
 
 def operations(recipe, rows):

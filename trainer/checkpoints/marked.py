@@ -8,7 +8,7 @@ from typing import Any
 from trainer import activity
 from trainer.distributed import ranks
 from trainer.runs import schema
-from trainer.runs.folder import MARKER, ROWS, read_json, write_json
+from trainer.runs.folder import MARKER, read_json, write_json
 from trainer.storage.base import RunStorage, files_in, in_parallel
 
 _ALWAYS_CHOSEN = {"recipe", "chosen", "chooses", "steps", "warmup_offset", "loading", "data_fingerprint"}
@@ -71,18 +71,15 @@ def _entry(file: Path) -> dict[str, Any]:
         return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(content, "sha256").hexdigest()}
 
 
-class RowStore:
+class RowStore(MarkedFolder):
     """A run's stored rows, with what it chose at its first start. Every rank must call `fetch` and `put`."""
-
-    def __init__(self, storage: RunStorage, cache: Path) -> None:
-        self._folder = MarkedFolder(storage, ROWS, cache)
 
     def fetch(self) -> tuple[Path | None, dict[str, Any]]:
         """Returns the checked rows' folder on this node and the run's choices, if it has both."""
-        if MARKER not in ranks.on_first(lambda: self._folder.storage.names(ROWS)):
+        if MARKER not in ranks.on_first(lambda: self.storage.names(self.name)):
             return None, {}
         try:
-            folder, marker = self._folder.checked()
+            folder, marker = self.checked()
             choices = marker.get("choices")
             if schema.misfit(choices, schema.DESCRIPTION) or not set(choices or ()) >= _ALWAYS_CHOSEN:
                 raise DamagedFolder(f"the choices in {MARKER} are damaged")
@@ -92,11 +89,5 @@ class RowStore:
         return folder, marker["choices"]
 
     def put(self, source: Path, choices: dict[str, Any]) -> None:
-        def put() -> None:
-            self.remove()
-            self._folder.complete({"choices": choices, "files": self._folder.add_files(source)})
-
-        ranks.on_first(put)
-
-    def remove(self) -> None:
-        self._folder.remove()
+        ranks.on_first(self.remove)
+        ranks.on_first(lambda: self.complete({"choices": choices, "files": self.add_files(source)}))

@@ -25,12 +25,8 @@ class SavedCheckpoint:
 
     step: int
     folder: Path
-    names: list[str]
+    files: list[Path]
     """As the marker has them. An attempt with more ranks may have left further files in the folder."""
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.folder / name for name in self.names]
 
 
 class CheckpointStore:
@@ -52,9 +48,11 @@ class CheckpointStore:
     def newest(self) -> SavedCheckpoint | None:
         """Returns the newest intact checkpoint. Every rank must call this; they share the reading."""
         for step in ranks.on_first(self.steps):
-            if checkpoint := self.checked(step):
-                return checkpoint
-            self.passed_over.add(step)
+            try:
+                return self.intact(step)
+            except DamagedFolder as damage:
+                ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
+                self.passed_over.add(step)
         return None
 
     def add_files(self, step: int, source: Path) -> dict[str, Any]:
@@ -101,29 +99,16 @@ class CheckpointStore:
             (self.storage.folder.path / CHECKPOINTS).rmdir()
 
     def intact(self, step: int) -> SavedCheckpoint:
-        """Raises Damaged if it isn't. Every rank must call this."""
+        """Raises DamagedFolder if it isn't. Every rank must call this."""
         folder, marker = self._folder(step).checked()
-        return SavedCheckpoint(step, folder, list(marker["files"]))
-
-    def checked(self, step: int) -> SavedCheckpoint | None:
-        try:
-            return self.intact(step)
-        except DamagedFolder as damage:
-            ranks.say(f"warning: passing over checkpoint step-{step}: {damage}")
-            return None
+        return SavedCheckpoint(step, folder, [folder / name for name in marker["files"]])
 
 
 class CheckpointUpload(threading.Thread):
     """One rank's upload of a checkpoint while training goes on. Rank 0's writes the marker, last."""
 
     def __init__(
-        self,
-        store: CheckpointStore,
-        step: int,
-        staging: Path,
-        keep: int,
-        pause: float,
-        best_until: BestUntil,
+        self, store: CheckpointStore, step: int, staging: Path, keep: int, pause: float, best_until: BestUntil
     ) -> None:
         """`pause` is how long training has waited for this checkpoint."""
         super().__init__(daemon=True)

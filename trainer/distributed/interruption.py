@@ -34,11 +34,7 @@ class Interrupted(Exception):
     """The signal to stop, raised as an error on all ranks. The run can be resumed."""
 
 
-def _alone(code: int, message: str) -> tuple[int, str]:
-    return code, message
-
-
-agree: Callable[[int, str], tuple[int, str]] = _alone
+agree: Callable[[int, str], tuple[int, str]] | None = None
 """Tells the other ranks why this one leaves, and returns the reason that came first."""
 
 
@@ -60,7 +56,7 @@ def leave(code: int, message: str) -> NoReturn:
     """Exits at once, from any thread. A proper exit would wait for collectives that may never end."""
     _leaving.acquire()
     try:
-        code, message = agree(code, message)
+        code, message = agree(code, message) if agree else (code, message)
         with suppress(OSError):
             sys.stdout.flush()
             os.write(2, f"{message}\n".encode(errors="replace"))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from accelerate.utils import DeepSpeedPlugin
-from transformers import TrainingArguments
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from trainer.distributed import ranks
@@ -25,9 +24,16 @@ class Zero2(Strategy):
     """DeepSpeed's ZeRO at stage 2, which shards the gradients and the optimizer."""
 
     def configure(self, make_config: Callable[[], Any], layout: Layout) -> Any:
-        prepare()
-        config = make_config()
-        attach(config, layout)
+        """Does what transformers' `deepspeed` argument does, which itself works with GPUs only."""
+        ranks.require_group()
+        import deepspeed
+
+        disable_operators()
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)  # before TRL's config is made
+        config, zero = make_config(), HfTrainerDeepSpeedConfig(_config(layout))
+        zero.trainer_config_process(config)
+        vars(config).update(hf_deepspeed_config=zero, deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=zero))
         return config
 
     def regroup(self, optimizer: Any) -> None:
@@ -63,23 +69,6 @@ class Zero3(Zero2):
 
     def fragments(self, optimizer: Any, parameters: list[Any]) -> Iterable[Fragment]:
         return stage_3_fragments(optimizer, parameters, ranks.rank())
-
-
-def prepare() -> None:
-    """Initializes DeepSpeed on our process group. Call it before TRL's config is made."""
-    ranks.require_group()
-    import deepspeed
-
-    disable_operators()
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
-
-
-def attach(arguments: TrainingArguments, layout: Layout) -> None:
-    """Does what transformers' `deepspeed` argument does, which itself works with GPUs only."""
-    config = HfTrainerDeepSpeedConfig(_config(layout))
-    config.trainer_config_process(arguments)
-    vars(arguments).update(hf_deepspeed_config=config, deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
 
 
 def _config(layout: Layout) -> dict[str, Any]:

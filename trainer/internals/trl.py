@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 else:
     TrlTrainer = object
 
-__all__ = ["GivenKl", "OwnMetrics", "Pretokenized", "PromptTurns", "SampledByCaller", "TrlTrainer"]
+__all__ = ["GivenKl", "Pretokenized", "PromptTurns", "SampledByCaller", "TrlTrainer"]
 Row = dict[str, Any]
 
 
@@ -26,12 +26,9 @@ class Pretokenized:
         return dataset
 
 
-class OwnMetrics(TrlTrainer):  # type: ignore[misc]
-    """A mixin that lets a task replace a metric that TRL would log."""
-
-    def replace_logged(self, name: str, value: float) -> None:
-        """TRL logs the mean of a list, to which each micro-batch appends its figure."""
-        self._metrics["train" if self.model.training else "eval"][name] = [value]
+def pending_metrics(trainer: Any) -> Any:
+    """Returns by name the lists whose means TRL logs next. Each micro-batch appends its figure."""
+    return trainer._metrics["train" if trainer.model.training else "eval"]
 
 
 class GivenKl:
@@ -51,10 +48,6 @@ class SampledByCaller(TrlTrainer):  # type: ignore[misc]
     def sample_and_score(self, rows: list[Row]) -> tuple[Row, Any]:
         """Returns this rank's scored completions, and the rewards of all ranks' by reward function."""
         return self._generate_and_score_completions(rows), self._rewards
-
-    def replace_logged_reward(self, rewards: list[float]) -> None:
-        """TRL logs the mean of a list, to which each call of `sample_and_score` appends its own mean."""
-        self._metrics["train" if self.model.training else "eval"]["reward"][-1:] = rewards
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         if not any(isinstance(prompt, PromptTurns) for prompt in prompts):

@@ -11,8 +11,7 @@ from transformers import Conv1D
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem, suggest
 from trainer.internals.peft import all_linear_on
-from trainer.model.classes import head_of, towers
-from trainer.model.reward_head import TASK_TYPE
+from trainer.model.classes import TASK_TYPE, head_of, towers
 from trainer.model.tokens import is_tied, tables
 from trainer.spec import Lora
 from trainer.spec.training import ALL_LINEAR, EXPERTS, reaches, target_problems

@@ -19,10 +19,9 @@ from trainer.internals.bitsandbytes import mend_unpacking_on_cpu
 from trainer.internals.peft import expose_bias
 from trainer.internals.transformers import forget_unused_renamings, loading_whole, own_key_mapping
 from trainer.model.adapters import new_adapter, plain_adapter
-from trainer.model.classes import loader_for, towers
+from trainer.model.classes import adapter_for, loader_for, towers
 from trainer.model.origin import Origin
 from trainer.model.plan import ExecutionPlan
-from trainer.model.reward_head import adapter_for
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
 from trainer.sizing.model_shape import UNPACKED
 from trainer.sources.hub import hub_errors

@@ -18,8 +18,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from trainer.errors import BadInput, Problem
 from trainer.location import BucketPath, Location
-from trainer.model.classes import has_text_class, loader_for
-from trainer.model.reward_head import TASK_TYPE, RewardModelLoader, has_head
+from trainer.model.classes import TASK_TYPE, RewardModelLoader, has_head, has_text_class, loader_for
 from trainer.model.weights import description_beside, require_same_weights
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model

@@ -3,11 +3,9 @@
 import shutil
 from pathlib import Path
 
+from trainer.card.saved import PROCESSOR_FILES
 from trainer.model.origin import Origin
 from trainer.model.shards import file_of
-
-# Not chat_template.json, which would win over the template that was trained.
-PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
 
 
 def copy_processor(origin: Origin, folder: Path) -> None:

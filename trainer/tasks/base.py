@@ -63,6 +63,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
     """
 
     control: TrainerControl
+    config_class: Any
     gathers_rows = True
     """Whether TRL gathers a figure for each row from all ranks, which must then hold equally many."""
     judged_by = "loss"
@@ -92,8 +93,8 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
 
     @classmethod
     def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
-        """Returns TRL's config for the task."""
-        raise NotImplementedError
+        """Returns TRL's config for the task. Our rows are cut to length already."""
+        return cls.config_class(**arguments, max_length=None)
 
     @classmethod
     def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
 
     def units(self, row: Row) -> int:
         """Returns the row's weight in the loss."""
-        raise NotImplementedError
+        return 1
 
     def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
         """Returns this rank's part of the rows. Every rank gets equally many micro-batches."""

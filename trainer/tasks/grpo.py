@@ -10,12 +10,13 @@ import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from trainer.chat.parser import ResponseParser
+from trainer.datasets.kinds.prompt import TEMPLATE_ARGUMENTS
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import MicroBatchRows, split_padded
 from trainer.errors import BadInput, Problem
 from trainer.inference.sampling.sampler import Sampler
 from trainer.inference.scoring.user_functions import load_rewards
-from trainer.internals.trl import PromptTurns, SampledByCaller
+from trainer.internals.trl import PromptTurns, SampledByCaller, pending_metrics
 from trainer.model.origin import Origin
 from trainer.model.plan import ExecutionPlan
 from trainer.spec import Recipe
@@ -23,7 +24,6 @@ from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
 from trainer.tasks.base import MicroBatch, Row, Task
 from trainer.tasks.reward_model import RewardModel
 from trainer.tasks.state import TrainingState
-from trainer.tokenize.encoding import TEMPLATE_ARGUMENTS
 
 MEANS_OVER_TOKENS = {"bnpo", "cispo", "dapo", "vespo"}  # the other losses are means over completions
 
@@ -145,7 +145,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         real = int(ranks.total(not own.filler)) * len(own.rows) * self.num_generations
         rewards = rewards[:real].cpu()
         totals = (rewards * self.reward_weights).nansum(dim=1)[~rewards.isnan().all(dim=1)]
-        self.replace_logged_reward(totals.tolist())
+        pending_metrics(self)["reward"][-1:] = totals.tolist()  # in place of the mean that TRL has appended
         if self.tally and not own.filler:
             groups = rewards.view(-1, len(own.rows), self.num_generations, rewards.shape[1])[ranks.rank()]
             for row, group in zip(own.rows, groups, strict=True):

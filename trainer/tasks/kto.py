@@ -8,28 +8,21 @@ import torch
 from trl import KTOConfig, KTOTrainer
 from trl.trainer.utils import use_adapter
 
+from trainer.datasets.rows import IGNORED
 from trainer.distributed import out_of_memory, ranks
 from trainer.internals.transformers import to_device
 from trainer.internals.trl import GivenKl, Pretokenized
-from trainer.model.origin import Origin
 from trainer.sizing.lengths import positions_of
-from trainer.spec import Recipe
 from trainer.tasks.base import MicroBatch, Row, TaskWithReference
-from trainer.tokenize.encoding import IGNORED
 
 
 class Kto(TaskWithReference, Pretokenized, GivenKl, KTOTrainer):  # type: ignore[misc]
     """The task of Kahneman-Tversky optimisation (KTO)."""
 
-    @classmethod
-    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
-        return KTOConfig(**arguments, max_length=None)
+    config_class = KTOConfig
 
     def length(self, row: Row) -> int:
         return len(row["prompt_ids"]) + len(row["completion_ids"])
-
-    def units(self, row: Row) -> int:
-        return 1
 
     def micro_batches(self, rows: list[Row]) -> list[MicroBatch]:
         """All of a step's micro-batches get one KL term, as if TRL had the step as a single batch."""

@@ -6,7 +6,7 @@ import torch
 from trl import RewardConfig, RewardTrainer
 
 from trainer.distributed import ranks
-from trainer.internals.trl import OwnMetrics, Pretokenized
+from trainer.internals.trl import Pretokenized, pending_metrics
 from trainer.model.origin import Origin
 from trainer.spec import Recipe
 from trainer.tasks.base import Row, Task
@@ -14,7 +14,7 @@ from trainer.tasks.base import Row, Task
 SIDES = "chosen_ids", "rejected_ids"
 
 
-class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[misc]
+class Reward(Task, Pretokenized, RewardTrainer):  # type: ignore[misc]
     """The task of training a reward model on preference pairs."""
 
     judged_by = "accuracy"
@@ -35,9 +35,6 @@ class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[mis
     def length(self, row: Row) -> int:
         return 2 * (len(row["prompt_ids"]) + max(len(row[side]) for side in SIDES))
 
-    def units(self, row: Row) -> int:
-        return 1
-
     def compute_loss(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
         """Also counts the pairs that are ranked correctly, and a tie as half of one."""
         weight = inputs["weight"]
@@ -57,6 +54,6 @@ class Reward(Task, Pretokenized, OwnMetrics, RewardTrainer):  # type: ignore[mis
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Replaces TRL's accuracy, which is an unweighted mean over micro-batches."""
         if weighed := ranks.total(self.weighed):
-            self.replace_logged("accuracy", ranks.total(self.won) / weighed)
+            pending_metrics(self)["accuracy"] = [ranks.total(self.won) / weighed]
         self.won = self.weighed = 0.0
         super().log(logs, start_time)

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from trl import SFTConfig, SFTTrainer
 
+from trainer.datasets.rows import IGNORED
 from trainer.distributed import ranks
 from trainer.fast.forward import pack_for
 from trainer.internals.transformers import to_device
@@ -16,7 +17,6 @@ from trainer.model.classes import towers
 from trainer.model.origin import Origin
 from trainer.spec import Recipe
 from trainer.tasks.base import MicroBatch, Row, Task
-from trainer.tokenize.encoding import IGNORED
 from trainer.tokenize.image_encoder import HASHES, ImageEncoder
 
 

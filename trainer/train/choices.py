@@ -22,7 +22,7 @@ class RunChoices:
     chooses: bool = False
     """Whether some held-out rows choose a step or a run, and so are kept out of the reported figures."""
     steps: int | None = None
-    warmup_offset: int = 0
+    warmup_offset: int = 0  # This default and the next are those of format 1.
     loading: int = 1
     """The version of the rules for loading the model."""
     model_revision: str | None = None

@@ -41,8 +41,6 @@ def migrate(description: Mapping[str, Any]) -> dict[str, Any]:
         **description,
         "recipe": recipe.with_train(chosen).model_dump(mode="json"),
         "chosen": chosen,
-        "warmup_offset": 0,
-        "loading": description.get("loading", 1),
         "chooses": bool(recipe.eval.best or recipe.eval.patience),
         "data_fingerprint": None,
         "format_1": {
@@ -172,11 +170,3 @@ def _held_out(positions: Hashes, contents: Hashes, fraction: float) -> Mask:
     if len(firsts) < 2 or np.isin(contents, contents[chosen]).sum() == chosen.sum():
         return chosen
     return np.isin(contents, contents[firsts[share(positions[firsts])]])
-
-
-def set_figures_aside(history: Any, until_step: int) -> None:
-    """Renames the held-out metrics that were measured on other rows, so that none is compared with them."""
-    history.before.clear()
-    for line in history.steps[:until_step]:
-        for key in [key for key in line if key.startswith("eval_")]:
-            line[f"earlier_{key}"] = line.pop(key)

@@ -13,7 +13,6 @@ from trainer.checkpoints.tensors import TrainedTensors
 from trainer.distributed import ranks
 from trainer.runs.folder import RunFolder
 from trainer.tasks.state import History
-from trainer.train import format_1
 
 STATE = "state.json"
 
@@ -78,7 +77,10 @@ class ResumePoint:
         history = History(**self._state().get("history", {}))
         if step := rows_changed_after_step:
             ranks.say(f"its rows differ since step {step}, so its held-out figures no longer compare")
-            format_1.set_figures_aside(history, step)
+            history.before.clear()
+            for line in history.steps[:step]:  # renamed, so that no later figure is compared with them
+                for key in [key for key in line if key.startswith("eval_")]:
+                    line[f"earlier_{key}"] = line.pop(key)
         return history
 
     def restore(self, trained: TrainedState) -> None:

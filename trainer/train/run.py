@@ -18,7 +18,7 @@ from trainer.internals.transformers import attention_of
 from trainer.model.export import ModelExporter
 from trainer.model.plan import ExecutionPlan, choose_plan
 from trainer.model.weights import record_of
-from trainer.runs.folder import PREDICTIONS_JSONL, RunFolder
+from trainer.runs.folder import PREDICTIONS_JSONL, ROWS, RunFolder
 from trainer.spec import Recipe
 from trainer.spec.training import chosen_in_words
 from trainer.storage import storage_for
@@ -44,7 +44,7 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     folder.start = ranks.on_first(lambda: folder.start)  # only the first node's launcher knows it
     ranks.on_first(lambda: require_same_run(recipe, folder))
     store = CheckpointStore(storage_for(folder), scratch.with_name("resumed"))
-    rows = RowStore(store.storage, scratch.with_name("stored"))
+    rows = RowStore(store.storage, ROWS, scratch.with_name("stored"))
     resume = ResumePoint.find(store)
     try:
         inputs = resolve_inputs(recipe, folder, rows, resume)

@@ -38,7 +38,7 @@ def _name(folder: RunFolder) -> str:
     return os.environ.get(variables.RUN) or folder.path.name
 
 
-def prepare(recipe: Recipe, folder: RunFolder, scratch: Path, wandb_id: str | None = None) -> dict[str, Any]:
+def prepare(recipe: Recipe, folder: RunFolder, scratch: Path, wandb_id: str) -> dict[str, Any]:
     """Sets the trackers' variables, and returns their arguments of TRL's config."""
     arguments = recipe.trl_arguments
     trackers = [name for name in arguments.get("report_to", []) if name != "none"]
@@ -55,7 +55,7 @@ def prepare(recipe: Recipe, folder: RunFolder, scratch: Path, wandb_id: str | No
         "TENSORBOARD_LOGGING_DIR": str(scratch / TENSORBOARD),
         "WANDB_DIR": str(scratch),
         "WANDB_RESUME": "allow",  # all attempts are one run there
-        "WANDB_RUN_ID": wandb_id or wandb_run_id(folder, {}),
+        "WANDB_RUN_ID": wandb_id,
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

@@ -168,7 +168,7 @@ def test_a_bucket_that_stays_down_is_a_storage_fault_and_not_a_damaged_checkpoin
     for fails in "POST", "GET":
         cloud.meddle = lambda method, *_, fails=fails: 503 if method == fails else None
         with pytest.raises(OSError, match="503") as raised:
-            save(2) if fails == "POST" else store.checked(1)
+            save(2) if fails == "POST" else store.intact(1)
         assert storage_fault(raised.value)
     cloud.mend()
     assert store.newest().step == 1

@@ -13,14 +13,14 @@ from trainer.distributed import interruption
 from trainer.fast.forward import speed_up
 from trainer.inference.sampling import cache, sampler
 from trainer.inference.sampling.sampler import NextTokenChooser
-from trainer.sizing.fast_path import FAMILIES
 from trainer.sizing.model_shape import like_llama
 from trainer.sizing.sampling import SamplingSize
+from trainer.spec.families import FAMILIES
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.fast])
 def test_each_token_is_drawn_from_the_plain_models_logits(family, monkeypatch):
     monkeypatch.setattr(cache, "PROMPT_TOKENS", 64)
     steps, logits, append, draw = [], [], cache.DecodingBatch.append, NextTokenChooser.__call__
