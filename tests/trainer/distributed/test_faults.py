@@ -8,13 +8,14 @@ from functools import partial
 
 import pytest
 
-from tests.fixtures import faults
+from tests.fixtures import faults, training
 from tests.fixtures.flaky_bucket import flaky_bucket
-from tests.fixtures.training import SHORT_SAMPLES, assert_same_run, chats, start, write_rows
+from tests.fixtures.training import assert_same_run, chats, write_rows
 from trainer import variables
 from trainer.runs.folder import write_json
 
 pytestmark = pytest.mark.slow
+start = partial(training.start, short_samples=True)
 
 ENDLESS = {"train": {"max_steps": 10**6}, "checkpoint": {"every_steps": None}}
 
@@ -27,7 +28,6 @@ def recipe(quick_model, tmp_path_factory):
         "method": "full",
         "data": {"train": data, "eval_fraction": 0.1},
         "train": {"max_steps": 6, "global_batch_size": 6, "learning_rate": 3e-3, "precision": "fp32"},
-        "eval": SHORT_SAMPLES,
         "checkpoint": {"every_steps": 2},
     }
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.fixtures import faults
-from tests.fixtures.training import SHORT_SAMPLES, assert_same_run, chats, preferences, start, write_rows
+from tests.fixtures import faults, training
+from tests.fixtures.training import assert_same_run, chats, preferences, write_rows
 from trainer.distributed.zero import Zero2
 
 pytestmark = pytest.mark.slow
+start = functools.partial(training.start, short_samples=True)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,6 @@ def recipes(quick_model, tmp_path_factory):
                 "eval": write_rows(folder / f"{task}-eval.jsonl", rows[11:]),
             },
             "train": {"epochs": 2, "global_batch_size": 5, "learning_rate": 3e-3, "precision": "fp32"},
-            "eval": SHORT_SAMPLES,
         }
 
     return functools.cache(recipe)

@@ -11,14 +11,13 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.fixtures import training
 from tests.fixtures.training import (
-    SHORT_SAMPLES,
     assert_same_run,
     chats,
     plain_loss,
     preferences,
     reworded,
-    start,
     write_rows,
 )
 from trainer import variables
@@ -29,6 +28,7 @@ from trainer.spec import Recipe
 from trainer.tokenize import prepare
 
 pytestmark = pytest.mark.slow
+start = functools.partial(training.start, short_samples=True)
 
 FAMILIES = {
     "qwen3": {"head_dim": 8},
@@ -48,7 +48,7 @@ def recipe(quick_model, tmp_path_factory):
         "model": str(quick_model),
         "data": {"train": rows, "eval": reworded(rows)},
         "train": {"max_steps": 4, "learning_rate": 5e-3, "precision": "fp32", "max_length": 80},
-        "eval": {"every_steps": 100, **SHORT_SAMPLES},
+        "eval": {"every_steps": 100},
     }
 
 
