@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
 from trainer.errors import BadInput, Problem
 from trainer.model.shards import file_of
 from trainer.runs import fingerprints
-from trainer.runs.folder import MODEL, RUN_JSON, RunFolder, read_json
+from trainer.runs.folder import MODEL, RUN_JSON, Description, RunFolder, read_json
 from trainer.sources.hub_weights import fetch_weights
 from trainer.sources.locations import ModelSource
 
@@ -35,23 +34,23 @@ def record_of(sources: Mapping[str, ModelSource]) -> dict[str, str]:
 
 
 def require_same_weights(
-    description: Mapping[str, Any], role: str, source: ModelSource, fix: str = PUT_BACK
+    description: Description, role: str, source: ModelSource, fix: str = PUT_BACK
 ) -> None:
     """Refuses a source whose weights aren't those that the run had as its `model` or its `base`."""
-    recorded = description.get(fingerprints.WEIGHTS, {})
+    recorded = description.weights
     if role not in recorded or (source.revision and source.revision == recorded.get(f"{role}_commit")):
         return
     fetch_weights(source)
     if fingerprints.of_weights(fingerprints.weight_files(partial(file_of, source))) != recorded[role]:
-        run = description.get("run") or "the run"
+        run = description.run or "the run"
         message = f"the weights of '{source.name or source.path}' aren't those that {run} began with; {fix}"
         raise BadInput(Problem(message, "model"))
 
 
-def description_beside(model: ModelSource) -> dict[str, Any]:
-    """Returns the run.json of the run whose `model/` this is, or {} for any other model."""
+def description_beside(model: ModelSource) -> Description:
+    """Returns the run.json of the run whose `model/` this is, which is empty for any other model."""
     folder = Path(model.path).absolute()
     if model.revision or folder.name != MODEL:
-        return {}
+        return Description()
     is_ours = "recipe" in (read_json(folder.with_name(RUN_JSON)) or {})
-    return RunFolder(folder.parent).description() if is_ours else {}
+    return RunFolder(folder.parent).description() if is_ours else Description()

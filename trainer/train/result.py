@@ -20,7 +20,7 @@ from trainer.runs.noise import difference
 from trainer.runs.ranking import FLATTERED, LOSS, block, caveats, is_flattered, metric_of
 from trainer.runs.verdict import Verdict, with_verdict, worse
 from trainer.storage.base import files_in
-from trainer.supervisor.parents import ENDED_WORSE
+from trainer.supervisor.objects import ENDED_WORSE
 from trainer.tasks.state import History, TrainingState
 from trainer.tokenize import TokenizedDataset
 from trainer.tokenize.account import result_keys

@@ -11,7 +11,7 @@ from typing import Any, Self
 from trainer.checkpoints.store import CheckpointStore, SavedCheckpoint
 from trainer.checkpoints.tensors import TrainedTensors
 from trainer.distributed import ranks
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import Description, RunFolder
 from trainer.tasks.state import History
 
 STATE = "state.json"
@@ -60,7 +60,7 @@ class ResumePoint:
     """Where a start of a run begins: at its newest intact checkpoint, or else at step 0."""
 
     checkpoint: SavedCheckpoint | None = None
-    description: dict[str, Any] = field(default_factory=dict)
+    description: Description = field(default_factory=Description)
     """The checkpoint's copy of run.json, with the choices, the precision and the W&B id to keep."""
 
     @classmethod

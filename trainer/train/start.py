@@ -15,8 +15,7 @@ from trainer.errors import BadInput, Problem
 from trainer.model import weights
 from trainer.model.origin import LOADING, Origin, find_origin, require_positions
 from trainer.runs import integrity
-from trainer.runs.fingerprints import WEIGHTS
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import Description, RunFolder
 from trainer.sizing.lengths import width_of
 from trainer.sources import remote_inputs
 from trainer.sources.locations import ModelSource, local_path
@@ -98,7 +97,7 @@ def _choices_so_far(
     stored, kept = store.fetch()
     choices = RunChoices.from_json(kept or resume.description)
     if resume.step:  # A checkpoint has the fingerprints that are taken once the weights are loaded, too.
-        return stored, replace(choices, weights=resume.description.get(WEIGHTS, {}))
+        return stored, replace(choices, weights=resume.description.weights)
     # Another run's first start may have got no further than storing its rows. And as nothing that was
     # trained is kept, a run whose inputs have changed may as well begin with what is there now.
     if stored and choices.are_of(stated, folder.run) and ranks.on_first(lambda: _is_current(stated, choices)):
@@ -123,7 +122,7 @@ def _require_same_models(recipe: Recipe, origin: Origin, choices: RunChoices) ->
     for source in origin.source, *rewards:
         integrity.require_model_intact(Path(source.path), weights.description_beside(source))
     for role, source in origin.sources.items():
-        weights.require_same_weights(choices.to_json(), role, source, START_ANEW)
+        weights.require_same_weights(Description(choices.to_json()), role, source, START_ANEW)
     if changed := remote_inputs.changed(choices.inputs or {}, ["rewards"]):
         message = f"has changed since this run began; {START_ANEW}"
         raise BadInput(*(Problem(f"'{location}' {message}", key) for key, location in changed))
