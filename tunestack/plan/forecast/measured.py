@@ -1,6 +1,5 @@
 """Finds a similar run that has finished, in the environment's bucket, for its measured speed."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,9 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from stacks.cloud.errors import CloudError
 from stacks.config.target import Target
 from stacks.workloads.pod import hardware_of
-from trainer.runs.folder import ANY_RUN, METRICS_JSONL, RESULT_JSON, RUN_JSON, RUNS, run_of, run_path
+from trainer.errors import BadInput
+from trainer.runs.folder import ANY_RUN, RESULT_JSON, RUNS, run_of
+from trainer.runs.record import RunRecord
 from trainer.spec import Recipe, Settings
 from tunestack.plan.forecast.fit import Fit
 from tunestack.plan.forecast.model_files import DOWNLOAD_SECONDS, NoForecast, RemoteService
@@ -64,43 +66,38 @@ def finished_runs(target: Target, offline: bool) -> list[MeasuredRun]:
     """Returns the newest first. There are none if the bucket can't be read, as before the first `up`."""
     with suppress(NoForecast):
         if target.on_gke:
-            return RemoteService("Google", offline).ask(
-                DOWNLOAD_SECONDS, lambda: _read_all(target.bucket), "no runs"
-            )
+            return RemoteService("Google", offline).ask(DOWNLOAD_SECONDS, lambda: _newest(target), "no runs")
     return []
 
 
-def _read_all(name: str) -> list[MeasuredRun]:
-    from google.api_core.exceptions import Forbidden
-
-    from stacks.cloud import buckets
+def _newest(target: Target) -> list[MeasuredRun]:
+    from stacks.cloud.runs_bucket import RunsBucket
     from trainer.storage.client import PROMPTLY
 
-    def content(run: str, file: str) -> bytes:
-        return bytes(bucket.get_blob(f"{run_path(run)}/{file}", **PROMPTLY).download_as_bytes(**PROMPTLY))
+    bucket, pattern = RunsBucket(target), f"{ANY_RUN}/{RESULT_JSON}"
+    with bucket.translate_errors(), ThreadPoolExecutor(8) as pool:
+        results = bucket.objects.list_blobs(prefix=f"{RUNS}/", match_glob=pattern, **PROMPTLY)
+        runs = [run_of(blob.name) for blob in sorted(results, key=lambda blob: blob.updated, reverse=True)]
+        found = pool.map(lambda run: _measured(run, RunRecord(bucket.folder(run))), runs[:NEWEST])
+        return list(filter(None, found))
 
-    def totals(run: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(content(run, RESULT_JSON)))
-        except Forbidden:  # It quotes rows, so the account that reviews pull requests adds up the metrics.
-            lines = map(json.loads, content(run, METRICS_JSONL).splitlines())
-            steps = [line for line in lines if "tokens" in line]
-            sums = {key: sum(step[key] for step in steps) for key in ("tokens", "seconds")}
-            return {"steps": len(steps), **sums}
 
-    def read(run: str) -> MeasuredRun | None:
-        # A script's folder has other files, and a newer release's other keys.
-        with suppress(AttributeError, LookupError, TypeError, ValidationError, ValueError):
-            described, result = json.loads(content(run, RUN_JSON)), totals(run)
-            if (steps := result["steps"]) >= LEAST_STEPS and result["tokens"] > 0 and result["seconds"] > 0:
-                recipe = Recipe.model_validate(described["recipe"])
-                return MeasuredRun(
-                    run, recipe, described, result["tokens"] / steps, result["seconds"] / steps
-                )
-        return None
+def _measured(run: str, record: RunRecord) -> MeasuredRun | None:
+    # A script's folder has other files, and a newer release's other keys.
+    with suppress(BadInput, LookupError, TypeError, ValidationError):
+        steps, tokens, seconds = _totals(record)
+        if steps >= LEAST_STEPS and tokens > 0 and seconds > 0:
+            recipe = Recipe.model_validate(record.description["recipe"])
+            return MeasuredRun(run, recipe, record.description, tokens / steps, seconds / steps)
+    return None
 
-    with buckets.translate_errors(name), ThreadPoolExecutor(8) as pool:
-        bucket = buckets.bucket(name)
-        results = bucket.list_blobs(prefix=f"{RUNS}/", match_glob=f"{ANY_RUN}/{RESULT_JSON}", **PROMPTLY)
-        newest = sorted(results, key=lambda blob: blob.updated, reverse=True)[:NEWEST]
-        return list(filter(None, pool.map(read, (run_of(blob.name) for blob in newest))))
+
+def _totals(record: RunRecord) -> tuple[float, ...]:
+    try:
+        return tuple(dict(record.result or {})[key] for key in ("steps", "tokens", "seconds"))
+    except CloudError as error:
+        if error.status != 403:
+            raise
+    # The result quotes rows, so the account that reviews pull requests adds up the metrics.
+    steps = [line for line in record.metrics if "tokens" in line]
+    return len(steps), sum(step["tokens"] for step in steps), sum(step["seconds"] for step in steps)

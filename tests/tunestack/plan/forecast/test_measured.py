@@ -1,4 +1,4 @@
-"""Once a like run has finished in the environment, the forecast takes its speed."""
+"""Once a similar run has finished in the environment, the forecast takes its speed."""
 
 import json
 
@@ -25,7 +25,7 @@ def after(workspace, forecast, google):
         stated["train"] |= {"learning_rate": 1e-3, "seed": 7}
         choices = {"precision": "bf16", "sharding": "ddp", "offload": False, "gradient_checkpointing": False}
         files = {
-            "run.json": {"recipe": stated, "hardware": hardware} | choices | described,
+            "run.json": {"format": 2, "recipe": stated, "hardware": hardware} | choices | described,
             "result.json": {"steps": 50, "tokens": 50 * 1600, "seconds": 50 * 9} | (result or {}),
         }
         for name, content in files.items():
@@ -36,7 +36,7 @@ def after(workspace, forecast, google):
     return of
 
 
-def test_a_like_runs_speed_is_taken_and_scaled_by_the_tokens(after):
+def test_a_similar_runs_speed_is_taken_and_scaled_by_the_tokens(after):
     assert after().hours == pytest.approx((0.9 * 2.5 + 3 / 60, 1.2 * 2.5 + 15 / 60))
     assert after().assumptions[0] == "the speed of earlier/0123456789"
     assert after({"tokens": 50 * 1000}).hours[0] == pytest.approx(0.9 * 2.5 * 1.6 + 3 / 60)
