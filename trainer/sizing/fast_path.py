@@ -1,11 +1,10 @@
 """Decides which runs take the fast path, for the pod and the forecast alike."""
 
-from trainer.spec import Settings, families
+from trainer.spec import Settings
 from trainer.spec.families import Family
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS
 
-FAMILIES = tuple(name for name, family in families.FAMILIES.items() if family.fast)
 # These arguments of TRL count on padded rows, or on transformers' own layers.
 PLAIN_ARGUMENTS = "activation_offloading", "neftune_noise_alpha", "router_aux_loss_coef", "torch_compile"
 

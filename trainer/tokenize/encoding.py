@@ -16,10 +16,8 @@ from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
 from trainer.chat.tokenizer import adds_bos, has_stand_in_template, stop_token_ids, token_id
 from trainer.chat.writer import REGROUPING, REWRITES
 from trainer.datasets.kinds import AskedTurn
-from trainer.datasets.kinds.prompt import TEMPLATE_ARGUMENTS as TEMPLATE_ARGUMENTS
 from trainer.datasets.messages import IMAGE, Message, shared_length
-from trainer.datasets.rows import IGNORED as IGNORED
-from trainer.datasets.rows import PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
+from trainer.datasets.rows import IGNORED, PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
 from trainer.datasets.schemas import Example
 from trainer.sizing.lengths import UNLIMITED
 from trainer.spec.tasks import TASKS
