@@ -7,7 +7,8 @@ from functools import lru_cache, partial
 from itertools import combinations, islice
 from typing import Any
 
-from trainer.chat import accounting, insertions, reasoning, rewriting
+from trainer.chat import accounting, reasoning, rewriting
+from trainer.chat import rewriting as insertions
 from trainer.chat.accounting import LostContent, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
@@ -163,7 +164,7 @@ class ChatWriter:
         def whole(messages: list[Message], prompt: bool) -> str:
             render: insertions.Render = partial(template.render, tools=tools, prompt=prompt, options=options)
             if "text inserted" in form:
-                render = partial(insertions.text_before_calls, self._call_opening, render)
+                render = partial(insertions.text_inserted, self._call_opening, render)
             if "tags hidden" in form:
                 render = partial(insertions.closing_tags, render)
             return insertions.last_reasoning(render, messages)
