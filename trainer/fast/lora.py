@@ -15,10 +15,16 @@ from trainer.fast.linear import computed_in, product, takes, whole_tiles
 from trainer.fast.native import call
 from trainer.internals.deepspeed import is_partitioned
 
-__all__ = ["NARROW", "call_on_remade", "fuse_adapters"]
-
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")  # which are given one input in turn
 NARROW = 32  # the greatest rank that our kernel takes, as in native/products.h
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    """A recipe to recompute a layer's input, from tensors that the backward pass keeps anyway."""
+
+    make: Callable[..., torch.Tensor]
+    sources: Sequence[torch.Tensor]
 
 
 def fuse_adapters(model: torch.nn.Module, native: bool) -> None:
@@ -102,14 +108,6 @@ def _forward(
 def _suits_cpu_kernel(rows: torch.Tensor, base: Any, down: torch.Tensor) -> bool:
     whole = not (is_four_bits(base) or is_partitioned(base.weight))
     return whole and whole_tiles(rows, base.weight) and len(down) <= NARROW and down.dtype == torch.float32
-
-
-@dataclass(frozen=True)
-class Recomputation:
-    """A recipe to recompute a layer's input, from tensors that the backward pass keeps anyway."""
-
-    make: Callable[..., torch.Tensor]
-    sources: Sequence[torch.Tensor]
 
 
 def is_four_bits(base: Any) -> bool:
