@@ -9,6 +9,7 @@ from typing import Any
 
 import urllib3
 from kubernetes import client, config
+from kubernetes.dynamic import DynamicClient
 
 from stacks.cloud import google_api
 from stacks.cloud.errors import CloudError
@@ -16,7 +17,7 @@ from stacks.cloud.kubeconfig import kubeconfig
 from stacks.config.target import Target
 from trainer.errors import BadInput, Problem
 from trainer.supervisor import objects, usage
-from trainer.supervisor.objects import RUN_LABEL, Manifest, Resource
+from trainer.supervisor.objects import RUN_LABEL, Manifest, Resource, path_of
 from trainer.supervisor.usage import Usage
 
 TIMEOUT = (5, 60)
@@ -25,17 +26,15 @@ CLAIMS, VOLUMES = ("", "v1", "persistentvolumeclaims"), ("", "v1", "persistentvo
 SECRETS, SERVICE_ACCOUNTS = ("", "v1", "secrets"), ("", "v1", "serviceaccounts")
 CRON_JOBS, DEPLOYMENTS = ("batch", "v1", "cronjobs"), ("apps", "v1", "deployments")
 RUNTIMES = ("trainer.kubeflow.org", "v1alpha1", "trainingruntimes")
-_CORE = {  # as the client's methods spell them
-    "configmaps": "config_map",
-    "events": "event",
-    "namespaces": "namespace",
-    "nodes": "node",
-    "persistentvolumeclaims": "persistent_volume_claim",
-    "persistentvolumes": "persistent_volume",
-    "pods": "pod",
-    "secrets": "secret",
-    "serviceaccounts": "service_account",
-}
+
+
+def request(api: client.ApiClient, method: str, path: str, **options: Any) -> Any:
+    """Sends one request, and returns the answer's JSON. `options` are those of `DynamicClient.request`."""
+    if method == "PATCH":  # A strategic merge would join lists, and so never shorten one.
+        options["content_type"] = "application/merge-patch+json"
+    # We know each type's path. Discovery would cost requests, and cache what a deploy is about to change.
+    dynamic = DynamicClient(api, discoverer=lambda *_: None)
+    return dynamic.request(method, path, serialize=False, _request_timeout=TIMEOUT, **options).json()
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,6 @@ class Cluster:
 
     target: Target
     api: client.ApiClient
-
-    @property
-    def core(self) -> client.CoreV1Api:
-        return client.CoreV1Api(self.api)
 
     def run_workloads(self, selector: str = RUN_LABEL) -> Iterator[tuple[Resource, Manifest]]:
         """Yields the runs' workloads, without the objects that an operator made from them."""
@@ -102,31 +97,30 @@ class Cluster:
         """
         where = self.target.namespace if namespace is None else namespace
         with self.translate_errors(unless=[404] if needed else [403, 404]):
-            return list(self._call("list", resource, where, label_selector=selector)["items"])
+            return list(request(self.api, "GET", path_of(resource, where), label_selector=selector)["items"])
         return []
 
     def delete(self, resource: Resource, manifest: Manifest, **options: Any) -> None:
-        metadata = manifest["metadata"]
-        options |= {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
+        options |= {"propagationPolicy": "Background", "preconditions": {"uid": manifest["metadata"]["uid"]}}
         with self.translate_errors(unless=[404, 409]):
-            self._call("delete", resource, metadata.get("namespace"), name=metadata["name"], body=options)
+            request(self.api, "DELETE", _own_path(resource, manifest), body=options)
 
     def get(self, resource: Resource, name: str, namespace: str = "") -> Manifest | None:
         with self.translate_errors(unless=[404]):
-            return dict(self._call("get" if resource[0] else "read", resource, namespace, name=name))
+            return dict(request(self.api, "GET", path_of(resource, namespace, name)))
         return None
 
     def create(self, resource: Resource, manifest: Manifest) -> None:
         """Creates an object, unless it exists."""
         with self.translate_errors(unless=[409]):
-            self._call("create", resource, manifest["metadata"].get("namespace"), body=manifest)
+            request(self.api, "POST", path_of(resource, manifest["metadata"].get("namespace")), body=manifest)
 
     def refusal(self, resource: Resource, manifest: Manifest) -> str | None:
         """Returns why the server wouldn't create an object, after a dry run through its webhooks."""
         with self.translate_errors():
             try:
                 namespace = manifest["metadata"].get("namespace")
-                self._call("create", resource, namespace, body=manifest, dry_run="All")
+                request(self.api, "POST", path_of(resource, namespace), body=manifest, dry_run="All")
             except client.ApiException as error:
                 return _reason(error)
         return None
@@ -136,34 +130,31 @@ class Cluster:
 
     def patch(self, resource: Resource, manifest: Manifest, body: Manifest) -> None:
         """Merges `body` into an object, if it is still there."""
-        metadata = manifest["metadata"]
         with self.translate_errors(unless=[404]):
-            self._call("patch", resource, metadata.get("namespace"), name=metadata["name"], body=body)
+            request(self.api, "PATCH", _own_path(resource, manifest), body=body)
 
     def kinds(self, group: str, version: str) -> list[Resource]:
         """Returns the types that the cluster serves in that version of an API group."""
         with self.translate_errors(unless=[404]):
-            api = client.CustomObjectsApi(self.api)
-            served = api.get_api_resources(group, version, _request_timeout=TIMEOUT).resources
-            return [(group, version, each.name) for each in served if "/" not in each.name]
+            served = request(self.api, "GET", f"apis/{group}/{version}")["resources"]
+            return [(group, version, each["name"]) for each in served if "/" not in each["name"]]
         return []
 
     def served_kinds(self, groups: Collection[str]) -> set[tuple[str, str]]:
         """Returns the group and the name of each kind that the cluster serves, in any version."""
-        api, kinds = client.CustomObjectsApi(self.api), set()
+        kinds = set()
         with self.translate_errors():
-            for group in client.ApisApi(self.api).get_api_versions(_request_timeout=TIMEOUT).groups:
-                for version in group.versions if group.name in groups else ():
-                    served = api.get_api_resources(group.name, version.version, _request_timeout=TIMEOUT)
-                    kinds |= {(group.name, each.kind) for each in served.resources}
+            for group in request(self.api, "GET", "apis")["groups"]:
+                for version in group["versions"] if group["name"] in groups else ():
+                    served = request(self.api, "GET", f"apis/{version['groupVersion']}")["resources"]
+                    kinds |= {(group["name"], each["kind"]) for each in served}
         return kinds
 
     def remove_finalizers(self, resource: Resource, manifest: Manifest) -> None:
         """Removes the finalizers that Kubernetes and Kueue put on an object of ours, and no others."""
-        metadata = manifest["metadata"]
         with self.translate_errors(unless=[404, 409, 422]):
             if change := objects.without_finalizers(manifest):
-                self._call("patch", resource, metadata.get("namespace"), name=metadata["name"], body=change)
+                request(self.api, "PATCH", _own_path(resource, manifest), body=change)
 
     def give_up(self, pod: Manifest) -> None:
         """Removes a pod whose kubelet will never confirm its end."""
@@ -174,21 +165,6 @@ class Cluster:
         if left and left["metadata"]["uid"] == metadata["uid"]:
             self.remove_finalizers(objects.PODS, left)
 
-    def _call(self, verb: str, resource: Resource, namespace: str | None, **arguments: Any) -> Any:
-        """Sends one request. The client's methods for custom objects serve every type that has a group."""
-        group, version, plural = resource
-        arguments |= {"_request_timeout": TIMEOUT} | ({"namespace": namespace} if namespace else {})
-        if group:
-            method = f"{verb}_{'namespaced' if namespace else 'cluster'}_custom_object"
-            api = client.CustomObjectsApi(self.api)
-            return getattr(api, method)(group=group, version=version, plural=plural, **arguments)
-        method = f"{verb}_namespaced_{_CORE[plural]}" if namespace else f"{verb}_{_CORE[plural]}"
-        if hasattr(self.core, f"{method}_for_all_namespaces"):
-            method += "_for_all_namespaces"
-        if verb == "patch":  # The default would merge lists, and so never shorten one.
-            arguments["_content_type"] = "application/merge-patch+json"
-        return getattr(self.core, method)(_preload_content=False, **arguments).json()
-
     def config_map(self, name: str) -> dict[str, str]:
         """Returns a ConfigMap's data, which is empty if it doesn't exist."""
         return dict((self.get(objects.CONFIG_MAPS, name, self.target.namespace) or {}).get("data", {}))
@@ -197,10 +173,10 @@ class Cluster:
         """Sets some keys of a ConfigMap or a Secret in the runs' namespace, creating it if need be."""
         body = {"metadata": {"name": name}, "data": data}
         with self.translate_errors(unless=[409]):
-            self._call("create", resource, self.target.namespace, body=body)
+            request(self.api, "POST", path_of(resource, self.target.namespace), body=body)
             return
         with self.translate_errors():
-            self._call("patch", resource, self.target.namespace, name=name, body=body)
+            request(self.api, "PATCH", path_of(resource, self.target.namespace, name), body=body)
 
     @contextlib.contextmanager
     def translate_errors(self, unless: Sequence[int] = ()) -> Iterator[None]:
@@ -215,6 +191,10 @@ class Cluster:
                 raise CloudError(f"{message} ({_reason(error)}){fix}", error.status) from None
         except urllib3.exceptions.HTTPError:
             raise CloudError(f"can't reach the cluster at {host}; check that it is up") from None
+
+
+def _own_path(resource: Resource, manifest: Manifest) -> str:
+    return path_of(resource, manifest["metadata"].get("namespace"), manifest["metadata"]["name"])
 
 
 def _reason(error: client.ApiException) -> str:

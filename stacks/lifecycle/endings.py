@@ -14,14 +14,7 @@ from stacks.cloud import buckets
 from stacks.cloud.kubernetes_api import Cluster
 from stacks.lifecycle.releases import Release, releases_in
 from trainer.runs.ending import Ending, EndingNote, of_attempt
-from trainer.runs.folder import (
-    ENDED_JSON,
-    OUTCOMES_GLOB,
-    RESULT_JSON,
-    RUNS,
-    parse_json,
-    run_path,
-)
+from trainer.runs.folder import ENDED_JSON, OUTCOMES_GLOB, RESULT_JSON, RUNS, parse_json, run_path
 from trainer.storage.client import PATIENTLY
 from trainer.supervisor.objects import CONFIG_MAPS, REVISION, RUN_ID, Phase
 

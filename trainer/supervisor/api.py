@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-from trainer.supervisor.objects import Manifest, Resource
+from trainer.supervisor.objects import Manifest, Resource, path_of
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 TIMEOUT_SECONDS = 20
@@ -37,12 +37,9 @@ class KubernetesClient:
         return list(self.call("GET", resource, labelSelector=selector)["items"])
 
     def call(self, method: str, resource: Resource, name: str = "", body: Any = None, **query: str) -> Any:
-        group, version, plural = resource
-        top = f"apis/{group}" if group else "api"
-        path = f"{top}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         request = Request(
-            f"{self.url}/{path}?{urlencode(query)}",
+            f"{self.url}/{path_of(resource, self.namespace, name)}?{urlencode(query)}",
             None if body is None else json.dumps(body).encode(),
             {"Authorization": f"Bearer {self.token}", "Content-Type": kind},
             method=method,

@@ -41,6 +41,13 @@ OUR_FINALIZERS = ("batch.kubernetes.io/job-tracking", "kueue.x-k8s.io/resource-i
 OVERDUE_SECONDS = 30  # past the end of a pod's grace period
 
 
+def path_of(resource: Resource, namespace: str | None, name: str = "") -> str:
+    """Returns the API's path of an object, or of all of its type. With no namespace, it is the cluster's."""
+    group, version, plural = resource
+    top, within = f"apis/{group}" if group else "api", f"namespaces/{namespace}/" if namespace else ""
+    return f"{top}/{version}/{within}{plural}/{name}".rstrip("/")
+
+
 def timestamp(text: str) -> float:
     return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
 

@@ -17,8 +17,8 @@ def report(
     """Write one self-contained HTML page that compares runs, and print its path."""
     from tunestack.results.report.page import page
     from tunestack.runs.find import find_with_claim
-    from tunestack.runs.overview import overview
     from tunestack.runs.site import RunSite
+    from tunestack.runs.sweeps import overview
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--output: '{output}' isn't a page's name; end it in .html")

@@ -26,10 +26,10 @@ def status(
 ) -> None:
     """Show each run's state, progress, held-out results, verdict and cost, and why it waits. Rank sweeps."""
     from tunestack.runs.find import find_with_claim
-    from tunestack.runs.overview import overview
     from tunestack.runs.site import RunSite
     from tunestack.runs.status import needs_folder
-    from tunestack.runs.table import table
+    from tunestack.runs.sweeps import overview
+    from tunestack.runs.table import markdown, table
     from tunestack.runs.until_ended import exit_code, until_ended
 
     if as_json and as_markdown:
@@ -54,9 +54,9 @@ def status(
             f"{env} has no runs." if env else "There are no runs under runs/; --env looks in an environment."
         )
     elif as_markdown:
-        from tunestack.runs.markdown import markdown
+        from tunestack.plan.review.markdown import code
 
-        print(markdown(shown.statuses, shown.sweeps))
+        print(markdown(shown.statuses, shown.sweeps, code))
     else:
         print(table(shown.statuses, shown.sweeps))
     shown.require_undamaged()

@@ -19,8 +19,7 @@ from trainer.errors import BadInput
 from trainer.supervisor import objects
 from trainer.supervisor.objects import PODS, Manifest
 from tunestack.deploy import leftovers, runs, state
-from tunestack.deploy.prompts import answer, confirm
-from tunestack.deploy.up import deployed_cluster
+from tunestack.deploy.up import answer, confirm, deployed_cluster
 from tunestack.plan.review import kept
 from tunestack.terraform import StackFolder, synthesized
 

@@ -18,7 +18,6 @@ from trainer.storage.client import PATIENTLY
 from trainer.storage.expiry import start_clock
 from tunestack.deploy import leftovers, runs, state
 from tunestack.deploy.planning import may_read_data, plan_all
-from tunestack.deploy.prompts import confirm
 from tunestack.plan.doctor.findings import Finding
 from tunestack.plan.forecast.diagnosis import refusals
 from tunestack.plan.forecast.run import Forecast
@@ -174,3 +173,17 @@ def expire_checkpoints(target: Target) -> None:
     with buckets.translate_errors(target.bucket):
         for run in runs_with(RESULT_JSON) & runs_with(f"{CHECKPOINTS}/**", timed=False):
             start_clock(bucket, run_path(run), **PATIENTLY)
+
+
+def answer(question: str, otherwise: str) -> str:
+    print(question, end=" ", file=sys.stderr, flush=True)
+    line = sys.stdin.readline()
+    if not line:
+        print(file=sys.stderr)
+        raise BadInput(f"there was no answer, so nothing was changed; {otherwise}")
+    return line.strip()
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    if not yes and answer(f"{question} [y/N]", "pass --yes to go ahead").lower() not in ("y", "yes"):
+        raise SystemExit("Nothing was changed.")

@@ -15,7 +15,7 @@ from stacks.config.target import Target
 from stacks.workloads.manifests import manifests
 from stacks.workloads.workload import Workload
 from trainer import variables
-from tunestack.local import group, kubelet, mpi, operators
+from tunestack.local import kubelet, mpi, operators
 from tunestack.local.paths import copied_code, local_candidates, local_paths, python_path
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -63,7 +63,7 @@ def rehearse(
         for index, pod in enumerate(pods):
             devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each : (index + 1) * each])}
             processes.append(kubelet.process(pod, folder / str(index), python, inherited, local | devices))
-        return group.run(processes)
+        return kubelet.run(processes)
 
 
 def _local_target(run: Run, gpus: int) -> Target:

@@ -9,12 +9,14 @@ from typing import Any
 
 from kubernetes import client
 
-from stacks.cloud.kubernetes_api import CRON_JOBS, RUNTIMES, TIMEOUT, Cluster
+from stacks.cloud.kubernetes_api import CRON_JOBS, RUNTIMES, TIMEOUT, Cluster, request
 from stacks.workloads.workload import Manifest
 from trainer.launch.options import Options
 from trainer.supervisor import objects
 from trainer.supervisor.objects import PODS, RUN_LABEL, awaited, node_of, timestamp
 from trainer.supervisor.usage import Usage
+
+SILENCE_SECONDS = 300  # of the supervisor
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,6 @@ class LivePod:
     @property
     def created(self) -> str:
         return str(self.manifest["metadata"]["creationTimestamp"])
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return dict(self.manifest["metadata"]["labels"])
 
     @property
     def status(self) -> Manifest:
@@ -89,11 +87,6 @@ class LiveWorkload:
         return str(self.workload.get("kind", "Job"))
 
     @property
-    def conditions(self) -> dict[str, Manifest]:
-        """The workload's conditions that hold, by type."""
-        return objects.conditions(self.workload)
-
-    @property
     def succeeded(self) -> bool:
         return objects.outcome(self.workload) == "finished"
 
@@ -131,25 +124,19 @@ class LiveWorkload:
     def restarts(self) -> int:
         """The number of restarts, as far as the pods that remain can tell."""
         leaders = [pod for pod in self.pods if pod.leads]
-        counts = [int(pod.labels.get("jobset.sigs.k8s.io/restart-attempt", 0)) for pod in self.pods]
+        counts = [
+            int(pod.manifest["metadata"]["labels"].get("jobset.sigs.k8s.io/restart-attempt", 0))
+            for pod in self.pods
+        ]
         if self.kind in ("Job", "MPIJob"):
             counts.append(len(leaders) - 1 + sum(c["restartCount"] for p in leaders for c in p.containers))
         return int(max(self.workload.get("status", {}).get("restarts", 0), *counts, 0))
 
     def delete(self, **options: Any) -> None:
         """Deletes the workload and its pods, which a Job would leave running by default."""
-        group, version, plural = self.resource
+        path = objects.path_of(self.resource, self.cluster.target.namespace, self.name)
         with self.cluster.translate_errors(unless=[404]):
-            client.CustomObjectsApi(self.cluster.api).delete_namespaced_custom_object(
-                group,
-                version,
-                self.cluster.target.namespace,
-                plural,
-                self.name,
-                propagation_policy="Background",
-                _request_timeout=TIMEOUT,
-                **options,
-            )
+            request(self.cluster.api, "DELETE", path, propagation_policy="Background", **options)
 
 
 def deployed(cluster: Cluster, selector: str = RUN_LABEL) -> dict[str, LiveWorkload]:
@@ -176,7 +163,7 @@ def output(cluster: Cluster, pod: LivePod, container: str, **options: Any) -> It
     """Yields a container's log by line; nothing if its node can't be asked, or it hasn't started."""
     timeout = (TIMEOUT[0], 24 * 3600 if options.get("follow") else TIMEOUT[1])
     with cluster.translate_errors(unless=[400, 404, 500, 503]):
-        yield from cluster.core.read_namespaced_pod_log(
+        yield from client.CoreV1Api(cluster.api).read_namespaced_pod_log(
             pod.name,
             cluster.target.namespace,
             container=container,
@@ -192,9 +179,6 @@ def _containers(value: Any) -> Iterator[Manifest]:
         value = [item for key, item in value.items() if key != "metadata"]
     for item in value if isinstance(value, list) else ():
         yield from _containers(item)
-
-
-SILENCE_SECONDS = 300
 
 
 def supervisor_warning(cluster: Cluster) -> str | None:

@@ -95,17 +95,12 @@ def status(found: RunHandle, whole: bool = False) -> RunStatus:
 
 def needs_folder(found: RunHandle) -> bool:
     """Tells whether the run's folder says more than its pods do. A finished run's results are only there."""
-    return bool(found.live and found.live.succeeded) or pods_are_silent(found)
-
-
-def pods_are_silent(found: RunHandle) -> bool:
-    """Tells whether no pod is running the run, and none that has ended shows how far it got."""
-    if not found.live:
+    if not found.live or found.live.succeeded:
         return True
     if any(pod.leads and pod.status["phase"] == "Running" for pod in found.live.pods):
         return False
     _progress_from_log(found.live, seen := RunStatus(found.id, ""))
-    return seen.step is None
+    return seen.step is None  # Or else a pod that has ended shows how far it got.
 
 
 def _step_timeout(step_seconds: float) -> float:

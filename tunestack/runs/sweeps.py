@@ -1,6 +1,7 @@
-"""Ranks the runs of each sweep by their held-out results, and says how far the ranking can be trusted."""
+"""Gathers runs' statuses, ranks each sweep by its held-out results, and says how far that can be trusted."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainer.datasets.rows import counted
+from trainer.errors import BadInput
 from trainer.runs.noise import PairedTest, difference
 from trainer.runs.ranking import LOSS, REWARD, has_choosing_rows, ranked
 from trainer.runs.verdict import BETTER
 from trainer.spec import Recipe
 from tunestack.runs.handle import RunHandle
-from tunestack.runs.status import RunStatus
+from tunestack.runs.status import DAMAGED, RunStatus, status
 
 Row = tuple[RunHandle, RunStatus]
 
@@ -157,16 +159,40 @@ def _criterion(rows: Sequence[Row]) -> str | None:
 
 def _infer_swept(rows: Sequence[Row]) -> None:
     """Takes the keys in which the recipes differ for the swept ones, where no experiment names them."""
-
-    def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        for key, value in values.items():
-            if isinstance(value, dict):
-                yield from flat(value, f"{prefix}{key}.")
-            else:
-                yield prefix + key, value
-
-    recipes = [dict(flat(found.record.description.recipe)) for found, _ in rows]
+    recipes = [flattened(found.record.description.recipe) for found, _ in rows]
     shared = [key for key in recipes[0] if all(key in recipe for recipe in recipes)]
     keys = [key for key in shared if any(recipe[key] != recipes[0][key] for recipe in recipes)]
     for (_, now), recipe in zip(rows, recipes, strict=True):
         now.swept = {key: recipe[key] for key in keys}
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+@dataclass(frozen=True)
+class Overview:
+    """The statuses of several runs, with each sweep among them ranked."""
+
+    runs: list[RunHandle]
+    """Each sweep's are together, best first."""
+    statuses: list[RunStatus]
+    """In the same order."""
+    sweeps: list[Sweep]
+
+    def require_undamaged(self) -> None:
+        """Call it last, once the other runs have been shown."""
+        if damaged := [now.note for now in self.statuses if now.state == DAMAGED]:
+            raise BadInput(*"\n".join(damaged).split("\n"))
+
+
+def overview(runs: Sequence[RunHandle], whole: bool = False) -> Overview:
+    """`whole` checks all of each run's metrics for damage, and not only the latest."""
+    with ThreadPoolExecutor(8) as pool:
+        statuses = pool.map(lambda found: status(found, whole), runs)
+        rows, sweeps = rank_sweeps(list(zip(runs, statuses, strict=True)))
+    return Overview([found for found, _ in rows], [now for _, now in rows], sweeps)

@@ -1,4 +1,4 @@
-"""Formats runs' statuses as a table of text."""
+"""Formats runs' statuses as a table, in plain text or in Markdown."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -105,3 +105,39 @@ def _rows(statuses: Sequence[RunStatus]) -> list[str]:
         lines.append("  ".join(map(str.ljust, row, widths)).rstrip())
         lines += [f"    {line}" for line in note if line]
     return lines
+
+
+def markdown(statuses: Sequence[RunStatus], sweeps: Sequence[Sweep], code: Callable[[str], str]) -> str:
+    """Returns the results for a pull request. `code` puts a user's text in a code span."""
+    tables = f"\n\n{OTHER_ROWS}:\n\n".join(_markdown_table(group, code) for group in by_rows(statuses))
+    rankings = [" ".join(sweep.verdict(code)) for sweep in sweeps]
+    notes = []
+    for now in statuses:
+        for note in filter(None, ["; ".join(verdict_lines(now)), _own_words(now)]):
+            notes.append(f"- {code(now.run)}: {code(note)}")
+    return "\n\n".join(filter(None, [tables, *footnote(statuses), *rankings, "\n".join(notes)]))
+
+
+def _own_words(status: RunStatus) -> str:
+    """An unfinished run's further lines are the cluster's."""
+    lines = status.note.splitlines()
+    return "; ".join(lines if status.verdict else lines[:1])
+
+
+def _markdown_table(statuses: Sequence[RunStatus], code: Callable[[str], str]) -> str:
+    plain = [cells(now) for now in statuses]
+    columns = [("Run", [code(now.run) for now in statuses])]
+    if any(now.rank for now in statuses):
+        columns.append(("Rank", [str(now.rank or UNKNOWN) for now in statuses]))
+    for key in dict.fromkeys(key for now in statuses for key in now.swept):
+        values = [code(now.swept[key]) if key in now.swept else UNKNOWN for now in statuses]
+        columns.append((code(key), values))
+    columns += [("State", [row[1] for row in plain]), ("Steps", [row[2] for row in plain])]
+    for name in shown_figures(statuses):
+        columns.append((title_of(name, code), [figure_text(now, name, "→") for now in statuses]))
+    if any(now.verdict for now in statuses):
+        columns.append(("Verdict", list(map(outcome_text, statuses))))
+    if any(now.usd is not None for now in statuses):
+        columns.append(("Cost", [row[5] for row in plain]))
+    rows = zip(*([heading, "---", *values] for heading, values in columns), strict=True)
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)

@@ -223,7 +223,10 @@ def _of_the_queue(live: LiveWorkload) -> list[str]:
 
 def _failure(live: LiveWorkload) -> str:
     """Explains a failed workload. Its condition says that a pod failed, and only the pod says why."""
-    lines = [f"its {live.kind} failed; {AGAIN}", live.conditions["Failed"].get("message", "")]
+    lines = [
+        f"its {live.kind} failed; {AGAIN}",
+        objects.conditions(live.workload)["Failed"].get("message", ""),
+    ]
     for pod in reversed(live.pods):
         if pod.status.get("reason"):
             return "\n".join([*lines, f"{pod.status['reason']}: {pod.status.get('message', '')}"])

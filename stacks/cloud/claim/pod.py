@@ -24,13 +24,13 @@ from stacks.cloud.claim import agent
 from stacks.cloud.claim.manifest import ROLE
 from stacks.cloud.claim.session import ClaimSession
 from stacks.cloud.errors import CloudError
+from stacks.cloud.kubernetes_api import CLAIMS, request
 from stacks.workloads.volumes import NFS
-from trainer.supervisor.objects import ROLE_LABEL, Manifest, conditions, over
+from trainer.supervisor.objects import EVENTS, PODS, ROLE_LABEL, Manifest, Resource, conditions, over, path_of
 
 START_SECONDS = 600  # A node may have to pull the trainer's image.
 STUCK_SECONDS = 10  # for a cause that may pass by itself, such as a lack of room
 SILENCE_SECONDS = 120
-_ASKING = {"_request_timeout": (5, 60), "_preload_content": False}
 _STILL_STARTING = ("ContainerCreating", "PodInitializing")
 _STDIN, _STDOUT = b"\0", b"\1"  # An exec's messages begin with the number of their stream.
 
@@ -72,13 +72,13 @@ class _ClaimPod:
         metadata = dict(manifest["metadata"])
         # Named here, so that it can be deleted even if the answer to its creation is lost.
         self.name = metadata["name"] = metadata.pop("generateName") + secrets.token_hex(3)
-        self.api, self.core, self.namespace = api, client.CoreV1Api(api), metadata["namespace"]
+        self.api, self.namespace = api, metadata["namespace"]
         self.manifest = manifest | {"metadata": metadata}
         self.claim = manifest["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"]
 
     def require_claim(self) -> None:
         try:
-            self._ask("read_namespaced_persistent_volume_claim", name=self.claim)
+            self._ask("GET", CLAIMS, self.claim)
         except CloudError as error:
             if error.status == 404:
                 raise CloudError(f"the namespace {self.namespace} has no claim {self.claim}") from None
@@ -87,14 +87,14 @@ class _ClaimPod:
 
     def create(self) -> None:
         with suppress(CloudError):  # those of commands that were killed
-            for pod in self._ask("list_namespaced_pod", label_selector=f"{ROLE_LABEL}={ROLE}")["items"]:
+            for pod in self._ask("GET", PODS, label_selector=f"{ROLE_LABEL}={ROLE}")["items"]:
                 if over(pod):
                     self.delete(pod["metadata"]["name"])
-        self._ask("create_namespaced_pod", body=self.manifest)
+        self._ask("POST", PODS, body=self.manifest)
 
     def delete(self, name: str) -> None:
         try:
-            self._ask("delete_namespaced_pod", name=name)
+            self._ask("DELETE", PODS, name)
         except CloudError as error:
             if error.status not in (403, 404):
                 print(f"warning: can't delete the pod {name}, which ends by itself: {error}", file=sys.stderr)
@@ -102,12 +102,12 @@ class _ClaimPod:
     def wait_until_gone(self) -> None:
         deadline = time.monotonic() + STUCK_SECONDS
         with suppress(CloudError):
-            while self._ask("read_namespaced_pod", name=self.name) and time.monotonic() < deadline:
+            while self._ask("GET", PODS, self.name) and time.monotonic() < deadline:
                 time.sleep(0.1)
 
     def wait(self, timeout: float) -> None:
         began, stuck_since, told = time.monotonic(), None, False
-        while (pod := self._ask("read_namespaced_pod", name=self.name))["status"]["phase"] != "Running":
+        while (pod := self._ask("GET", PODS, self.name))["status"]["phase"] != "Running":
             now = time.monotonic()
             cause, for_good = self._obstacle(pod)
             stuck_since = (stuck_since or now) if cause else None
@@ -131,7 +131,7 @@ class _ClaimPod:
             return status.get("message", "it has ended"), True
         events: dict[str, str] = {}
         with suppress(CloudError):
-            found = self._ask("list_namespaced_event", field_selector=f"involvedObject.name={self.name}")
+            found = self._ask("GET", EVENTS, field_selector=f"involvedObject.name={self.name}")
             events = {event["reason"]: event.get("message", "") for event in found["items"]}
         if not pod["spec"].get("nodeName"):
             unmet = conditions(pod, "False").get("PodScheduled", {})
@@ -156,10 +156,9 @@ class _ClaimPod:
         except (websocket.WebSocketException, OSError) as error:
             raise self._failed(f"the connection to it failed: {error}") from None
 
-    def _ask(self, method: str, **arguments: Any) -> Any:
+    def _ask(self, method: str, resource: Resource, name: str = "", **options: Any) -> Any:
         try:
-            response = getattr(self.core, method)(namespace=self.namespace, **arguments, **_ASKING)
-            return response.json()
+            return request(self.api, method, path_of(resource, self.namespace, name), **options)
         except client.ApiException as error:
             raise self._refused(error.status, error.body) from None
         except urllib3.exceptions.HTTPError:

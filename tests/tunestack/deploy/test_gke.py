@@ -92,6 +92,8 @@ def test_from_an_empty_project_to_runs_and_back(gke):
     site.tunestack(*UP)
     ids = runs(site)
     assert list(ids) == ["active", "crashed", "finished", "refused"]
+    [bindings] = (each["rbacBindingConfig"] for each in google.named("clusters").values())
+    assert list(bindings.values()) == [False, False]
     assert build["images"][0] in json.dumps(site.get("jobsets"))
     assert site.cluster.get("persistentvolumes")[NAMESPACE]["spec"]["nfs"]["server"] == "10.9.8.2"
     assert site.get("persistentvolumeclaims")["nfs"]["status"]["phase"] == "Bound"
@@ -123,6 +125,9 @@ def test_from_an_empty_project_to_runs_and_back(gke):
     assert "$163.9" in kept and f"gs://{BUCKET}" in kept
     assert not google.named("clusters") and not google.named("routers")
     assert not site.get("jobsets") and not site.get("persistentvolumeclaims")
+    assert (
+        site.tunestack("status", "finished", "--env", "dev").stdout.splitlines()[1].split()[1] == "finished"
+    )
     # The rest goes with a real cluster. Ours is an API server that outlives its deletion.
     namespaces = (f"namespace/{NAMESPACE}{suffix}" for suffix in ("", "-setup", "-operators"))
     site.cluster.kubectl("delete", *namespaces, f"persistentvolume/{NAMESPACE}")
@@ -160,10 +165,22 @@ def test_cdktf_alone_spares_other_peoples_work_and_the_results(gke, cdktf_cli):
     assert [name for b, name in google.objects if b == BUCKET] == [f"runs/{ids['crashed']}/ended.json"]
 
 
-def test_purge_deletes_the_protected_results_once_the_name_is_typed(gke):
+def test_a_lack_of_quota_stops_up_and_purge_deletes_the_results_once_the_name_is_typed(gke):
     site, google = gke
+    site.write(
+        "environments/dev.yaml",
+        ENVIRONMENT | {"pools": {"l4": {"gpu": "l4"}}, "operators": [], "keep_checkpoints_days": 30},
+    )
     site.experiment("tune")
-    site.tunestack(*UP, code=2)  # It stops after `base`, for the secret.
+    google.project.regional["NVIDIA_L4_GPUS"] = 0
+    # It stops after `base`: the quota can be asked for only once that stack has turned the API on.
+    assert "NVIDIA_L4_GPUS in us-central1 is 0, and tune needs 1" in site.tunestack(*UP, code=2).stderr
+    assert google.builds and not google.named("clusters")
+    rules = google.named("b")[BUCKET]["lifecycle"]["rule"]
+    of_the_hub, deleting = (rule["condition"] for rule in rules if rule["action"]["type"] == "Delete")
+    assert of_the_hub.items() >= {"age": 30, "matchesPrefix": ["hub-cache/"]}.items()
+    assert deleting["daysSinceCustomTime"] == 30 and "age" not in deleting
+
     google.objects[BUCKET, "runs/tune/1/result.json"] = b"{}"
     assert "Nothing was changed" in site.tunestack(*DOWN, "--purge", input="yes\n", code=1).stderr
     assert (BUCKET, "runs/tune/1/result.json") in google.objects

@@ -70,78 +70,20 @@ def test_a_jobs_replaced_pod_is_a_restart_and_a_lack_of_memory_is_named(existing
     assert now["restarts"] == 1 and "out of host memory" in now["note"]
 
 
-SCALE_UP = "Node scale up in zones us-central1-c associated with this pod failed: {}. Pod is at risk."
-NO_ROOM = "0/3 nodes are available: 3 Insufficient nvidia.com/gpu."
-MOUNT = 'MountVolume.SetUp failed for volume "{}" : {}'
-
-
-@pytest.mark.parametrize(
-    ("events", "words"),
-    [
-        (
-            {"FailedScaleUp": SCALE_UP.format("GCE quota exceeded"), "TriggeredScaleUp": "0->1"},
-            "quota: the project",
-        ),
-        ({"FailedScaleUp": SCALE_UP.format("GCE out of resources")}, "no capacity: Google has none"),
-        (
-            {"NotTriggerScaleUp": "pod didn't trigger scale-up: 1 max node group size reached"},
-            "no capacity: the pool",
-        ),
-        ({"FailedScheduling": 'persistentvolumeclaim "results" not found'}, "storage:"),
-        ({"TriggeredScaleUp": "pod triggered scale-up: 0->1 (max: 4)"}, "a node is being added"),
-        ({}, "no capacity: no node"),
-    ],
-)
-def test_why_a_pod_has_no_node(existing, events, words):
+def test_a_pods_own_events_and_conditions_say_why_it_waits(existing):
+    """test_waiting.py has the other causes."""
     play = existing.controllers
     [pod] = play.pods(existing.deploy(kind="job"), 1)
-    condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": NO_ROOM}
-    play.set_status(pod, conditions=[condition])
-    for minute, (reason, message) in enumerate(events.items()):
-        play.event(pod, reason, message, minute)
-    ours, theirs = status(existing)["note"].splitlines()
-    assert ours.startswith(words) and theirs.endswith(next(iter(events.values()), NO_ROOM))
+    play.set_status(pod, conditions=[{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}])
+    assert status(existing)["note"].startswith("no capacity: no node")
+    play.event(pod, "FailedScaleUp", "GCE quota exceeded")
+    assert status(existing)["note"].endswith("\nFailedScaleUp: GCE quota exceeded")
 
-
-@pytest.mark.parametrize(
-    ("reason", "events", "words"),
-    [
-        ("ImagePullBackOff", {"Pulling": "Pulling image"}, "image: it can't be pulled"),
-        (
-            "ContainerCreating",
-            {"FailedMount": MOUNT.format("secrets", "PermissionDenied")},
-            "secret set NAME --env dev",
-        ),
-        ("ContainerCreating", {"FailedMount": MOUNT.format("bucket", "PermissionDenied")}, "storage:"),
-        (
-            "ContainerCreating",
-            {
-                "FailedMount": MOUNT.format(
-                    "secrets", "driver name x not found in the list of registered CSI drivers"
-                )
-            },
-            "driver is still starting",
-        ),
-        (
-            "ContainerCreating",
-            {"FailedMount": MOUNT.format("secrets", ""), "Pulling": "x"},
-            "is being pulled",
-        ),
-        (
-            "ContainerCreating",
-            {"FailedScaleUp": SCALE_UP.format("GCE quota exceeded")},
-            "its pods are starting",
-        ),
-    ],
-)
-def test_why_a_pod_on_its_node_waits_and_causes_that_have_passed_are_ignored(existing, reason, events, words):
-    play = existing.controllers
-    [pod] = play.pods(existing.deploy(kind="job"), 1)
     play.schedule(pod)
-    play.set_container(pod, {"waiting": {"reason": reason}})
-    for minute, event in enumerate(events.items()):
+    play.set_container(pod, {"waiting": {"reason": "ContainerCreating"}})
+    for minute, event in enumerate([("Pulling", "x"), ("FailedMount", 'failed for volume "secrets"')], 1):
         play.event(pod, *event, minute)
-    assert words in status(existing)["note"].splitlines()[0]
+    assert "secret set NAME --env dev" in status(existing)["note"]
 
 
 def test_a_namespaces_quota_is_named_though_there_is_no_pod(existing):

@@ -1,18 +1,17 @@
 """Checks an existing cluster: its context, the claim, the operators and the pools' nodes."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from kubernetes import client
 from kubernetes.utils import parse_quantity
 
 from stacks.cloud.errors import CloudError
-from stacks.cloud.kubernetes_api import CLAIMS, TIMEOUT, Cluster, connect
+from stacks.cloud.kubernetes_api import CLAIMS, NODES, Cluster, connect, request
 from stacks.config.operators import APIS, Operator
 from stacks.lifecycle import installation
 from stacks.workloads.checks import OPERATORS
 from stacks.workloads.placement import GPU, ZONE_LABEL
 from trainer.errors import BadInput
+from trainer.supervisor.objects import Manifest, conditions
 from tunestack.plan.doctor.deploy import Deploy, named
 from tunestack.plan.doctor.findings import Finding, failed_if
 
@@ -32,7 +31,7 @@ def context(deploy: Deploy) -> Iterator[Finding]:
         return
     try:
         with cluster.translate_errors():
-            client.ApisApi(cluster.api).get_api_versions(_request_timeout=TIMEOUT)
+            request(cluster.api, "GET", "apis")
     except CloudError as error:
         yield Finding("context", "failed", str(error))
         return
@@ -94,18 +93,16 @@ def nodes(deploy: Deploy, name: str) -> Iterator[Finding]:
     """Checks that a pool has enough nodes. It never fails, since an autoscaler may add some."""
     cluster, pool, wanted = _cluster(deploy), deploy.environment.pools[name], deploy.environment.node(name)
     selector = ",".join(f"{label}={value}" for label, value in pool.node_selector.items())
-    with cluster.translate_errors():
-        labelled = cluster.core.list_node(label_selector=selector, _request_timeout=TIMEOUT).items
+    labelled = cluster.listed(NODES, selector, namespace="")
     needs = {"cpu": wanted.cpus, "memory": wanted.memory_gb * 2**30, GPU: wanted.gpus}
 
-    def serves(node: Any) -> bool:
-        ready = any((each.type, each.status) == ("Ready", "True") for each in node.status.conditions or ())
-        has = node.status.allocatable or {}
+    def serves(node: Manifest) -> bool:
+        has = node["status"].get("allocatable", {})
         large = all(float(parse_quantity(has.get(kind, 0))) >= need for kind, need in needs.items())
-        return ready and large and not node.spec.unschedulable
+        return "Ready" in conditions(node) and large and not node["spec"].get("unschedulable")
 
     count = sum(map(serves, labelled))
-    zones = {(node.metadata.labels or {}).get(ZONE_LABEL) for node in labelled} - {None}
+    zones = {node["metadata"].get("labels", {}).get(ZONE_LABEL) for node in labelled} - {None}
     if len(zones) > 1 and (spread := [run for run in deploy.pending(name) if run.compute.nodes > 1]):
         message = f"its nodes are in {len(zones)} zones, and {named(spread)} takes several if one has no room"
         fix = f"to forbid that, add {ZONE_LABEL} to its node_selector"

@@ -34,9 +34,8 @@ def reservation(deploy: Deploy, name: str) -> Iterator[Finding]:
     unusable = failed_if(runs or not deploy.environment.autopilot)
     found = deploy.find("compute", f"projects/{target.project}/zones/{zone}/reservations/{pool.reservation}")
     if not found:
-        yield Finding(
-            check, unusable, f"{zone} has none of that name", f"correct pools.{name}.reservation or zones"
-        )
+        fix = f"correct pools.{name}.reservation or zones"
+        yield Finding(check, unusable, f"{zone} has none of that name", fix)
         return
     if not (held := found.get("specificReservation")):
         yield Finding(check, "unknown", "it reserves no particular machines, so they can't be counted")
@@ -44,9 +43,8 @@ def reservation(deploy: Deploy, name: str) -> Iterator[Finding]:
     machine, ours = held.get("instanceProperties", {}).get("machineType"), pool.machine_type().name
     count, used = int(held.get("count", 0)), int(held.get("inUseCount", 0))
     if machine and machine != ours:
-        yield Finding(
-            check, unusable, f"it is for {machine}, not {ours}", f"set pools.{name}.machine to that"
-        )
+        fix = f"set pools.{name}.machine to that"
+        yield Finding(check, unusable, f"it is for {machine}, not {ours}", fix)
     elif not found.get("specificReservationRequired"):
         fix = f"remove it from pools.{name}: on-demand nodes use it by themselves"
         yield Finding(check, unusable, "it is consumed automatically, and can't be asked for by name", fix)

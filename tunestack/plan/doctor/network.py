@@ -24,9 +24,8 @@ def _paths(deploy: Deploy) -> tuple[ExistingNetwork, str, str]:
 def subnet(deploy: Deploy) -> Iterator[Finding]:
     network, vpc, path = _paths(deploy)
     if not (found := deploy.find("compute", path)):
-        yield Finding(
-            "subnet", "failed", f"{path} doesn't exist", "correct network.subnet, or network.project"
-        )
+        fix = "correct network.subnet, or network.project"
+        yield Finding("subnet", "failed", f"{path} doesn't exist", fix)
         return
     if not found["network"].endswith(vpc):
         message = f"{network.subnet} is in the network {found['network'].rpartition('/')[2]}"
@@ -44,9 +43,8 @@ def subnet(deploy: Deploy) -> Iterator[Finding]:
         most = sum(pool.max_nodes for pool in deploy.environment.pools.values())
         message = f"{network.pods_range} has addresses for {max(0, nodes):,} nodes beside the system's"
         if larger := [run for run in deploy.pending() if run.compute.nodes > nodes]:
-            yield Finding(
-                "subnet", "failed", f"{message}, too few for {named(larger)}", "name a larger range"
-            )
+            fix = "name a larger range"
+            yield Finding("subnet", "failed", f"{message}, too few for {named(larger)}", fix)
         else:
             message += f", and the pools can have {most:,}"
             yield Finding("subnet", "passed" if nodes >= most else "warning", message)
@@ -58,9 +56,8 @@ def subnet(deploy: Deploy) -> Iterator[Finding]:
 def nat(deploy: Deploy) -> Iterator[Finding]:
     network, vpc, path = _paths(deploy)
     routers = google_api.listed("compute", f"{path.partition('/subnetworks/')[0]}/routers", "items")
-    for gateway in (
-        g for router in routers if router["network"].endswith(vpc) for g in router.get("nats", ())
-    ):
+    gateways = (nat for each in routers if each["network"].endswith(vpc) for nat in each.get("nats", ()))
+    for gateway in gateways:
         listed = any(each["name"].endswith(path) for each in gateway.get("subnetworks", ()))
         covers = listed or gateway.get("sourceSubnetworkIpRangesToNat", "").startswith("ALL_SUBNETWORKS")
         if covers and gateway.get("type") != "PRIVATE":
@@ -78,14 +75,12 @@ def attachment(deploy: Deploy) -> Iterator[Finding]:
         command = (
             f"gcloud compute shared-vpc associated-projects add {project} --host-project {network.project}"
         )
-        yield Finding(
-            "Shared VPC", "failed", f"{project} isn't attached to {network.project}", f"run `{command}`"
-        )
+        fix = f"run `{command}`"
+        yield Finding("Shared VPC", "failed", f"{project} isn't attached to {network.project}", fix)
     if deploy.environment.nfs and (found := deploy.find("compute", vpc)):
         if any(peering["network"].endswith("/servicenetworking") for peering in found.get("peerings", ())):
-            yield Finding(
-                "Shared VPC", "passed", f"{network.name} has private services access, for Filestore"
-            )
+            message = f"{network.name} has private services access, for Filestore"
+            yield Finding("Shared VPC", "passed", message)
         else:
             message = f"{network.name} has no private services access, which Filestore needs"
             yield Finding("Shared VPC", "failed", message, "have it set up, or remove nfs")
@@ -116,19 +111,11 @@ def _grant(deploy: Deploy, account: str, role: str, where: str, bindings: list[d
     own = [each for each in bindings if f"serviceAccount:{account}" in each.get("members", ())]
     if any(each["role"] in GRANTED_BY[role] and "condition" not in each for each in own):
         return Finding("grants", "passed", f"{account} has {role}")
-    indirect = [
-        each for each in own if each["role"] in GRANTED_BY[role] or not each["role"].startswith("roles/")
-    ]
-    indirect += [
-        each
-        for each in bindings
-        if each["role"] == role
-        and any(m.startswith(("group:", "principalSet:")) for m in each.get("members", ()))
-    ]
-    if indirect:
-        return Finding(
-            "grants", "unknown", f"{account} may have {role} by a group, a condition or a custom role"
-        )
+    by_own = any(each["role"] in GRANTED_BY[role] or not each["role"].startswith("roles/") for each in own)
+    members = [member for each in bindings if each["role"] == role for member in each.get("members", ())]
+    if by_own or any(member.startswith(("group:", "principalSet:")) for member in members):
+        message = f"{account} may have {role} by a group, a condition or a custom role"
+        return Finding("grants", "unknown", message)
     fix = "have the network's owner grant it; one that is inherited from a folder can't be seen from here"
     status = failed_if(not deploy.stands("cluster"))
     return Finding("grants", status, f"{account} lacks {role} on {where}", fix)

@@ -52,9 +52,8 @@ def parent(deploy: Deploy, run: Run, awaited: Parent) -> Iterator[Finding]:
             return
         if criterion and value_of(result, criterion) is None:
             fix = f"rank by what its result has, or name one run as run://{over.name}/HASH"
-            yield Finding(
-                check, status, f"{over.id} finished without {criterion}, which ranks the sweep", fix
-            )
+            message = f"{over.id} finished without {criterion}, which ranks the sweep"
+            yield Finding(check, status, message, fix)
             return
         results[over.id] = result
     order = ranked(results, criterion) if criterion else list(results)

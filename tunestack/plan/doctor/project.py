@@ -59,9 +59,8 @@ def access(deploy: Deploy) -> Iterator[Finding]:
         return
     yield Finding("credentials", "passed", "Google accepts them")
     if found.get("lifecycleState") != "ACTIVE":
-        yield Finding(
-            "project", "failed", f"{project} is being deleted", f"run `gcloud projects undelete {project}`"
-        )
+        fix = f"run `gcloud projects undelete {project}`"
+        yield Finding("project", "failed", f"{project} is being deleted", fix)
 
 
 def billing(deploy: Deploy) -> Iterator[Finding]:

@@ -16,10 +16,9 @@ from trainer.runs.schema import numbers
 from tunestack.results.report.answers import AnswerComparison, compare_answers, message
 from tunestack.results.report.plots import MOST_POINTS, Plot, Point, plot, stretches
 from tunestack.runs.handle import RunHandle
-from tunestack.runs.overview import Overview
 from tunestack.runs.same_rows import OTHER_ROWS, groups
 from tunestack.runs.status import DAMAGED, RunStatus
-from tunestack.runs.sweeps import swept_text
+from tunestack.runs.sweeps import Overview, flattened, swept_text
 from tunestack.runs.table import (
     UNKNOWN,
     cells,
@@ -192,21 +191,17 @@ def _plots(records: Sequence[RunRecord], same_rows: list[list[int]]) -> Iterator
     yield plot("Learning rate", of("learning_rate"), from_zero=True)
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _as_texts(values: Mapping[str, Any]) -> dict[str, str]:
+    stated = {key: value for key, value in flattened(values).items() if value is not None}
+    return {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in stated.items()}
 
 
 def _differences(records: Sequence[RunRecord]) -> dict[str, list[str]]:
     """Returns the settings in which runs differ: the recipe's, then what the trainer found or chose."""
-    settings = [
-        dict(_flat(record.description.recipe))
-        | dict(_flat({key: value for key, value in record.description.items() if key not in NOT_SETTINGS}))
-        for record in records
-    ]
+    settings = []
+    for record in records:
+        found = {key: value for key, value in record.description.items() if key not in NOT_SETTINGS}
+        settings.append(_as_texts(record.description.recipe) | _as_texts(found))
     keys = dict.fromkeys(key for each in settings for key in each)
     rows = {key: [each.get(key, UNKNOWN) for each in settings] for key in keys}
     # A run that ended before it had described itself differs in nothing that we know of.
