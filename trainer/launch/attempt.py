@@ -1,4 +1,4 @@
-"""Records an attempt in the run folder: each of its starts, how it ended, and a script's run.
+"""Records an attempt in the run folder: each of its starts, its log, how it ended, and a script's run.
 
 From the start records come the time and the restarts used up. One that is still being rewritten is live.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 import os
+import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -19,10 +21,12 @@ from trainer.runs import fingerprints, integrity
 from trainer.runs.ending import Ending, Reason, of_attempt
 from trainer.runs.folder import (
     ENDED_JSON,
+    LOG_SUFFIX,
     RESULT_JSON,
     RunFolder,
     StartRecord,
     complete_steps,
+    log_stem,
     read_json,
     script_done_name,
     start_name,
@@ -158,3 +162,42 @@ class StartRecorder:
             count += start.exit_code == EXIT_FAILED or (stalled and stalled_before)
             stalled_before = stalled
         return count
+
+
+PART_BYTES = 4 * 2**20
+
+
+class PodLog:
+    """A pod's log, saved in parts. A bucket has no cheap append, so each save writes one part whole."""
+
+    def __init__(self, folder: Path, attempt: int, node: int) -> None:
+        self._stem = folder / log_stem(attempt, node)
+        self._part = 0
+        self._text = bytearray()
+        self._saved = 0
+        self._lock = threading.Lock()
+
+    def write(self, output: bytes) -> None:
+        with self._lock:
+            self._text += output
+        with suppress(BrokenPipeError):
+            sys.stderr.buffer.write(output)
+            sys.stderr.buffer.flush()
+
+    def say(self, message: str) -> None:
+        self.write(f"{message}\n".encode())
+
+    def save(self) -> None:
+        """Writes the current part. If the mount is failing, the text waits for the next save."""
+        with self._lock:
+            text = bytes(self._text)
+        if len(text) == self._saved:
+            return
+        with suppress(OSError):
+            self._stem.parent.mkdir(parents=True, exist_ok=True)
+            Path(f"{self._stem}.{self._part:03}{LOG_SUFFIX}").write_bytes(text)
+            self._saved = len(text)
+            if len(text) >= PART_BYTES:
+                with self._lock:
+                    del self._text[: len(text)]
+                self._part, self._saved = self._part + 1, 0

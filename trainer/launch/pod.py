@@ -11,8 +11,7 @@ from contextlib import closing, suppress
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.launch import finished, node, peers, rank, ssh, starters, worker
-from trainer.launch.attempt import HEARTBEAT_SECONDS, AttemptFolder, StartRecorder
-from trainer.launch.log import PodLog
+from trainer.launch.attempt import HEARTBEAT_SECONDS, AttemptFolder, PodLog, StartRecorder
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
 from trainer.launch.ranks import RankProcesses
 from trainer.runs.ending import Reason

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from trainer.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.launch import node, rank, ssh, starters
-from trainer.launch.log import PodLog
+from trainer.launch.attempt import PodLog
 from trainer.launch.options import SAVE_SECONDS, Options, combined_exit_code
 
 AFTER_FAILURE_SECONDS = 10  # for the other ranks to say what they saw

@@ -166,7 +166,7 @@ def test_a_killed_launcher_takes_its_program_along_and_blocks_nothing(pod):
 
 @pytest.mark.slow
 def test_a_second_start_is_refused_while_the_first_is_alive(pod):
-    first = pod.start(WAIT)
+    first = pod.start(WAIT, patch=HASTY)
     try:
         pod.program()
         assert pod.run("pass", TUNESTACK_BY_HAND="1") == 1

@@ -10,14 +10,14 @@ from tunestack.deploy.up import expire_checkpoints, require_reviewed
 from tunestack.terraform import Plan, ResourceChange, StackFolder
 
 
-def plan(name):
+def named_plan(name):
     return Plan(Path(name), [ResourceChange("helm_release.run", "helm_release", "create", {}, {})])
 
 
 @pytest.fixture
 def stack(monkeypatch):
     monkeypatch.setattr(up, "PAUSES_SECONDS", (0, 0))
-    return Mock(StackFolder, plan=lambda: plan("fresh"))
+    return Mock(StackFolder, plan=lambda: named_plan("fresh"))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def stack(monkeypatch):
 )
 def test_a_webhook_that_was_not_ready_gets_a_fresh_plan(stack, message):
     stack.apply.side_effect = [CloudError(message), None]
-    up.apply(stack, plan("reviewed"), None)
+    up.apply(stack, named_plan("reviewed"), None)
     assert [call.args[0].file.name for call in stack.apply.call_args_list] == ["reviewed", "fresh"]
 
 
@@ -38,7 +38,7 @@ def test_a_webhook_that_was_not_ready_gets_a_fresh_plan(stack, message):
 def test_a_lasting_refusal_fails_the_deploy(stack, message, tries):
     stack.apply.side_effect = CloudError(message)
     with pytest.raises(CloudError, match=message):
-        up.apply(stack, plan("reviewed"), None)
+        up.apply(stack, named_plan("reviewed"), None)
     assert stack.apply.call_count == tries
 
 

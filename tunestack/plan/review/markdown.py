@@ -2,16 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from stacks.config.catalog import CLUSTER_USD, FILESTORE_USD, NAT_USD, SYSTEM_NODE_USD
+from stacks.config.environment import SYSTEM_POOL
 from stacks.config.target import Target
 from tunestack.plan.doctor.findings import Finding, summary
 from tunestack.plan.forecast import diagnosis, words
 from tunestack.plan.forecast.run import Forecast
-from tunestack.plan.review.idle import idle_cents
 from tunestack.plan.review.runs import RunChange, run_changes
 from tunestack.terraform import Plan, ResourceChange
 
@@ -208,7 +209,7 @@ class Review:
     def _idle(self) -> Iterator[str]:
         if not self.target.on_gke:
             return
-        before, after = idle_cents(change for plan in self.plans.values() for change in plan.resources)
+        before, after = _idle_cents(change for plan in self.plans.values() for change in plan.resources)
         old, new = (words.usd(total.total() / 100) for total in (before, after))
         changed = []
         for item in before | after:
@@ -244,3 +245,26 @@ def _section(title: str, items: Sequence[str], most: int) -> list[str]:
 
 def _rest(count: int) -> list[str]:
     return [f"And {count:,} more, for which a comment has no room.", ""] if count > 0 else []
+
+
+def _idle_cents(resources: Iterable[ResourceChange]) -> tuple[Counter[str], Counter[str]]:
+    """Returns each item's monthly cost while no run is active, before the plans are applied and after."""
+    before: Counter[str] = Counter()
+    after: Counter[str] = Counter()
+    for resource in resources:
+        for total, attributes in ((before, resource.before), (after, resource.after)):
+            for item, usd in _idle_items(resource.type, attributes).items() if attributes else ():
+                total[item] += round(usd * 100)
+    return before, after
+
+
+def _idle_items(kind: str, attributes: dict[str, Any]) -> dict[str, float]:
+    if kind == "google_container_cluster":
+        return {"the cluster's fee": CLUSTER_USD}
+    if kind == "google_container_node_pool" and attributes["name"] == SYSTEM_POOL:
+        return {"the system node": SYSTEM_NODE_USD}
+    if kind == "google_compute_router_nat":
+        return {"NAT": NAT_USD}
+    if kind == "google_filestore_instance":
+        return {"Filestore": attributes["file_shares"][0]["capacity_gb"] * FILESTORE_USD}
+    return {}
