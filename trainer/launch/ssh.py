@@ -13,8 +13,11 @@ from trainer import variables
 from trainer.launch import node
 from trainer.launch.options import SSH_KEYS_VARIABLE, SSH_PORT
 
-PORT, KEYS = SSH_PORT, SSH_KEYS_VARIABLE
 SERVER_CONFIG = Path(__file__).with_name("sshd_config")
+
+
+def _mounted(name: str) -> Path:
+    return Path(os.environ[SSH_KEYS_VARIABLE], name)
 
 
 def _write(name: str, text: str, mode: int) -> Path:
@@ -26,7 +29,7 @@ def _write(name: str, text: str, mode: int) -> Path:
 
 def _private_key() -> Path:
     """Copies the mounted key, since OpenSSH refuses one that others can read."""
-    return _write("key", Path(os.environ[KEYS], "id_rsa").read_text(), 0o600)
+    return _write("key", _mounted("id_rsa").read_text(), 0o600)
 
 
 def server_command() -> list[str]:
@@ -40,7 +43,7 @@ def server_command() -> list[str]:
     return [
         *(shutil.which("sshd") or "/usr/sbin/sshd", "-D", "-e", "-f", str(SERVER_CONFIG)),
         *("-h", str(_private_key())),
-        *("-o", f"AuthorizedKeysFile={Path(os.environ[KEYS], 'authorized_keys')}"),
+        *("-o", f"AuthorizedKeysFile={_mounted('authorized_keys')}"),
         *("-o", f"ForceCommand=/bin/sh {shlex.quote(str(session))}"),
     ]
 
@@ -48,7 +51,7 @@ def server_command() -> list[str]:
 @cache
 def client() -> Path:
     """Writes a program that is ssh with our settings. It checks a worker's key, which is the run's own."""
-    known = _write("known_hosts", f"worker {Path(os.environ[KEYS], 'authorized_keys').read_text()}", 0o600)
+    known = _write("known_hosts", f"worker {_mounted('authorized_keys').read_text()}", 0o600)
     settings = {
         "BatchMode": "yes",
         "ConnectTimeout": 10,
@@ -56,7 +59,7 @@ def client() -> Path:
         "IdentitiesOnly": "yes",
         "IdentityFile": _private_key(),
         "LogLevel": "ERROR",
-        "Port": PORT,
+        "Port": SSH_PORT,
         "ServerAliveInterval": 15,
         "UserKnownHostsFile": known,
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.runs.noise import SIGNIFICANCE_LEVEL, PairedTest, difference
 from trainer.runs.ranking import LOSS, Result, block
-from trainer.runs.schema import number as number
+from trainer.runs.schema import number
 
 Line = Mapping[str, Any]  # of predictions.jsonl
 LEAST_LOSS_CHANGE = 0.001  # as a share of the loss; a shift that all rows share passes any test

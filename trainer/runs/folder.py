@@ -193,11 +193,6 @@ def script_done_name(attempt: int, node: int) -> str:
     return f"{LOGS}/done-{attempt}-node-{node}"
 
 
-def ended_record(attempt: int, reason: str, message: str) -> dict[str, Any]:
-    """Returns the content of ended.json, which says that an attempt must not start again."""
-    return {"attempt": attempt, "reason": reason, "message": message}
-
-
 def is_run_folder(path: Path) -> bool:
     """Tells whether a run has begun there. One that fails to load its model has logs, but no run.json."""
     return os.path.isfile(path / RUN_JSON) or (  # noqa: PTH113 (Path's raises if the name is too long)

@@ -19,17 +19,7 @@ from trainer.runs import folder, schema
 from trainer.runs.causes import curve_of
 from trainer.runs.changes import stored_test, unit_of, values_of
 from trainer.runs.ending import Ending
-from trainer.runs.folder import (
-    METRICS_JSONL,
-    NO_OBJECT,
-    PREDICTIONS_JSONL,
-    RESTORE,
-    RESULT_JSON,
-    RUN_JSON,
-    Description,
-    StartRecord,
-    parse_json,
-)
+from trainer.runs.folder import METRICS_JSONL, PREDICTIONS_JSONL, RESULT_JSON, RUN_JSON, parse_json
 from trainer.runs.noise import PairedTest
 from trainer.runs.ranking import LOSS, REWARD, block, caveats, metric_of, value_of
 from trainer.runs.schema import number, numbers
@@ -151,9 +141,9 @@ class RunRecord:
         return cls(LocalFiles(path))
 
     @cached_property
-    def description(self) -> Description:
+    def description(self) -> folder.Description:
         """Empty if run.json is missing or cut off. Refuses one that is no run's, or of a newer format."""
-        found = Description(self._object(RUN_JSON) or {})
+        found = folder.Description(self._object(RUN_JSON) or {})
         if found:
             found.require_known_format(str(self.files))
         return found
@@ -180,10 +170,10 @@ class RunRecord:
         return Ending.parse(self._object(folder.ENDED_JSON))
 
     @cached_property
-    def starts(self) -> list[StartRecord]:
+    def starts(self) -> list[folder.StartRecord]:
         """The starts whose records can be read, oldest first."""
         names = sorted(name for name in self._log_folder if name.startswith(folder.START_PREFIX))
-        starts = filter(None, (StartRecord.parse(self._object(name)) for name in names))
+        starts = filter(None, (folder.StartRecord.parse(self._object(name)) for name in names))
         return [start for start in starts if 0 <= start.began <= start.began + start.seconds < LATEST_TIME]
 
     @cached_property
@@ -194,7 +184,9 @@ class RunRecord:
     @property
     def run(self) -> str | None:
         """The id of the run that the folder belongs to, whatever its format."""
-        return Description(self._object(RUN_JSON) or {}).run or next((s.run for s in self.starts), None)
+        return folder.Description(self._object(RUN_JSON) or {}).run or next(
+            (s.run for s in self.starts), None
+        )
 
     @property
     def alive(self) -> bool:
@@ -249,7 +241,7 @@ class RunRecord:
         with folder.refusing_unreadable(file):
             content = self._object(name)
         if content is None and self._exists(name):
-            raise BadInput(Problem(f"{NO_OBJECT}; {RESTORE}", file=str(file)))
+            raise BadInput(Problem(f"{folder.NO_OBJECT}; {folder.RESTORE}", file=str(file)))
         folder.require_types(content or {}, types, file)
         return content or {}
 
@@ -277,7 +269,7 @@ class RunRecord:
         problems, where = [], str(self.files).rstrip("/")
         for name, each in found.items():
             if first := next(iter(each), None):
-                message = f"{first.message}; correct it, or {RESTORE}"
+                message = f"{first.message}; correct it, or {folder.RESTORE}"
                 problems.append(replace(first, message=message, file=f"{where}/{name}"))
         return problems
 
@@ -287,7 +279,7 @@ class RunRecord:
             wrong = schema.misfit(content, types)
             return [Problem(wrong)] if wrong else []
         ended_well = self.result is not None or (self.starts and self.starts[-1].exit_code == 0)
-        return [Problem(NO_OBJECT)] if ended_well and self._exists(name) else []
+        return [Problem(folder.NO_OBJECT)] if ended_well and self._exists(name) else []
 
     def _damaged_lines(self, name: str, types: Any, needed: str, last: int | None) -> Iterator[Problem]:
         """Reads the `last` bytes, or all. An unfinished run's last line may be half written."""
@@ -299,7 +291,7 @@ class RunRecord:
             if not line.strip() or (is_tail and position == 1):
                 continue
             if (content := parse_json(line)) is None:
-                wrong: str | None = NO_OBJECT
+                wrong: str | None = folder.NO_OBJECT
             else:
                 wrong = schema.misfit(content, types) if needed in content else f"{needed} is missing"
             if wrong:

@@ -10,10 +10,7 @@ from dataclasses import dataclass
 
 from trainer.runs.ending import EndingNote
 from trainer.supervisor import objects
-from trainer.supervisor.objects import ENDED_WORSE as ENDED_WORSE
-from trainer.supervisor.objects import Awaited as Awaited
-from trainer.supervisor.objects import Manifest
-from trainer.supervisor.objects import awaited as awaited
+from trainer.supervisor.objects import ENDED_WORSE, Awaited, Manifest
 from trainer.supervisor.usage import Usage
 
 REPLACEMENT_SECONDS = 150  # for which a workload may be missing, because a deploy is replacing it

@@ -103,10 +103,6 @@ class FinishedRun:
         return self.description.run or str(self.folder.path)
 
     @property
-    def precision(self) -> str:
-        return self.description.precision
-
-    @property
     def is_adapter(self) -> bool:
         return (self.folder.model / "adapter_config.json").is_file()
 

@@ -8,7 +8,7 @@ from stacks.workloads import supervisor
 from tests.fixtures.cluster import Site, eventually
 from tests.fixtures.controllers import terminated
 from trainer.supervisor import objects
-from trainer.supervisor.parents import ENDED_WORSE
+from trainer.supervisor.objects import ENDED_WORSE
 
 pytestmark = pytest.mark.slow
 

@@ -79,7 +79,7 @@ def test_a_pods_own_events_and_conditions_say_why_it_waits(existing):
     play.event(pod, "FailedScaleUp", "GCE quota exceeded")
     assert status(existing)["note"].endswith("\nFailedScaleUp: GCE quota exceeded")
 
-    play.schedule(pod)
+    play.schedule(pod := play.call("GET", play.path(pod)))
     play.set_container(pod, {"waiting": {"reason": "ContainerCreating"}})
     for minute, event in enumerate([("Pulling", "x"), ("FailedMount", 'failed for volume "secrets"')], 1):
         play.event(pod, *event, minute)
