@@ -27,28 +27,32 @@ class RunsBucket:
     """The Cloud Storage bucket that holds an environment's run folders."""
 
     def __init__(self, target: Target) -> None:
-        self.bucket = buckets.bucket(target.bucket)
+        self.target, self.objects = target, buckets.bucket(target.bucket)
 
     def runs(self) -> set[str]:
         """Returns the ids of the runs that have begun. An environment that was never up has no bucket."""
-        with buckets.translate_errors(self.bucket.name), contextlib.suppress(exceptions.NotFound):
-            lists = (self.bucket.list_blobs(prefix=f"{RUNS}/", match_glob=g, **PROMPTLY) for g in BEGUN)
+        with self.translate_errors(), contextlib.suppress(exceptions.NotFound):
+            lists = (self.objects.list_blobs(prefix=f"{RUNS}/", match_glob=g, **PROMPTLY) for g in BEGUN)
             return {run_of(blob.name) for blobs in lists for blob in blobs}
         return set()
 
     def folder(self, run: str) -> BucketFiles:
-        return BucketFiles(self.bucket, f"{run_path(run)}/")
+        return BucketFiles(self, f"{run_path(run)}/")
+
+    def translate_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Turns a failed request into one line."""
+        return buckets.translate_errors(self.target.bucket)
 
 
 @dataclass(frozen=True)
 class BucketFiles:
     """The files of one run folder in a bucket."""
 
-    bucket: Any
+    bucket: RunsBucket
     prefix: str
 
     def __str__(self) -> str:
-        return f"gs://{self.bucket.name}/{self.prefix}"
+        return f"gs://{self.bucket.target.bucket}/{self.prefix}"
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         return {name: blob.size for name, blob in self._listed(folder).items()}
@@ -62,33 +66,33 @@ class BucketFiles:
 
     def read(self, name: str, last: int | None = None) -> bytes:
         empty = exceptions.NotFound, exceptions.RequestRangeNotSatisfiable
-        with buckets.translate_errors(self.bucket.name), contextlib.suppress(*empty):
+        with self.bucket.translate_errors(), contextlib.suppress(*empty):
             return bytes(self._blob(name).download_as_bytes(start=-last if last else None, **PROMPTLY))
         return b""
 
     def age(self, name: str) -> float | None:
-        with buckets.translate_errors(self.bucket.name):
-            blob = self.bucket.get_blob(self.prefix + name, **PROMPTLY)
+        with self.bucket.translate_errors():
+            blob = self.bucket.objects.get_blob(self.prefix + name, **PROMPTLY)
         return time.time() - blob.updated.timestamp() if blob and blob.updated else None
 
     def write(self, name: str, content: bytes) -> None:
-        with buckets.translate_errors(self.bucket.name):
+        with self.bucket.translate_errors():
             self._blob(name).upload_from_string(content, **PROMPTLY)
 
     def download(self, name: str, target: Path, size: int = 0) -> bool:
         """Downloads a file. Returns False if it has gone since it was listed, as old checkpoints do."""
-        with buckets.translate_errors(self.bucket.name), contextlib.suppress(exceptions.NotFound):
+        with self.bucket.translate_errors(), contextlib.suppress(exceptions.NotFound):
             transfers.download(self._blob(name), target, size)
             return True
         return False
 
     def _blob(self, name: str) -> Any:
         """Returns a new handle. A listing's is tied to one generation, and a live run rewrites its files."""
-        return self.bucket.blob(self.prefix + name)
+        return self.bucket.objects.blob(self.prefix + name)
 
     def _listed(self, folder: str) -> dict[str, Any]:
-        with buckets.translate_errors(self.bucket.name), contextlib.suppress(exceptions.NotFound):
-            blobs = self.bucket.list_blobs(prefix=self.prefix + folder, **PROMPTLY)
+        with self.bucket.translate_errors(), contextlib.suppress(exceptions.NotFound):
+            blobs = self.bucket.objects.list_blobs(prefix=self.prefix + folder, **PROMPTLY)
             # The mount makes an empty object for each folder.
             return {b.name.removeprefix(self.prefix): b for b in blobs if not b.name.endswith("/")}
         return {}
