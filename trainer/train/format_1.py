@@ -19,7 +19,6 @@ from trainer.datasets.rows import Row, UnusedColumn
 from trainer.datasets.schemas import Example
 from trainer.datasets.split import hash_of, is_plain_text
 from trainer.errors import BadInput
-from trainer.runs.folder import Description
 from trainer.spec import Recipe
 from trainer.spec.former_defaults import former_defaults
 from trainer.tokenize import TokenizedDataset, selection
@@ -31,14 +30,15 @@ from trainer.tokenize.selection import Hashes, Mask
 Prepare = Callable[[RowRules, Path | None], TokenizedDataset]  # in this cache, or else in the usual one
 
 
-def migrate(description: Mapping[str, Any]) -> Description:
+def migrate(description: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns a run.json of any format in today's."""
     if description.get("format") != 1:
-        return Description(description)
+        return description
     recipe = Recipe.model_validate(description["recipe"])
     defaults = former_defaults(recipe)
     chosen = {key: value for key, value in defaults.items() if getattr(recipe.train, key) in (None, value)}
-    migrated = {
+    return {
+        **description,
         "recipe": recipe.with_train(chosen).model_dump(mode="json"),
         "chosen": chosen,
         "chooses": bool(recipe.eval.best or recipe.eval.patience),
@@ -48,7 +48,6 @@ def migrate(description: Mapping[str, Any]) -> Description:
             "copies_together": description.get("reading", 1) > 1,
         },
     }
-    return Description({**description, **migrated})
 
 
 @dataclass(frozen=True)

@@ -97,9 +97,8 @@ def _set_up(
         ProgressLogger(state, folder),
         tracking.EventCopier(folder, scratch),
     )
-    return loop, ModelExporter(
-        recipe, plan, origin, task.model, saved_tokenizer, data, store.storage, scratch
-    )
+    exporter = ModelExporter(recipe, plan, origin, task.model, saved_tokenizer, data, store.storage, scratch)
+    return loop, exporter
 
 
 def _train_and_report(inputs: RunInputs, loop: TrainingLoop, exporter: ModelExporter, scratch: Path) -> None:

@@ -2,10 +2,16 @@
 
 import os
 import signal
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from tests.fixtures.training import as_if_killed, assert_same_run, chats, preferences, start, write_rows
+from trainer.checkpoints.store import SavedCheckpoint
+from trainer.tasks.state import History
+from trainer.train.resume import ResumePoint, TrainedState
 
 pytestmark = pytest.mark.slow
 
@@ -121,3 +127,18 @@ def test_other_settings_are_refused_and_nothing_is_lost(recipe, tmp_path):
     files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     assert "other settings" in start(folder, recipe, train={"seed": 1}).refused()
     assert files == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_loss_scale_of_fp16_moves_between_ddp_and_zero(tmp_path):
+    """Only a GPU trains in fp16."""
+    ddp, zero = torch.amp.GradScaler("cpu", init_scale=128), SimpleNamespace(cur_scale=1)
+    resume = ResumePoint(SavedCheckpoint(4, tmp_path, []))
+    TrainedState(Mock(), Mock(last_epoch=3), torch_scaler=ddp).save(tmp_path, History(), {})
+    resume.restore(sharded := TrainedState(Mock(), Mock(), zero_scaler=zero))
+    assert zero.cur_scale == 128
+    sharded.tensors.load.assert_called_once_with([], 3)
+
+    zero.cur_scale = 32
+    sharded.save(tmp_path, History(), {})
+    resume.restore(TrainedState(Mock(), Mock(), torch_scaler=ddp))
+    assert ddp.get_scale() == 32
