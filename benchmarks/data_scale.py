@@ -25,7 +25,7 @@ def measure(rows: int) -> tuple[float, ...]:
     from trainer.runs.folder import RunFolder
     from trainer.sources.locations import resolve_model
     from trainer.spec import Recipe
-    from trainer.storage.disk import DiskStorage
+    from trainer.storage.base import DiskStorage
     from trainer.tokenize import TokenizedDataset, prepare
 
     def peak() -> float:

@@ -16,7 +16,7 @@ from google.api_core import exceptions
 from stacks.cloud import buckets
 from stacks.config.target import Target
 from trainer.runs.folder import ANY_RUN, ENDED_JSON, FIRST_START, RUN_JSON, RUNS, run_of, run_path
-from trainer.storage import transfers
+from trainer.storage import client
 from trainer.storage.client import PROMPTLY
 
 # What shows that a run has begun. Cloud Storage takes no `/` inside braces, so one glob can't hold both.
@@ -82,7 +82,7 @@ class BucketFiles:
     def download(self, name: str, target: Path, size: int = 0) -> bool:
         """Downloads a file. Returns False if it has gone since it was listed, as old checkpoints do."""
         with self.bucket.translate_errors(), contextlib.suppress(exceptions.NotFound):
-            transfers.download(self._blob(name), target, size)
+            client.download(self._blob(name), target, size)
             return True
         return False
 

@@ -36,7 +36,7 @@ class ResultsBucket(Construct):
         copies = {"age": HUB_CACHE_DAYS, "matches_prefix": [f"{HUB_CACHE}/"]}
         rules.append(StorageBucketLifecycleRule(action={"type": "Delete"}, condition=copies))
         if days := target.environment.keep_checkpoints_days:
-            # Only a finished run's checkpoints have a custom time: see `trainer.storage.expiry`.
+            # Only a finished run's checkpoints have a custom time: see `trainer.storage.bucket`.
             expired = {"days_since_custom_time": days, "matches_prefix": [f"{RUNS}/"]}
             rules.append(StorageBucketLifecycleRule(action={"type": "Delete"}, condition=expired))
         self.bucket = StorageBucket(

@@ -6,7 +6,7 @@ from stacks.config.experiment import Experiment
 from stacks.config.run import Parent, Run, ranking_keys
 from trainer.errors import Problem
 from trainer.runs.ranking import LOSS, REWARD
-from trainer.spec.prompt import PromptTemplate
+from trainer.spec.data import PromptTemplate
 
 
 def problems(run: Run) -> Iterator[Problem]:

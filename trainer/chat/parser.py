@@ -10,13 +10,45 @@ from functools import cached_property
 from typing import Any
 
 from trainer.chat import reasoning
-from trainer.chat.answer import Answer
 from trainer.chat.call_syntax import SYNTAXES, TAGGED, Call, UntypedArgument, literal
 from trainer.chat.probes import ASK, CALL, CALLING, MARK, MARKED, MARKER, NAME, TOOL
-from trainer.chat.renderer import Refused
+from trainer.chat.renderer import TemplateRefusal
+from trainer.chat.rewriting import calls_as_text
 from trainer.chat.template import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.datasets.messages import Message
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One turn of the assistant, as a model wrote it or as a row gives it."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[Message] = ()
+    """In OpenAI's form. Arguments that can't be read stay a text."""
+    cut_off: bool = False
+    """Whether the model ran out of room before it stopped."""
+    loops: bool = False
+    """Whether it was cut off while it repeated itself, so that no room would have been enough."""
+
+    @property
+    def text(self) -> str:
+        """The answer for a person to read: without its reasoning, and with its calls in <tool_call> tags."""
+        turn = {"role": "assistant", "content": self.content, "tool_calls": self.tool_calls}
+        return str(calls_as_text([turn])[0]["content"])
+
+    def message(self) -> Message:
+        """Returns the parts that it has, as predictions.jsonl holds them."""
+        parts: Message = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        parts |= {"cut_off": self.cut_off, "loops": self.loops}
+        return {"content": self.content} | {key: part for key, part in parts.items() if part}
+
+    def completion(self, content: str) -> Message:
+        """Returns the turn that reward and score functions get. `content` is the decoded output, whole."""
+        parts = {"text": self.content, "reasoning_content": self.reasoning, "cut_off": self.cut_off}
+        return {"role": "assistant", "content": content, **parts, "tool_calls": list(self.tool_calls)}
+
 
 Reader = Callable[[str], tuple[str, list[Call]]]
 Types = dict[tuple[str, str], bool]
@@ -42,7 +74,7 @@ class Delimiters:
         try:
             _, plain = template.last_turn([ASK, MARKED])
             prompt, turn = template.last_turn([ASK, MARKED | {"reasoning_content": reasoning.WHY}])
-        except Refused:
+        except TemplateRefusal:
             return cls()
         opening, _, between = turn.partition(MARK)[0].partition(reasoning.WHY)
         if not between.strip():
@@ -192,7 +224,7 @@ class ResponseParser:
     def _calling(self, arguments: dict[str, Any]) -> str:
         """Returns a trained turn with this call, up to its stop token."""
         call = CALL | {"function": {"name": NAME, "arguments": arguments}}
-        with suppress(Refused):
+        with suppress(TemplateRefusal):
             if self._template:
                 _, turn = self._template.last_turn([ASK, CALLING | {"tool_calls": [call]}], [TOOL])
                 return _any_of(self._stops).split(turn)[0]

@@ -23,7 +23,7 @@ FIXED_DAY = datetime(2024, 7, 26)
 PLAIN_KEYS = frozenset(("role", "content", "weight"))
 
 
-class Refused(Exception):
+class TemplateRefusal(Exception):
     """The error for a conversation that a chat template rejects, or can't keep all of."""
 
 
@@ -54,7 +54,7 @@ class Renderer:
         self._dialect = False, False
         plain = self.render([ASK, MARKED])
         if MARK not in plain or ASK["content"] not in plain:
-            raise Refused("it doesn't write the content of both the user's and the assistant's turns")
+            raise TemplateRefusal("it doesn't write the content of both the user's and the assistant's turns")
         self.takes_system = self._takes_system()
         self.takes_tools = probes.TOOL_MARK in self.attempt([ASK, REPLY], [TOOL])
         self.takes_calls = self._find_dialect()
@@ -162,7 +162,7 @@ class Renderer:
         # The template writes a turn differently once others follow. So change this turn alone, and compare.
         try:
             changed = conversation.render([*messages[:index], MARKED, *messages[index + 1 :]], False)
-        except Refused:  # a tool's result with no call before it
+        except TemplateRefusal:  # a tool's result with no call before it
             changed = conversation.render([*messages[:index], MARKED], False)
         return shared_length(text, changed.partition(MARK)[0])
 
@@ -194,7 +194,7 @@ class Renderer:
         """Renders the messages, and returns an empty text if the template refuses them."""
         try:
             return self.render(messages, tools, prompt, options)
-        except Refused:
+        except TemplateRefusal:
             return ""
 
     def in_dialect(self, messages: list[Message]) -> list[Message]:
@@ -222,7 +222,7 @@ class Renderer:
                 **(options or {}),
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise Refused(str(error)) from None
+            raise TemplateRefusal(str(error)) from None
         return cast(str, text)
 
 

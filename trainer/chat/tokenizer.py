@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from trainer.chat import ChatTemplate, Refused
+from trainer.chat import ChatTemplate, TemplateRefusal
 from trainer.chat.untrained import json_of, learnable_stop
 from trainer.errors import BadInput, Problem
 from trainer.sources.locations import ModelSource, local_path
@@ -51,7 +51,7 @@ def load_tokenizer(recipe: Recipe, source: ModelSource) -> PreTrainedTokenizerBa
         return tokenizer
     try:
         ends = _usable(tokenizer).turn_ends
-    except (Refused, ValueError) as error:
+    except (TemplateRefusal, ValueError) as error:
         whose = "" if recipe.data.chat_template else "set it, since the model's own "
         raise BadInput(Problem(f"{whose}can't write a conversation: {error}", "data.chat_template")) from None
     # An adapter leaves the output layer alone, so it can't teach a token that the model has never produced.
@@ -67,11 +67,11 @@ def _usable(tokenizer: PreTrainedTokenizerBase) -> ChatTemplate:
     """Teaches a template that takes only lists of parts to take text too, here and wherever it is served."""
     try:
         return ChatTemplate(tokenizer)
-    except Refused as refusal:
+    except TemplateRefusal as refusal:
         tokenizer.chat_template = TEXT_AS_PARTS + tokenizer.get_chat_template()
         try:
             return ChatTemplate(tokenizer)
-        except Refused:
+        except TemplateRefusal:
             raise refusal from None
 
 

@@ -12,7 +12,7 @@ from trainer.chat import rewriting as insertions
 from trainer.chat.accounting import LostContent, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
-from trainer.chat.renderer import Refused, RenderedChat, Renderer
+from trainer.chat.renderer import RenderedChat, Renderer, TemplateRefusal
 from trainer.datasets.messages import Message
 
 Tools = list[dict[str, Any]]
@@ -80,9 +80,9 @@ class ChatWriter:
                     self._checked(form, structure, *each, tools, options, key)
                     for structure, each in zip(structures, conversations, strict=True)
                 ]
-            except (Refused, LostContent) as cause:
+            except (TemplateRefusal, LostContent) as cause:
                 causes.append(cause)
-        raise Refused(str(causes[0]))
+        raise TemplateRefusal(str(causes[0]))
 
     def _checked(
         self,
@@ -175,7 +175,7 @@ class ChatWriter:
                 return whole(messages, prompt)
             opening, alone = whole([ASK], True), whole([ASK, messages[-1]], False)
             if not alone.startswith(opening):
-                raise Refused("its answers don't continue its prompts")
+                raise TemplateRefusal("its answers don't continue its prompts")
             return whole(messages[:-1], True) + alone.removeprefix(opening)
 
         render = as_asked if "as asked" in form else whole
@@ -189,7 +189,7 @@ class ChatWriter:
         messages = self._restated(structure, accounting.skeleton(structure), prompt, key)
         try:
             written = self._written(form, messages, prompt, [TOOL] if has_tools else [], json.loads(key))
-        except Refused:  # for the marks' sake, or else it will refuse the row too
+        except TemplateRefusal:  # for the marks' sake, or else it will refuse the row too
             return frozenset()
         try:
             if has_tools and TOOL_MARK not in written.text:
@@ -204,7 +204,7 @@ class ChatWriter:
                 before = beyond.start() if beyond else len(written.text)
                 spans = list(self._template.spans(written, before))
                 accounting.require_masks(structure, written.text, spans, before)
-        except (Refused, LostContent) as cause:
+        except (TemplateRefusal, LostContent) as cause:
             return str(cause)
         return dropped
 
@@ -213,7 +213,7 @@ class ChatWriter:
         gone = accounting.missing(structure, written.text)
         unseen = gone
         if gone and not prompt and self._continues_prompt:
-            with suppress(Refused):
+            with suppress(TemplateRefusal):
                 unseen = accounting.missing(structure, written.render(written.messages[:-1], True))
         for kind, index in gone:
             thought = kind == "why" or (kind == "text" and structure[index].calls and self._text_is_reasoning)

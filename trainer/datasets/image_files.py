@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.datasets.images import SUFFIXES, Picture
+from trainer.datasets.images import SUFFIXES, RowImage
 from trainer.datasets.rows import BrokenRow
 from trainer.datasets.schemas import ExampleBuilder
 from trainer.errors import BadInput
@@ -52,7 +52,7 @@ def _holds_images(folder: Path) -> bool:
 @lru_cache(16)
 def _named_in(
     file: "DataFile", task: str, columns: Columns, ignored: tuple[str, ...], prompt: str | None, _: object
-) -> set[Picture]:
+) -> set[RowImage]:
     builder, found = ExampleBuilder(task, columns, ignored, prompt), set()
     for _, record in file.records(builder.is_header, builder.named):
         with suppress(BrokenRow):

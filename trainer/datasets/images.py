@@ -26,7 +26,7 @@ WAYS = "give a path beside the data, a data URL, or bytes in Parquet"
 
 
 @dataclass(frozen=True)
-class Picture:
+class RowImage:
     """An image of a row, as bytes or as a file, that hasn't been decoded."""
 
     name: str
@@ -34,7 +34,7 @@ class Picture:
     content: bytes | None = None
     file: Path | None = None
 
-    def beside(self, data: Path, root: Path) -> "Picture":
+    def beside(self, data: Path, root: Path) -> "RowImage":
         """Finds a path's file from the folder of `data`. It must be within `root`."""
         if self.content is not None:
             return self
@@ -89,9 +89,9 @@ class Picture:
             raise BrokenRow(f"the image {self.name!r} can't be read ({cause}); replace it") from None
 
 
-def without_parts(record: Row, layout: dict[str, str]) -> tuple[Row, list[Picture | None]]:
+def without_parts(record: Row, layout: dict[str, str]) -> tuple[Row, list[RowImage | None]]:
     """Puts a mark in place of each image part. Returns their images too; None if a column holds it."""
-    found: list[Picture | None] = []
+    found: list[RowImage | None] = []
 
     def marked(value: Any) -> Any:
         if isinstance(value, list):
@@ -114,7 +114,7 @@ def without_parts(record: Row, layout: dict[str, str]) -> tuple[Row, list[Pictur
     return record, found
 
 
-def placed(turns: list[Message], parts: list[Picture | None], column: Any) -> list[Picture]:
+def placed(turns: list[Message], parts: list[RowImage | None], column: Any) -> list[RowImage]:
     """Returns the row's images in the order of their marks, and gives those of the column theirs.
 
     They go to the parts without an image, or else where the text says <image>, or else before the question.
@@ -148,7 +148,7 @@ def _has_parts(turns: list[Any]) -> bool:
     return False
 
 
-def _picture(value: Any, name: str) -> Picture | None:
+def _picture(value: Any, name: str) -> RowImage | None:
     encoded = False
     while isinstance(value, dict):
         key = next((key for key in KEYS if not is_empty(value.get(key))), None)
@@ -159,15 +159,15 @@ def _picture(value: Any, name: str) -> Picture | None:
             return None
         value, encoded = value[key], key in ("base64", "data")
     if isinstance(value, bytes):
-        return Picture(name, value)
+        return RowImage(name, value)
     if not isinstance(value, str):
         raise BrokenRow(f"has a {type(value).__name__} for an image; {WAYS}")
     value = value.strip()
     if encoded or value.startswith("data:"):
         try:
-            return Picture(name, base64.b64decode(value.rpartition(",")[2]))
+            return RowImage(name, base64.b64decode(value.rpartition(",")[2]))
         except (binascii.Error, ValueError):
             raise BrokenRow(f"the image {name!r} isn't in base64; encode it again") from None
     if re.match(r"\w+://", value):
         raise BrokenRow(f"the image {value[:100]!r} is a URL, and nothing is downloaded; {WAYS}")
-    return Picture(value)
+    return RowImage(value)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from trainer.datasets import composed, hosted, images, instructions
 from trainer.datasets.columns import ANSWER, PROMPT, ColumnMapper, ColumnMapping
-from trainer.datasets.images import Picture
+from trainer.datasets.images import RowImage
 from trainer.datasets.instructions import RowRemarks
 from trainer.datasets.messages import Message, shared_length
 from trainer.datasets.rows import BrokenRow, PaddedRow, Row, column_name, in_yaml
@@ -31,7 +31,7 @@ class Example:
     template: Literal["needed", "optional", "never"] = "needed"
     """A `prompt` and its `completion` may be joined as they are; plain text always is."""
     prompt_column: str | None = None
-    images: list[Picture] = field(default_factory=list)
+    images: list[RowImage] = field(default_factory=list)
     """One for each mark in the turns."""
     good: bool = True
     """False if the answer is one to avoid."""
@@ -117,7 +117,7 @@ class ExampleBuilder:
             example = Example([], [turn("assistant", text)], template="never")
             example.text_keys = (layout["text"], *found.rest) if found.rest else ()
         else:
-            parts: list[Picture | None] = []
+            parts: list[RowImage | None] = []
             if "images" in self._kind.further_parts:
                 record, parts = images.without_parts(record, layout)
             example = self._example(record, layout, RowRemarks())

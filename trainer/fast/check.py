@@ -22,7 +22,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  #
 
 
 @dataclass(frozen=True)
-class Widths:
+class LayerSizes:
     """A model's layer sizes, at which its GPU kernels are checked."""
 
     hidden: int
@@ -37,7 +37,7 @@ class Widths:
     """On the logits."""
 
     @classmethod
-    def of(cls, config: Any) -> "Widths":
+    def of(cls, config: Any) -> "LayerSizes":
         config = config.per_layer_config[0] if config.is_heterogeneous else config
 
         def stated(name: str, default: Any) -> Any:
@@ -58,10 +58,10 @@ class Widths:
 
 
 @dataclass(frozen=True)
-class Check:
+class KernelCheck:
     """Compares GPU kernels with plain PyTorch, for one model, precision and device."""
 
-    widths: Widths
+    widths: LayerSizes
     dtype: torch.dtype
     device: torch.device
 

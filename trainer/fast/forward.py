@@ -1,5 +1,7 @@
 """Puts the fast path behind the one call with which TRL's trainers score a batch, `fused_lm_head=True`."""
 
+import ctypes
+import sys
 from collections.abc import Collection
 from functools import wraps
 from types import MethodType
@@ -17,6 +19,7 @@ from trainer.fast.linear import computed_in, take_over_trained_layers
 from trainer.fast.lora import fuse_adapters
 from trainer.fast.packing import PackedBatch, pack
 from trainer.internals.trl import chunked_scores
+from trainer.sizing.memory import HEAP_BLOCK
 
 # oneDNN and cuBLAS choose a kernel for each shape that they meet, so shapes should repeat.
 MULTIPLE = 32
@@ -114,3 +117,14 @@ def _trl_scores(model: Any, trl_forward: Any, packed: PackedBatch) -> dict[str, 
 def _unpack(values: torch.Tensor, packed: PackedBatch, shape: torch.Size) -> torch.Tensor:
     placed = values.new_zeros(shape.numel()).index_copy(0, packed.places, values)
     return placed.view(shape)
+
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
+NEVER = -1
+
+
+def keep_freed_memory() -> None:
+    """Tensors above HEAP_BLOCK are still mapped one by one, and rely on `THP_MEM_ALLOC_ENABLE`."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, NEVER)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, HEAP_BLOCK)

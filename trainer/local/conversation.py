@@ -8,11 +8,10 @@ import torch
 from transformers import BatchFeature, GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 
-from trainer.chat import ChatTemplate, Message, Refused
-from trainer.chat.answer import Answer
-from trainer.chat.parser import ResponseParser
+from trainer.chat import ChatTemplate, Message, TemplateRefusal
+from trainer.chat.parser import Answer, ResponseParser
 from trainer.chat.tokenizer import adds_bos
-from trainer.datasets.images import Picture
+from trainer.datasets.images import RowImage
 from trainer.datasets.messages import IMAGE
 from trainer.datasets.rows import BrokenRow
 from trainer.distributed import ranks
@@ -39,7 +38,7 @@ class Conversation:
         self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         self.parser = ResponseParser(tokenizer)
         self.history: list[Message] = []
-        self.image_encoder, self.attached = image_encoder, list[Picture]()
+        self.image_encoder, self.attached = image_encoder, list[RowImage]()
         self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
         self.new_tokens = new_tokens
         self.stops = model.generation_config.eos_token_id
@@ -52,7 +51,7 @@ class Conversation:
         if not file.is_file():
             raise BadInput(Problem("there is no such file", file=str(file)))
         try:
-            picture = Picture(str(file), Picture(str(file), file=file).read())
+            picture = RowImage(str(file), RowImage(str(file), file=file).read())
             self.image_encoder.keep(picture)
         except BrokenRow as error:
             raise BadInput(str(error)) from None
@@ -116,7 +115,7 @@ class Conversation:
                 text = self.template.write(turns, [], self.options, prompt=True).text
                 if self.image_encoder and (pictures := _pictures([*self.history, asked])):
                     text = self.image_encoder.expand(text, pictures).text
-            except (Refused, BrokenRow) as error:
+            except (TemplateRefusal, BrokenRow) as error:
                 raise BadInput(f"the chat template can't write this turn: {error}; reword it") from None
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         bos = self.tokenizer.bos_token_id
@@ -124,7 +123,7 @@ class Conversation:
         return [bos, *tokens] if lacks_bos else tokens
 
 
-def _pictures(turns: list[Message]) -> list[Picture]:
+def _pictures(turns: list[Message]) -> list[RowImage]:
     return [picture for turn in turns for picture in turn.get("images", ())]
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from trainer.distributed import ranks
-from trainer.fast.check import Check, Widths
+from trainer.fast.check import KernelCheck, LayerSizes
 from trainer.internals.trl import stop_using_triton
 
 FUSED = "norm", "gate", "rotation"
@@ -24,7 +24,7 @@ class Kernels:
 
 def prove_kernels(config: PreTrainedConfig, dtype: torch.dtype, attentions: list[str]) -> Kernels:
     """Takes the first of `attentions` that passes, or else eager. The plain path has none to choose from."""
-    check = Check(Widths.of(config.get_text_config()), dtype, ranks.device())
+    check = KernelCheck(LayerSizes.of(config.get_text_config()), dtype, ranks.device())
     proven, replaced = [], {}
 
     def passes(kernel: str) -> bool:

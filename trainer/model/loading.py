@@ -25,7 +25,7 @@ from trainer.model.plan import ExecutionPlan
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
 from trainer.sizing.model_shape import UNPACKED
 from trainer.sources.hub import hub_errors
-from trainer.sources.hub_weights import fetch_weights
+from trainer.sources.hub_cache import fetch_weights
 from trainer.spec import Lora, Recipe
 from trainer.spec.training import ALL_LINEAR, OUTPUT_LAYERS, reaches
 

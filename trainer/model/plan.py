@@ -20,13 +20,12 @@ from trainer.model.classes import loader_for
 from trainer.model.kernels import Kernels, prove_kernels
 from trainer.model.origin import find_reward_model
 from trainer.sizing import memory
-from trainer.sizing.fast_path import why_plain
 from trainer.sizing.from_weights import shape_from_weights
 from trainer.sizing.images import VisionTower
-from trainer.sizing.layout import Device
+from trainer.sizing.layout import Device, why_plain
+from trainer.sizing.memory import SamplingSize
 from trainer.sizing.model_shape import ModelShape, UnknownShape, roughly, shape_of
 from trainer.sizing.parameters import with_adapter
-from trainer.sizing.sampling import SamplingSize
 from trainer.spec import Recipe
 from trainer.spec.families import Family
 from trainer.spec.training import USUAL_LENGTH

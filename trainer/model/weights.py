@@ -10,7 +10,7 @@ from trainer.errors import BadInput, Problem
 from trainer.model.shards import file_of
 from trainer.runs import fingerprints
 from trainer.runs.folder import MODEL, RUN_JSON, Description, RunFolder, read_json
-from trainer.sources.hub_weights import fetch_weights
+from trainer.sources.hub_cache import fetch_weights
 from trainer.sources.locations import ModelSource
 
 PUT_BACK = "put those back, or name a copy of them where the command takes one"

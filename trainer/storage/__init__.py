@@ -4,8 +4,7 @@ import os
 
 from trainer import variables
 from trainer.runs.folder import RunFolder
-from trainer.storage.base import RunStorage
-from trainer.storage.disk import DiskStorage
+from trainer.storage.base import DiskStorage, RunStorage
 
 
 def storage_for(folder: RunFolder) -> RunStorage:

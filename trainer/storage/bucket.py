@@ -1,5 +1,6 @@
 """Stores a run's files in Cloud Storage, and checks each transfer against its CRC32C."""
 
+import datetime
 import errno
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +16,8 @@ from google.cloud.storage.exceptions import InvalidResponse
 from trainer import activity
 from trainer.internals import google_storage
 from trainer.location import BucketPath
-from trainer.runs.folder import RunFolder
-from trainer.storage import client, expiry
+from trainer.runs.folder import RESUMING, RunFolder
+from trainer.storage import client
 from trainer.storage.base import RunStorage
 from trainer.storage.client import PERSISTENTLY, open_bucket, retry_if_damaged
 
@@ -76,7 +77,7 @@ class BucketStorage(RunStorage):
                 self._ask(partial(google_storage.delete_folder, self.objects, f"{self.prefix}/{folder}/"))
 
     def let_checkpoints_expire(self) -> None:
-        self._ask(lambda: expiry.start_clock(self.objects, self.prefix, **PERSISTENTLY))
+        self._ask(lambda: start_clock(self.objects, self.prefix, **PERSISTENTLY))
 
     def _put(self, name: str, content: BinaryIO, size: int) -> None:
         def upload() -> None:
@@ -101,3 +102,12 @@ class BucketStorage(RunStorage):
             return retry_if_damaged(request)
         except _FAILURES as error:
             raise OSError(errno.EIO, f"{self.url}: {error}") from error
+
+
+def start_clock(bucket: Any, run_folder: str, **options: Any) -> None:
+    """Sets the custom time on each of their files that has none. `run_folder` is a prefix in the bucket."""
+    for folder in RESUMING:
+        for blob in bucket.list_blobs(prefix=f"{run_folder}/{folder}/", **options):
+            if not blob.custom_time:
+                blob.custom_time = datetime.datetime.now(datetime.UTC)
+                blob.patch(**options)

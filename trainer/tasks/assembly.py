@@ -9,13 +9,12 @@ from transformers import PreTrainedConfig
 from trainer.distributed import ranks
 from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
-from trainer.fast.allocator import keep_freed_memory
-from trainer.fast.forward import speed_up
+from trainer.fast.forward import keep_freed_memory, speed_up
 from trainer.model.loading import load_for_training
 from trainer.model.origin import Origin
 from trainer.model.plan import ExecutionPlan
 from trainer.model.stops import set_up_generation
-from trainer.sizing.fast_path import suits_own_head
+from trainer.sizing.layout import suits_own_head
 from trainer.spec import Recipe
 from trainer.spec.tasks import TRACKING
 from trainer.tasks.base import Task

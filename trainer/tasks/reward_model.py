@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainer.card.card import settings_of
-from trainer.chat import Refused
+from trainer.chat import TemplateRefusal
 from trainer.datasets.messages import Message
 from trainer.datasets.rows import BrokenRow
 from trainer.datasets.schemas import Example
@@ -65,7 +65,7 @@ class RewardModel:
             example = Example(list(prompt), answer)  # type: ignore[arg-type]
         try:
             asked, answered = self.encoder.prompt_and_answers(example, [example.answer])
-        except (BrokenRow, Refused) as error:
+        except (BrokenRow, TemplateRefusal) as error:
             message = f"{self.location} can't read this run's prompts ({error}); train it on rows like them"
             raise BadInput(Problem(message, "rewards")) from None
         return (asked + answered)[-self.positions :]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from trainer.chat import ChatTemplate, Refused, reasoning
+from trainer.chat import ChatTemplate, TemplateRefusal, reasoning
 from trainer.chat.renderer import RenderedChat
 from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
 from trainer.chat.tokenizer import adds_bos, has_stand_in_template, stop_token_ids, token_id
@@ -91,7 +91,7 @@ class Encoder:
             raise HasImages
         try:
             return self.task.kind.encode(self, example, record)
-        except Refused as error:
+        except TemplateRefusal as error:
             raise BrokenRow(
                 f"the chat template refuses it ({error}); mend it, or set data.chat_template"
             ) from None
@@ -234,14 +234,14 @@ class Encoder:
         def ids_before(turn: int) -> list[int]:
             try:
                 (conversation,) = _write(template, example, [(messages[:turn], True)])
-            except Refused:  # Some turns can be written only for training.
+            except TemplateRefusal:  # Some turns can be written only for training.
                 conversation = RenderedChat(messages[:turn], trained(turn)[0], lambda *_: "")
             return self._tokens(self._with_images(example, conversation).text, whole=True).ids
 
         def asked(turn: int) -> AskedTurn:
             prompt = [{k: v for k, v in message.items() if k != "weight"} for message in messages[:turn]]
             found = AskedTurn(ids_before(turn), prompt, messages[turn], example.options)
-            with suppress(Refused):  # A template may take a turn only once others follow it.
+            with suppress(TemplateRefusal):  # A template may take a turn only once others follow it.
                 return found._replace(trained=trained(turn))
             return found
 

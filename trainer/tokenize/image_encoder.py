@@ -18,7 +18,7 @@ from PIL import Image
 from transformers import ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from trainer.datasets.images import Picture
+from trainer.datasets.images import RowImage
 from trainer.datasets.rows import BrokenRow, Row
 from trainer.errors import BadInput, Problem, suggest
 from trainer.runs.folder import read_json
@@ -69,7 +69,7 @@ class ImageEncoder:
         found = (_load(source, tokenizer, options) for source in sources)
         return next((cls(processor, options, folder) for processor in found if processor), None)
 
-    def keep(self, picture: Picture) -> tuple[str, Size]:
+    def keep(self, picture: RowImage) -> tuple[str, Size]:
         """Checks the image, and returns the hash by which it can be opened, and its size."""
         name = hashlib.sha256(content := picture.read()).hexdigest()
         if name not in self._sizes:
@@ -95,7 +95,7 @@ class ImageEncoder:
         other._kept = archive
         return other
 
-    def expand(self, text: str, pictures: Sequence[Picture]) -> ExpandedText:
+    def expand(self, text: str, pictures: Sequence[RowImage]) -> ExpandedText:
         """`text` is a chat template's, which writes one token for each image."""
         pieces = text.split(self.token)
         if len(pieces) - 1 != len(pictures):
@@ -151,7 +151,7 @@ class ImageEncoder:
     def _open(self, name: str) -> Any:
         if not name:
             return Image.new("RGB", (64, 64), "white")
-        return Picture(name, self._content(name)).decode()
+        return RowImage(name, self._content(name)).decode()
 
     def _content(self, name: str) -> bytes:
         file = self._kept / name

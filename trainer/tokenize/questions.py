@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.chat import Refused, reasoning
+from trainer.chat import TemplateRefusal, reasoning
 from trainer.chat.parser import ResponseParser
 from trainer.chat.rewriting import calls_as_text
 from trainer.datasets.kinds import AskedTurn
@@ -80,7 +80,7 @@ def questions_of(example: Example, record: Row, encoder: Encoder, parser: Respon
     misreading = None
     try:
         turns = kind.asked_turns(encoder, example)
-    except Refused as refusal:
+    except TemplateRefusal as refusal:
         turns, misreading = [], f"its prompt can't be written alone ({refusal})"
     if not turns:  # Plain text has no prompt, so its first half serves as one.
         halves = kind.prompt_and_answer(encoder.encode(example, record)[0])

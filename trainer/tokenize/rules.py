@@ -13,14 +13,13 @@ from trainer.sizing import lengths
 from trainer.sizing.lengths import UNLIMITED
 from trainer.spec import Recipe
 from trainer.tokenize.encoding import NO_PLACE_FOR_TOOLS, Encoder
-from trainer.tokenize.lineage import Lineage
-from trainer.tokenize.selection import Hashes, Mask
+from trainer.tokenize.selection import Hashes, Lineage, Mask
 
 BEYOND_THE_MODEL = "being held out, and longer than the model can take"
 
 
 @dataclass(frozen=True)
-class Uses:
+class HeldOutUses:
     """The division of the held-out rows into validation and test rows. One in neither counts nowhere."""
 
     choosing: Mask
@@ -83,15 +82,15 @@ class RowRules:
             return encoder.up_to(lengths.text_row_tokens(None, self.positions))
         return encoder.up_to(self._limit)
 
-    def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> Uses:
+    def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> HeldOutUses:
         """Divides the held-out rows, by their prompts, their earlier uses, and which are asked."""
         choosing = chose | (prompts % 2 == 1) if self.chooses else chose
         choosing, reporting = choosing & ~trained, ~choosing & ~trained
         deciding = scored if self.recipe.eval.deciding_score else np.True_
         needed = FEWEST_IN_A_HALF if self.chooses else 1
         if (choosing & deciding).sum() >= needed and (reporting & deciding).sum() >= FEWEST_IN_A_HALF:
-            return Uses(choosing, reporting, flattered=False)
-        return Uses(np.zeros_like(trained), ~trained, flattered=self.chooses or bool(choosing.any()))
+            return HeldOutUses(choosing, reporting, flattered=False)
+        return HeldOutUses(np.zeros_like(trained), ~trained, flattered=self.chooses or bool(choosing.any()))
 
     def _whole(self, encoder: Encoder, example: Example, record: Row) -> Row:
         try:

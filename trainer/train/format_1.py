@@ -24,7 +24,7 @@ from trainer.spec.former_defaults import former_defaults
 from trainer.tokenize import TokenizedDataset, selection
 from trainer.tokenize.dataset import arrow_file
 from trainer.tokenize.encoding import Encoder
-from trainer.tokenize.rules import RowRules, Uses
+from trainer.tokenize.rules import HeldOutUses, RowRules
 from trainer.tokenize.selection import Hashes, Mask
 
 Prepare = Callable[[RowRules, Path | None], TokenizedDataset]  # in this cache, or else in the usual one
@@ -85,9 +85,9 @@ class _Format1Rules(RowRules):
     def for_questions(self, encoder: Encoder, example: Example) -> Encoder:
         return encoder.up_to(self.recipe.train.max_length or 0)
 
-    def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> Uses:
+    def uses(self, prompts: Hashes, trained: Mask, chose: Mask, scored: Mask) -> HeldOutUses:
         """The loss and a deciding score stay over all the rows that they have been measured on."""
-        return Uses(np.zeros_like(trained), np.ones_like(trained), self.chooses or bool(trained.any()))
+        return HeldOutUses(np.zeros_like(trained), np.ones_like(trained), self.chooses or bool(trained.any()))
 
 
 def rows(today: RowRules, stored: Mapping[str, Any], prepare: Prepare) -> tuple[TokenizedDataset, bool]:

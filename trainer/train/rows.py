@@ -15,8 +15,8 @@ from trainer.sources.locations import ModelSource
 from trainer.spec import Recipe
 from trainer.tokenize import TokenizedDataset, prepare
 from trainer.tokenize.image_encoder import ImageEncoder
-from trainer.tokenize.lineage import Lineage
 from trainer.tokenize.rules import RowRules
+from trainer.tokenize.selection import Lineage
 from trainer.train import format_1
 from trainer.train.choices import RunChoices
 

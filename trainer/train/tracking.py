@@ -16,7 +16,7 @@ from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import TENSORBOARD, RunFolder
 from trainer.spec import Recipe
-from trainer.storage.disk import DiskStorage
+from trainer.storage.base import DiskStorage
 
 COPY_SECONDS = 60
 # It is measured with the reference's own tokens as context, so it reads far higher than answers score.

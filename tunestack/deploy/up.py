@@ -14,8 +14,8 @@ from stacks.config.target import IN_CLUSTER, Target
 from stacks.lifecycle.webhooks import NOT_READY
 from trainer.errors import BadInput
 from trainer.runs.folder import ANY_RUN, CHECKPOINTS, RESULT_JSON, RUNS, run_of, run_path
+from trainer.storage.bucket import start_clock
 from trainer.storage.client import PATIENTLY
-from trainer.storage.expiry import start_clock
 from tunestack.deploy import leftovers, runs, state
 from tunestack.deploy.planning import may_read_data, plan_all
 from tunestack.plan.doctor.findings import Finding

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from trainer.spec.prompt import PromptTemplate
+from trainer.spec.data import PromptTemplate
 from tunestack.importing.tool_config import ToolConfig
 
 _SAME = "prompt", "input", "system", "messages", "tools", "chosen", "rejected", "completion", "label"

@@ -14,7 +14,7 @@ from trainer.runs.folder import ROWS
 from tunestack.results.finished import FinishedRun, quiet_libraries
 
 if TYPE_CHECKING:
-    from trainer.chat.answer import Answer
+    from trainer.chat.parser import Answer
     from trainer.local.conversation import Conversation
     from trainer.model.origin import Origin
 

@@ -8,7 +8,7 @@ from itertools import groupby
 import pytest
 
 from tests.fixtures.trl_templates import NAMES, trl_tokenizer
-from trainer.chat import Refused
+from trainer.chat import TemplateRefusal
 from trainer.datasets.rows import BrokenRow
 from trainer.datasets.schemas import ExampleBuilder
 from trainer.spec.data import Columns
@@ -129,7 +129,7 @@ def check(conversation, row, notes, tokenizer):
 def test_a_template_keeps_all_of_a_row_or_the_row_is_refused_with_its_cause(name):
     tokenizer = trl_tokenizer(name)
     if NEEDS_PARTS.match(name):
-        with pytest.raises(Refused, match=r"doesn't write the content|attribute|indices"):
+        with pytest.raises(TemplateRefusal, match=r"doesn't write the content|attribute|indices"):
             Encoder(tokenizer, "sft", 2**14)
         return
     encoder = Encoder(tokenizer, "sft", 2**14)

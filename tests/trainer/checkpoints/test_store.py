@@ -11,8 +11,8 @@ from tests.fixtures.flaky_bucket import flaky_bucket
 from trainer.checkpoints.store import CheckpointStore
 from trainer.runs.folder import MARKER, RunFolder, Superseded, storage_fault, write_json
 from trainer.storage import bucket
+from trainer.storage.base import DiskStorage
 from trainer.storage.client import PERSISTENTLY
-from trainer.storage.disk import DiskStorage
 
 in_the_bucket = pytest.mark.parametrize("store", ["bucket"], indirect=True)
 

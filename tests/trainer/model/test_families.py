@@ -20,8 +20,7 @@ from trainer.model.plan import shape_in_pod
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
 from tunestack.commands.merge import merge
-from tunestack.plan.forecast.model_files import Folder
-from tunestack.plan.forecast.stored import measure
+from tunestack.plan.forecast.model_files import FolderModelFiles, measure
 
 pytestmark = pytest.mark.models
 IN_TEST_MODELS = "llama", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "mixtral"
@@ -160,7 +159,9 @@ def test_mxfp4_experts_are_unpacked_and_counted(small_tokenizer, tmp_path):
     experts = load_base(origin, False, dtype=torch.float32).model.layers[0].mlp.experts
     assert experts.gate_up_proj.dtype == torch.float32 and experts.gate_up_proj.unique().tolist() == [2.0]
     assert (
-        measure(config, Folder(base))[0].parameters == count == shape_in_pod(origin.config, False).parameters
+        measure(config, FolderModelFiles(base))[0].parameters
+        == count
+        == shape_in_pod(origin.config, False).parameters
     )
     with pytest.raises(BadInput, match="qlora can't start from the mxfp4 weights"):
         load_base(origin, False, quantization_config=quantisation(torch.float32))

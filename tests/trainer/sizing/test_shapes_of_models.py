@@ -13,12 +13,11 @@ from tests.fixtures.architectures import FAMILIES, family_config, plain_loader
 from trainer.model.adapters import new_adapter
 from trainer.model.classes import towers
 from trainer.model.plan import shape_in_pod
-from trainer.sizing.fast_path import why_plain
+from trainer.sizing.layout import why_plain
 from trainer.sizing.parameters import trained_parameters
 from trainer.spec import Settings, families
 from trainer.spec.families import Family
-from tunestack.plan.forecast.model_files import Folder
-from tunestack.plan.forecast.stored import measure
+from tunestack.plan.forecast.model_files import FolderModelFiles, measure
 
 pytestmark = pytest.mark.models
 SMALL = {
@@ -56,7 +55,7 @@ def built(family):
 
 
 def stored(folder):
-    return measure(json.loads((folder / "config.json").read_text()), Folder(folder))
+    return measure(json.loads((folder / "config.json").read_text()), FolderModelFiles(folder))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])

@@ -12,7 +12,7 @@ from tests.fixtures.flaky_bucket import flaky_bucket
 from tests.fixtures.hub import COMMIT, hub_file
 from trainer import variables
 from trainer.sources import hub_cache
-from trainer.sources.hub_weights import fetch_weights
+from trainer.sources.hub_cache import fetch_weights
 from trainer.sources.locations import ModelSource
 
 SHARDS = {"one.safetensors": "first", "two.safetensors": "second"}

@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.fixtures.images import png, save_seeing
 from tests.fixtures.trl_templates import trl_tokenizer
-from trainer.datasets.images import Picture
+from trainer.datasets.images import RowImage
 from trainer.errors import BadInput
 from trainer.tokenize.image_encoder import HASHES
 from tunestack.data_view import view
@@ -126,7 +126,7 @@ def test_an_edited_image_gives_other_rows_but_not_to_a_run_under_way(prepare, be
 def test_an_image_is_decoded_as_a_person_sees_it():
     def decoded(image, kind="PNG", **options):
         image.save(file := io.BytesIO(), kind, **options)
-        return Picture("x", file.getvalue()).decode()
+        return RowImage("x", file.getvalue()).decode()
 
     (turned := Image.Exif())[0x0112] = 6
     assert decoded(Image.new("RGB", (4, 2)), "JPEG", exif=turned).size == (2, 4)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fixtures.training import write_rows
 from tests.fixtures.trl_templates import NAMES, trl_tokenizer
-from trainer.chat import ChatTemplate, Refused
+from trainer.chat import ChatTemplate, TemplateRefusal
 from trainer.chat.default_system import with_default_system
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.sources.locations import ModelSource
@@ -28,7 +28,7 @@ def test_the_templates_of_trl_take_the_default_and_still_obey_a_given_system_pro
         tokenizer = trl_tokenizer(name)
         try:
             template = ChatTemplate(tokenizer)
-        except Refused:  # It takes only lists of parts, and is refused for training too.
+        except TemplateRefusal:  # It takes only lists of parts, and is refused for training too.
             continue
         saved, checked = ChatTemplate(with_default_system(tokenizer, SYSTEM)), checked + 1
         trained = template.write([{"role": "system", "content": SYSTEM}, *chat], [], {}, prompt=True).text

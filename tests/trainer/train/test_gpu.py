@@ -11,7 +11,7 @@ from transformers import Gemma2Config, LlamaConfig
 from tests.fixtures.families import family_tokenizer
 from tests.fixtures.models import save_model
 from tests.fixtures.training import assert_same_run, chats, preferences, start, write_rows
-from trainer.fast.check import Check, Widths
+from trainer.fast.check import KernelCheck, LayerSizes
 from trainer.model.kernels import FUSED
 from trainer.model.plan import has_fast_bf16
 
@@ -114,6 +114,6 @@ def test_every_kernel_passes_its_check_at_a_real_models_widths(dtype):
         pytest.skip("needs bf16")
     attentions = ["efficient", "sdpa", *["flash"] * (has_fast_bf16() and dtype != torch.float32)]
     for config in LlamaConfig(vocab_size=128256, num_key_value_heads=8), Gemma2Config():
-        check = Check(Widths.of(config), dtype, torch.device("cuda"))
+        check = KernelCheck(LayerSizes.of(config), dtype, torch.device("cuda"))
         faults = {kernel: check.fault_of(kernel) for kernel in (*attentions, *FUSED, "head")}
         assert faults == dict.fromkeys(faults)

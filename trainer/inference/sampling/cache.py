@@ -16,7 +16,7 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trainer.internals.transformers import attention_of, set_attention
-from trainer.sizing.sampling import PROMPT_TOKENS
+from trainer.sizing.memory import PROMPT_TOKENS
 
 NAME = "sampled"
 

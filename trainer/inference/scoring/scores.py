@@ -8,8 +8,7 @@ from numbers import Real
 from statistics import fmean
 from typing import Any
 
-from trainer.chat.answer import Answer
-from trainer.chat.parser import ResponseParser
+from trainer.chat.parser import Answer, ResponseParser
 from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import loops
 from trainer.inference.scoring.built_in import SCORES, ScoreError, same_calls

@@ -6,8 +6,7 @@ from functools import cached_property
 from stacks.workloads.placement import room
 from stacks.workloads.workload import Workload
 from trainer.sizing.layout import Device
-from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout, PeakMemory
-from trainer.sizing.sampling import SamplingSize
+from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout, PeakMemory, SamplingSize
 from trainer.sizing.speed import USUAL_THROUGHPUT, Throughput
 from tunestack.plan.forecast.models import SizedModel
 

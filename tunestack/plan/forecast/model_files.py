@@ -1,11 +1,13 @@
 """Reads a model's small files and its weights' headers from a folder, the hub or a bucket."""
 
 import json
+import math
+import re
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeVar
@@ -14,6 +16,8 @@ from stacks.cloud.errors import CloudError
 from trainer.errors import BadInput
 from trainer.location import BucketPath
 from trainer.runs.folder import read_json, write_json
+from trainer.sizing.from_weights import shape_from_weights
+from trainer.sizing.model_shape import ModelShape, UnknownShape, roughly, shape_of, stored_bits
 from trainer.sources.hub import hub_errors
 
 T = TypeVar("T")
@@ -62,7 +66,7 @@ class RemoteService:
 
 
 @dataclass(frozen=True)
-class Folder:
+class FolderModelFiles:
     """A model's files in a local folder."""
 
     path: Path
@@ -116,7 +120,7 @@ class HubModelFiles:
             return {key: vars(tensor) for key, tensor in found.tensors.items()}
 
         if isinstance(whole := hub.try_to_load_from_cache(self.id, name, revision=self.commit), str):
-            return Folder(Path(whole).parent).header(Path(whole).name)
+            return FolderModelFiles(Path(whole).parent).header(Path(whole).name)
         kept = hub.cached_assets_path("tunestack", self.id, self.commit) / f"{Path(name).name}.json"
         if not (header := read_json(kept)) and (header := self._ask(fetch)):
             write_json(kept, header)
@@ -196,3 +200,60 @@ def _within(seconds: float, work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return outcome.result(seconds)
+
+
+AT_ONCE = 16  # files, of which a large model has over a hundred
+# The names under which quantisation packs several values into each integer.
+PACKED = re.compile(r"(\.qweight|\.weight|\.weight_packed|_blocks)$")
+INTEGER_BITS = {"U8": 8, "I8": 8, "I32": 32}
+
+
+def measure(config: Mapping[str, Any], files: ModelFiles) -> tuple[ModelShape, int]:
+    """Returns the model's shape, and the bytes of its files."""
+    width = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
+    try:
+        shape = shape_of(config)
+    except UnknownShape as reason:
+        return _from_files(config, files, width, reason)
+    return shape, shape.parameters * width
+
+
+def _from_files(
+    config: Mapping[str, Any], files: ModelFiles, width: int, why: UnknownShape
+) -> tuple[ModelShape, int]:
+    names = _shards(files, "model.safetensors")
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        headers = list(pool.map(files.header, names))
+    if None in headers and len(names) > 1:
+        raise UnknownShape(f"{names[headers.index(None)]} is missing")
+    tensors = {key: tensor for header in headers for key, tensor in (header or {}).items()}
+    stored = sum(end - start for start, end in (tensor["data_offsets"] for tensor in tensors.values()))
+    if tensors:
+        bits = stored_bits(config) or 4  # MXFP4's, which are unpacked when they load
+        weights = dict(_unpacked(key, tensor, bits) for key, tensor in tensors.items())
+        with suppress(UnknownShape):
+            return shape_from_weights(config, weights), stored
+        return roughly(config, sum(map(math.prod, weights.values()))), stored
+    if stored := sum(files.size(name) or 0 for name in _shards(files, "pytorch_model.bin")):
+        return replace(roughly(config, stored // width), stored_bits=None), stored
+    raise UnknownShape(f"{why}, and it has no weights to count")
+
+
+def _shards(files: ModelFiles, single: str) -> list[str]:
+    index = files.file(f"{single}.index.json")
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [single]
+
+
+def _unpacked(key: str, tensor: Header, bits: int) -> tuple[str, Sequence[int]]:
+    sizes = [int(size) for size in tensor["shape"]]
+    if tensor["dtype"] not in INTEGER_BITS or not PACKED.search(key) or len(sizes) < 2:
+        return key, sizes
+    each = INTEGER_BITS[tensor["dtype"]] // bits
+    if key.endswith("_blocks"):
+        return key.removesuffix("_blocks"), [*sizes, each]
+    rows, columns = sizes[0], math.prod(sizes[1:])
+    if columns == 1:  # bitsandbytes keeps no shape here, so the matrix is taken to be about square
+        columns = math.gcd(rows, 2 ** (rows.bit_length() // 2))
+        rows //= columns
+    unpacked = [columns, rows * each] if "qweight" in key else [rows, columns * each]
+    return PACKED.sub(".weight", key), unpacked

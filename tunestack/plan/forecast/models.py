@@ -20,13 +20,13 @@ from trainer.sizing.parameters import continuing, with_adapter
 from trainer.spec.training import ALL_LINEAR, target_problems
 from tunestack.plan.forecast.model_files import (
     BucketModelFiles,
-    Folder,
+    FolderModelFiles,
     HubModelFiles,
     ModelFiles,
     RemoteService,
+    measure,
 )
 from tunestack.plan.forecast.model_files import NoForecast as NoForecast
-from tunestack.plan.forecast.stored import measure
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class ModelFinder:
             return HubModelFiles(location, *parsed.hub_model, self._hub)
         if parsed.is_remote:
             raise NoForecast(f"the size of '{location}' is unknown until the run starts and reads its config")
-        return Folder(Path(location).expanduser())
+        return FolderModelFiles(Path(location).expanduser())
 
     def _read(self, files: ModelFiles, name: str) -> SizedModel:
         if (config := _json(files, "config.json")) is not None:

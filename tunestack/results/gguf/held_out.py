@@ -11,7 +11,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from trainer.datasets.images import Picture
+from trainer.datasets.images import RowImage
 from trainer.datasets.rows import counted
 from trainer.errors import BadInput
 from trainer.inference.scoring.budget import TokenBudget
@@ -88,7 +88,7 @@ class StoredQuestions:
     def image(self, name: str) -> str:
         """Returns a question's image as training saw it, upright and on white, for a request."""
         content, png = zipfile.Path(self.folder / IMAGES, name).read_bytes(), io.BytesIO()
-        Picture(name, content).decode().save(png, "PNG", compress_level=1)
+        RowImage(name, content).decode().save(png, "PNG", compress_level=1)
         return base64.b64encode(png.getvalue()).decode()
 
     def _prompt(self, server: LlamaServer, question: Question, prompt: Prompt) -> Any:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainer.chat import ChatTemplate, Message, Refused
+from trainer.chat import ChatTemplate, Message, TemplateRefusal
 from trainer.chat.tokenizer import adds_bos
 from trainer.datasets.messages import WRITTEN_IMAGE
 from trainer.tokenize.questions import Question
@@ -66,7 +66,7 @@ class Prompter:
             ]
             prompt = self._as_asked(name, question.prompt_ids, turns, question.tools, question.options)
             return replace(prompt, images=question.images)
-        with suppress(Refused):
+        with suppress(TemplateRefusal):
             prompt = self._of_turns(name, question.prompt, question.tools, question.options)
             if prompt.tokens == question.prompt_ids:
                 return prompt

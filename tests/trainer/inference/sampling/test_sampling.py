@@ -13,8 +13,8 @@ from trainer.distributed import interruption
 from trainer.fast.forward import speed_up
 from trainer.inference.sampling import cache, sampler
 from trainer.inference.sampling.sampler import NextTokenChooser
+from trainer.sizing.memory import SamplingSize
 from trainer.sizing.model_shape import like_llama
-from trainer.sizing.sampling import SamplingSize
 from trainer.spec.families import FAMILIES
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from stacks.workloads.workload import Workload
 from tests.fixtures.images import SEEING, png, save_seeing
-from trainer.datasets.images import Picture
+from trainer.datasets.images import RowImage
 from trainer.sizing.images import FRAME_TOKENS, image_tokens
 from trainer.sizing.parameters import trained_parameters
 from trainer.sources.locations import resolve_model
@@ -26,7 +26,7 @@ def test_an_images_tokens_are_close_to_those_of_the_familys_processor(workspace,
     tokenizer = AutoTokenizer.from_pretrained(folder)
     image_encoder = ImageEncoder.find([resolve_model(str(folder))], tokenizer, {}, workspace.root / "kept")
     for size in (64, 64), (300, 100), (90, 200):
-        text = image_encoder.expand(image_encoder.token, [Picture("x", png("red", size))]).text
+        text = image_encoder.expand(image_encoder.token, [RowImage("x", png("red", size))]).text
         real = tokenizer.encode(text).count(tokenizer.image_token_id)
         frames = real if family == "idefics3" else 1  # each of its tiles is one token here
         assert real <= image_tokens(settings, *size) <= 1.2 * real + frames * FRAME_TOKENS + 4

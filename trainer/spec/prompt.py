@@ -1,3 +1,0 @@
-"""Goes once nothing imports it."""
-
-from trainer.spec.data import PromptTemplate as PromptTemplate

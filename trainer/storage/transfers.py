@@ -1,3 +1,0 @@
-"""Goes once nothing imports it."""
-
-from trainer.storage.client import download as download
