@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Three workers keep two cores busy. A file's tests share their fixtures, so they stay in one worker.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint models-test deploy-test conformance e2e frameworks install-test gpu-test gpu-report benchmark install lock
+.PHONY: demo test pytest quick lint models-test deploy-test conformance e2e frameworks install-test gpu-test gpu-report benchmark install lock
 
 # A real Terraform plan of the example environment, then a real fine-tune on this machine.
 # `check` downloads the models' configs, from which the offline plan makes its forecast.
@@ -15,9 +15,12 @@ demo: install
 	$(BIN)/tunestack run demo
 
 # The tests start hundreds of Pythons, and each would compile our modules where none may write bytecode.
-test: lint
+test: $(INSTALLED)
 	$(BIN)/python -m compileall -q stacks trainer tunestack tests/fixtures
-	$(PYTEST)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: $(INSTALLED)
+	$(PYTEST) --durations 10 $(PYTEST_OPTIONS)
 
 # The tests that start no Terraform, API server or training.
 quick: $(INSTALLED)

@@ -13,8 +13,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer, LlamaConfig
 
 from trainer.local.merge import merge
-from trainer.local.on_disk import OnDisk, empty_model
-from trainer.model.shards import Shards, write_shards
+from trainer.local.on_disk import DiskBackedModel, empty_model
+from trainer.model.shards import WeightFiles, write_shards
 from trainer.sources.locations import ModelSource
 from trainer.spec import Settings
 
@@ -41,7 +41,7 @@ def make(base: Path, adapter: Path, layers: int) -> None:
     weights = ((name, (torch.rand(shape) - 0.5).mul(0.05).bfloat16()) for name, shape in shapes.items())
     write_shards(weights, base, SHARD_BYTES)
     lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    model = get_peft_model(OnDisk(config, Shards(ModelSource(str(base)))).model, lora)
+    model = get_peft_model(DiskBackedModel(config, WeightFiles(ModelSource(str(base)))).model, lora)
     model.save_pretrained(adapter, save_embedding_layers=False)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 pytest_plugins = [
     "tests.fixtures.cluster",
+    "tests.fixtures.durations",
     "tests.fixtures.google",
     "tests.fixtures.hub",
     "tests.fixtures.models",
@@ -45,11 +46,6 @@ def without_the_machines_own_tools(tmp_path_factory):
         (folder / name).write_text(f"#!/bin/sh\necho '{name}: not found' >&2\nexit 127\n")
         (folder / name).chmod(0o755)
     os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
-
-
-def pytest_collection_modifyitems(items):
-    """The longest files first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("deploy", "review", "cluster", "local"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,29 +9,12 @@ import typer
 from stacks.cloud.errors import CloudError
 from stacks.toolchain.programs import InstallFailed
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
-from tunestack.commands.cdktf import PASS_THROUGH, cdktf
-from tunestack.commands.chat import chat
 from tunestack.commands.check import check
-from tunestack.commands.ci import ci
-from tunestack.commands.data import data
-from tunestack.commands.doctor import doctor
-from tunestack.commands.down import down
-from tunestack.commands.export import export
-from tunestack.commands.fetch import fetch
-from tunestack.commands.import_ import import_
-from tunestack.commands.init import init
-from tunestack.commands.logs import logs
-from tunestack.commands.merge import merge
-from tunestack.commands.plan import plan
-from tunestack.commands.push import push
-from tunestack.commands.render import render
-from tunestack.commands.report import report
+from tunestack.commands.deploy import PASS_THROUGH, cdktf, doctor, down, plan, secret, up
+from tunestack.commands.results import chat, export, merge, push, score
 from tunestack.commands.run import run
-from tunestack.commands.score import score
-from tunestack.commands.secret import secret
-from tunestack.commands.status import status
-from tunestack.commands.stop import stop
-from tunestack.commands.up import up
+from tunestack.commands.runs import fetch, logs, report, status, stop
+from tunestack.commands.workspace import ci, data, import_, init, render
 
 app = typer.Typer(
     help="Fine-tune language models on GKE. Commands read the workspace in the current folder.",

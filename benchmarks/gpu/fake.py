@@ -160,13 +160,13 @@ def _without_sums(ddp, *arguments, own=DistributedDataParallel.__init__, **keywo
 
 
 def _gpu_plan(*arguments, **keywords):
-    from trainer.model.kernels import FUSED, Kernels
+    from trainer.model.kernels import FUSED, CheckedKernels
     from trainer.model.plan import choose_plan
 
     plan = choose_plan(*arguments, **keywords)
     footprint = replace(plan.footprint, on_gpu=True)
     layout = footprint.choose_layout(H100_BYTES)
-    kernels = Kernels("flash", list(FUSED))
+    kernels = CheckedKernels("flash", list(FUSED))
     changes = {"native": False, "packed_attention": plan.packed_attention and "flash", "kernels": kernels}
     return replace(
         plan,

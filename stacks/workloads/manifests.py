@@ -9,7 +9,7 @@ from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.workloads import job, jobset, launcher_source, mpijob, trainjob
 from stacks.workloads.workload import Manifest, Workload, release_name
-from trainer.supervisor.objects import ACCEPTS_WORSE, KUEUE_QUEUE_LABEL, QUEUE, WAITS_FOR, Awaited
+from trainer.supervisor.objects import ACCEPTS_WORSE, KUEUE_QUEUE_LABEL, QUEUE, WAITS_FOR, AwaitedRun
 
 KINDS: dict[Kind, Callable[[Workload], list[Manifest]]] = {
     "job": job.manifests,
@@ -45,7 +45,7 @@ NO_QUEUE = "tunestack-waiting-for-parent"
 def hold(workload: Manifest, parents: Iterable[Run], accept_worse: bool) -> None:
     """Suspends the workload, and notes on it what it waits for and which queue it then joins."""
     labels, annotations = (workload["metadata"][key] for key in ("labels", "annotations"))
-    awaited = [Awaited(run.id, release_name(run), run.experiment.compute.attempt) for run in parents]
+    awaited = [AwaitedRun(run.id, release_name(run), run.experiment.compute.attempt) for run in parents]
     annotations[WAITS_FOR] = json.dumps([asdict(each) for each in awaited])
     if accept_worse:
         annotations[ACCEPTS_WORSE] = "true"

@@ -3,7 +3,7 @@
 from stacks.workloads.workload import Workload
 from trainer import PROTOCOL, variables
 from trainer.errors import EXIT_BAD_INPUT
-from trainer.launch.options import Options
+from trainer.launch.options import LauncherOptions
 from trainer.runs.ending import Ending
 from trainer.runs.folder import ENDED_JSON, RESULT_JSON
 
@@ -25,7 +25,7 @@ os.execv(sys.executable, [sys.executable, "-m", "trainer.launch", *sys.argv[2:]]
 """
 
 
-def command(workload: Workload, options: Options) -> list[str]:
+def command(workload: Workload, options: LauncherOptions) -> list[str]:
     """Returns the command. An MPI worker skips the check, since only its launcher can end the run."""
     if not workload.target.environment.image or options.worker:
         return ["python", "-m", "trainer.launch"]

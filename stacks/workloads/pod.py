@@ -10,7 +10,7 @@ from stacks.workloads import launcher_source, pinned_image
 from stacks.workloads.placement import ZONE_LABEL, Placement, light_placement
 from stacks.workloads.workload import Manifest, Workload
 from trainer import variables
-from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, SSH_KEYS_VARIABLE, SSH_PORT, Options
+from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, SSH_KEYS_VARIABLE, SSH_PORT, LauncherOptions
 from trainer.runs.folder import run_path
 from trainer.supervisor.objects import ROLE_LABEL
 
@@ -156,7 +156,7 @@ def pod(
 ) -> Manifest:
     """Returns the pod that runs the launcher. `master` is node 0's address, if no operator gives it."""
     experiment, compute = workload.run.experiment, workload.compute
-    options = Options(
+    options = LauncherOptions(
         via=via,
         nodes=compute.nodes,
         processes=workload.processes,

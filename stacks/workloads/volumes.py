@@ -12,7 +12,7 @@ from stacks.config.target import Target
 from trainer.errors import Problem
 from trainer.location import BucketPath, Location, NfsPath
 from trainer.runs.folder import MODEL, run_path
-from trainer.runs.parents import Candidates
+from trainer.runs.parents import ParentCandidates
 from trainer.sources import archives
 
 BUCKET = "/mnt/bucket"  # the environment's own, writable
@@ -51,7 +51,7 @@ class Storage:
     """Each location as written, hub ids aside, with its path in the pod."""
     secrets: str | None
     """The folder with a file for each secret."""
-    parent: Candidates | None = None
+    parent: ParentCandidates | None = None
     """The runs that `model: run://NAME` stands for."""
 
 
@@ -156,7 +156,7 @@ def storage(target: Target, run: Run) -> Storage:
             paths[location] = mounts.model_of(owner.reward_parents[location].runs[0].id)
         elif owner.parent and location == owner.experiment.model:
             folders = {each.id: mounts.folder_of(each.id) for each in owner.parent.runs}
-            parent = Candidates(location, folders, owner.parent.criterion)
+            parent = ParentCandidates(location, folders, owner.parent.criterion)
             if not parent.criterion:  # There is one run, and nothing to choose.
                 paths[location] = mounts.model_of(owner.parent.runs[0].id)
         elif path := Location.parse(location).mounted(mounts):

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.chat.probes import ASK
 from trainer.chat.renderer import with_fixed_day
-from trainer.chat.template import ChatTemplate
+from trainer.chat.writer import ChatTemplate
 from trainer.errors import BadInput, Problem
 
 # These use only Jinja that llama.cpp's own implementation has too.

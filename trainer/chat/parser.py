@@ -14,8 +14,8 @@ from trainer.chat.call_syntax import SYNTAXES, TAGGED, Call, UntypedArgument, li
 from trainer.chat.probes import ASK, CALL, CALLING, MARK, MARKED, MARKER, NAME, TOOL
 from trainer.chat.renderer import TemplateRefusal
 from trainer.chat.rewriting import calls_as_text
-from trainer.chat.template import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
+from trainer.chat.writer import ChatTemplate
 from trainer.datasets.messages import Message
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import combinations, islice
 from typing import Any
 
@@ -221,3 +221,32 @@ class ChatWriter:
             if not (thought and earlier and (kind, index) in unseen):
                 raise accounting.lost(structure, kind, index)
         return frozenset(gone)
+
+
+class ChatTemplate(Renderer):
+    """A tokenizer's chat template, which writes conversations without losing any of their content."""
+
+    @cached_property
+    def writer(self) -> ChatWriter:
+        return ChatWriter(self)
+
+    def write(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        options: dict[str, Any],
+        prompt: bool = False,
+    ) -> RenderedChat:
+        """Rewrites what the template would drop or refuse. If that can't be done, `Refused` says why."""
+        return self.writer.write([(messages, prompt)], tools, options)[0]
+
+    def last_turn(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[str, str]:
+        """Returns the text before the last trained turn, and that turn, as training has them."""
+        conversation = self.write(messages, tools or [], options or {})
+        *_, (start, end) = self.spans(conversation, len(conversation.text))
+        return conversation.text[:start], conversation.text[start:end]

@@ -33,7 +33,7 @@ def trained_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
 
 
-class Strategy(ABC):
+class ShardingStrategy(ABC):
     """A way to shard training over the ranks. Each `optimizer` is the one inside accelerate's wrapper."""
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Strategy(ABC):
         return (ParameterSlice(names[each[0]], *each[1:]) for each in self.fragments(optimizer, list(names)))
 
 
-class Ddp(Strategy):
+class Ddp(ShardingStrategy):
     """Plain data parallelism, in which each rank holds the whole model and optimizer."""
 
     def configure(self, make_config: Callable[[], Any], layout: Layout) -> Any:
@@ -76,8 +76,8 @@ class Ddp(Strategy):
         """The optimizer updates the very weights that the model computes with."""
 
 
-def strategy_for(sharding: str) -> Strategy:
-    strategy: Strategy = resolve_name(SHARDINGS[sharding].strategy)()
+def strategy_for(sharding: str) -> ShardingStrategy:
+    strategy: ShardingStrategy = resolve_name(SHARDINGS[sharding].strategy)()
     return strategy
 
 

@@ -9,7 +9,7 @@ from accelerate.utils import DeepSpeedPlugin
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from trainer.distributed import ranks
-from trainer.distributed.sharding import Strategy, gathered, trained_parameters
+from trainer.distributed.sharding import ShardingStrategy, gathered, trained_parameters
 from trainer.internals.deepspeed import (
     Fragment,
     disable_operators,
@@ -20,7 +20,7 @@ from trainer.internals.deepspeed import (
 from trainer.sizing.memory import LARGEST_GROUP, Layout
 
 
-class Zero2(Strategy):
+class Zero2(ShardingStrategy):
     """DeepSpeed's ZeRO at stage 2, which shards the gradients and the optimizer."""
 
     def configure(self, make_config: Callable[[], Any], layout: Layout) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer import variables
 from trainer.launch import working
-from trainer.launch.options import Options, signal_when_orphaned
+from trainer.launch.options import LauncherOptions, signal_when_orphaned
 
 OPTIONS = "TUNESTACK_LAUNCH"
 DRIVER = Path("/usr/local/nvidia")  # where GKE mounts the GPU driver
@@ -40,7 +40,7 @@ def path_of(location: str) -> str:
     return str(variables.mounted(location) or location)
 
 
-def prepare(options: Options) -> None:
+def prepare(options: LauncherOptions) -> None:
     """Sets the variables that the ranks inherit, and empties the node's folder."""
     shutil.rmtree(folder(), ignore_errors=True)
     folder().mkdir(mode=0o700, parents=True)

@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Options:
+class LauncherOptions:
     """The launcher's command-line options, which a manifest writes and a pod parses."""
 
     via: str
@@ -47,7 +47,7 @@ class Options:
         return flags + (["--worker"] if self.worker else []) + [f"--arg={argument}" for argument in self.args]
 
     @classmethod
-    def parse(cls, arguments: list[str]) -> Options:
+    def parse(cls, arguments: list[str]) -> LauncherOptions:
         parser = argparse.ArgumentParser("python -m trainer.launch", description="Start this pod's ranks.")
         parser.add_argument("--via", choices=STARTERS, default="torchrun", help="what starts the ranks")
         parser.add_argument("--nodes", type=int, default=1)

@@ -12,11 +12,11 @@ from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.launch import finished, node, peers, rank, ssh, starters, worker
 from trainer.launch.attempt import HEARTBEAT_SECONDS, AttemptFolder, PodLog, StartRecorder
-from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, Options
+from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, LauncherOptions
 from trainer.launch.ranks import RankProcesses
 from trainer.runs.ending import Reason
 from trainer.runs.folder import ENDED_JSON, HEARTBEAT_TIMEOUT_SECONDS, Superseded, storage_fault
-from trainer.runs.parents import Candidates, require_no_worse
+from trainer.runs.parents import ParentCandidates, require_no_worse
 
 QUIET_SECONDS = 5  # before a pod says which peers it waits for
 SUPERVISOR_SECONDS = 300  # in which the supervisor has long ended an MPIJob
@@ -24,7 +24,7 @@ LAST_RECORD_SECONDS = 10  # a mount that hangs must not keep the pod
 
 
 def main(arguments: list[str]) -> int:
-    options = Options.parse(arguments)
+    options = LauncherOptions.parse(arguments)
     interrupted = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: interrupted.set())
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
 class Launcher:
     """A pod's first process, which decides whether to start, runs the ranks, and records how they ended."""
 
-    def __init__(self, options: Options, folder: AttemptFolder, interrupted: threading.Event) -> None:
+    def __init__(self, options: LauncherOptions, folder: AttemptFolder, interrupted: threading.Event) -> None:
         self.options, self.folder, self.interrupted = options, folder, interrupted
         self.node = starters.node_rank()
         self.leads = self.node == 0
@@ -161,7 +161,7 @@ class Launcher:
         """Settles which run a child starts from, or ends the attempt with the reason why none will do."""
         try:
             require_no_worse(self.folder)
-            if not (candidates := Candidates.of_pod()):
+            if not (candidates := ParentCandidates.of_pod()):
                 return False
             run = candidates.record(self.folder) if self.leads else candidates.choose(self.folder.path)
         except BadInput as error:

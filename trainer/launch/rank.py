@@ -18,7 +18,7 @@ from pathlib import Path
 from trainer import variables
 from trainer.errors import EXIT_FAILED, EXIT_HALVE, EXIT_INTERRUPTED, EXIT_RECOMPUTE
 from trainer.launch import node, requirements
-from trainer.launch.options import Options
+from trainer.launch.options import LauncherOptions
 from trainer.launch.working import WorkingDirectory
 from trainer.runs import parents
 from trainer.runs.folder import storage_fault
@@ -51,7 +51,7 @@ def _calling(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-c", code]
 
 
-def environment(options: Options, master: str, inherited: Mapping[str, str]) -> dict[str, str]:
+def environment(options: LauncherOptions, master: str, inherited: Mapping[str, str]) -> dict[str, str]:
     rank, local_rank = (inherited.get(name, "0") for name in _RANKS[options.via])
     environ = {"MASTER_ADDR": master or "127.0.0.1", "MASTER_PORT": "29500", **inherited}
     environ.update(
@@ -76,7 +76,7 @@ def environment(options: Options, master: str, inherited: Mapping[str, str]) -> 
 
 
 def main(master: str, start: str) -> None:
-    options = Options.parse(json.loads(os.environ[node.OPTIONS]))
+    options = LauncherOptions.parse(json.loads(os.environ[node.OPTIONS]))
     parents.mount_chosen()
     environ = environment(options, master, os.environ) | {variables.START: start}
     program = [node.path_of(options.script), *options.args] if options.script else ["-m", "trainer"]

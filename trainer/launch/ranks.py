@@ -11,7 +11,7 @@ from contextlib import suppress
 from trainer.errors import EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.launch import node, rank, ssh, starters
 from trainer.launch.attempt import PodLog
-from trainer.launch.options import SAVE_SECONDS, Options, combined_exit_code
+from trainer.launch.options import SAVE_SECONDS, LauncherOptions, combined_exit_code
 
 AFTER_FAILURE_SECONDS = 10  # for the other ranks to say what they saw
 # How the lines begin with which the trainer's ranks leave. They agree on one, which is shown once.
@@ -28,7 +28,7 @@ CLOSING = (
 class RankProcesses:
     """A pod's running training processes, under the torchrun or mpirun that started them."""
 
-    def __init__(self, options: Options, log: PodLog) -> None:
+    def __init__(self, options: LauncherOptions, log: PodLog) -> None:
         self._log = log
         self._hosts = starters.hosts(options)
         self._count = options.processes * (options.nodes if options.mpi else 1)

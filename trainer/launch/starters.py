@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer import variables
 from trainer.launch import peers, rank, ssh
-from trainer.launch.options import RENDEZVOUS_SECONDS, Options
+from trainer.launch.options import RENDEZVOUS_SECONDS, LauncherOptions
 
 INTEL_PREFIX = "/opt/intel-mpi"  # in our image; I_MPI_ROOT overrides it
 POD_INTERFACE = "eth0"  # container runtimes give a pod's first interface this name
@@ -18,7 +18,7 @@ def node_rank() -> int:
     return int(next((os.environ[name] for name in names if name in os.environ), 0))
 
 
-def hosts(options: Options) -> list[str]:
+def hosts(options: LauncherOptions) -> list[str]:
     """Returns the workers in the operator's host file: `HOST slots=N` for Open MPI, `HOST:N` for Intel."""
     if not options.mpi:
         return []
@@ -26,7 +26,7 @@ def hosts(options: Options) -> list[str]:
     return re.findall(r"^[^\s:]+", Path(os.environ[name]).read_text(), re.MULTILINE)
 
 
-def command(options: Options) -> tuple[list[str], dict[str, str]]:
+def command(options: LauncherOptions) -> tuple[list[str], dict[str, str]]:
     """Returns the command that starts the ranks, and its environment variables."""
     if options.via == "openmpi":
         return _open_mpi(options)
@@ -37,7 +37,7 @@ def command(options: Options) -> tuple[list[str], dict[str, str]]:
     return _torchrun(options), dict(os.environ)
 
 
-def _torchrun(options: Options) -> list[str]:
+def _torchrun(options: LauncherOptions) -> list[str]:
     # Static ranks: node 0 holds the store, and the others retry until it listens.
     host, port = peers.address()
     return [
@@ -52,7 +52,7 @@ def _torchrun(options: Options) -> list[str]:
     ]
 
 
-def _open_mpi(options: Options) -> tuple[list[str], dict[str, str]]:
+def _open_mpi(options: LauncherOptions) -> tuple[list[str], dict[str, str]]:
     workers, agent = hosts(options), str(ssh.client())
     # The operators' variables are Open MPI 4's, so each is given to 5 under its own name, or as a flag.
     environ = {name: value for name, value in os.environ.items() if not name.startswith("OMPI_MCA_orte_")}
@@ -76,7 +76,7 @@ def _open_mpi(options: Options) -> tuple[list[str], dict[str, str]]:
     ], environ
 
 
-def _intel_mpi(options: Options) -> tuple[list[str], dict[str, str]]:
+def _intel_mpi(options: LauncherOptions) -> tuple[list[str], dict[str, str]]:
     prefix = os.environ.get("I_MPI_ROOT", INTEL_PREFIX)
     environ = os.environ | {
         "I_MPI_ROOT": prefix,

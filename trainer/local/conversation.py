@@ -1,5 +1,8 @@
 """Holds a conversation with a model, and streams each answer as it is generated."""
 
+import atexit
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ import torch
 from transformers import BatchFeature, GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 
+from trainer.card.saved import Prompting
 from trainer.chat import ChatTemplate, Message, TemplateRefusal
 from trainer.chat.parser import Answer, ResponseParser
 from trainer.chat.tokenizer import adds_bos
@@ -16,7 +20,10 @@ from trainer.datasets.messages import IMAGE
 from trainer.datasets.rows import BrokenRow
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
-from trainer.model.stops import set_up_generation
+from trainer.local.finished import FinishedRun
+from trainer.model.origin import StartingModel, find_origin
+from trainer.model.trained import load_to_generate, saved_tokenizer, set_up_generation
+from trainer.runs.folder import ROWS
 from trainer.tokenize.image_encoder import ImageEncoder
 
 
@@ -144,3 +151,48 @@ class _Streamer(BaseStreamer):
 
     def end(self) -> None:
         pass
+
+
+def conversation_with(
+    run: FinishedRun, before: bool, moved: str | None, new_tokens: int, temperature: float
+) -> Conversation:
+    """`before` takes the model that the run began with. It gets the run's template and system prompt too."""
+    trained = _origin(run, str(run.folder.model.absolute()), None, moved)
+    origin = _before_training(run, trained, moved) if before else trained
+    if before:
+        run.require_start(origin.source)
+    print(f"Loading {origin.source.name if before else run.name}")
+    tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)
+    model = load_to_generate(origin, run.settings, run.description.precision)
+    options = dict(Prompting.of(run.settings, run.folder.path / ROWS).template_arguments)
+    image_encoder = None
+    if origin.vision:
+        atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="tunestack-chat-")))
+        image_encoder = ImageEncoder.find(trained.processors, tokenizer, {}, folder)
+    return Conversation(model, tokenizer, options, new_tokens, temperature, image_encoder)
+
+
+def _before_training(run: FinishedRun, trained: StartingModel, moved: str | None) -> StartingModel:
+    """That is the experiment's `model`, which may itself be an adapter."""
+    model = run.description.recipe.get("model")
+    if not (model or moved or trained.adapter):
+        raise BadInput(Problem("the run doesn't say which model it began with; add --base-model", "--base"))
+    if not model:
+        return _origin(run, moved or trained.base.path, None if moved else trained.base.revision, None)
+    try:
+        first = _origin(run, model, run.description.model_revision, moved)
+    except BadInput:
+        if not moved:
+            raise
+    else:
+        if first.adapter or not moved:
+            return first
+    return _origin(run, moved, None, None)
+
+
+def _origin(run: FinishedRun, model: str, revision: str | None, base: str | None) -> StartingModel:
+    try:
+        return find_origin(model, run.settings.trust_remote_code, revision, base)
+    except BadInput as error:
+        causes = [problem for problem in error.problems if "--base" not in problem.message]
+        raise BadInput(*causes, "if the base model has moved, give its place with --base-model") from None

@@ -14,11 +14,9 @@ from trainer.distributed import ranks
 from trainer.local.merge_streamed import StreamedMerge
 from trainer.local.merge_whole import WholeMerge
 from trainer.local.on_disk import CannotStream
-from trainer.model.origin import Origin, find_origin
+from trainer.model.origin import StartingModel, copy_processor, find_origin
 from trainer.model.plan import DTYPES
-from trainer.model.processor import copy_processor
-from trainer.model.stops import set_up_generation
-from trainer.model.trained import saved_tokenizer
+from trainer.model.trained import saved_tokenizer, set_up_generation
 from trainer.runs.folder import MODEL_CARD, PROMPTS
 from trainer.spec import Settings
 
@@ -77,7 +75,7 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
     return error
 
 
-def _merger(origin: Origin, recipe: Settings) -> StreamedMerge | WholeMerge:
+def _merger(origin: StartingModel, recipe: Settings) -> StreamedMerge | WholeMerge:
     try:
         return StreamedMerge(origin, recipe)
     except CannotStream as reason:

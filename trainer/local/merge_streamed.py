@@ -17,10 +17,10 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from trainer.datasets.rows import counted, listed
 from trainer.distributed import ranks
 from trainer.internals.transformers import name_in_files
-from trainer.local.on_disk import CannotStream, OnDisk, empty_model
+from trainer.local.on_disk import CannotStream, DiskBackedModel, empty_model
 from trainer.model.loading import load_adapter, quantisation
-from trainer.model.origin import Origin
-from trainer.model.shards import Shards, file_of, write_shards
+from trainer.model.origin import StartingModel
+from trainer.model.shards import WeightFiles, file_of, write_shards
 from trainer.sources.locations import ModelSource
 from trainer.spec import Settings
 
@@ -36,13 +36,13 @@ BEYOND_LORA = (
 class StreamedMerge:
     """A merge of an adapter into its base that reads and writes one weight at a time."""
 
-    def __init__(self, origin: Origin, recipe: Settings) -> None:
+    def __init__(self, origin: StartingModel, recipe: Settings) -> None:
         """Raises CannotStream before it has read any weight of the base model."""
         _require_plain(origin, recipe)
-        self.origin, self.shards = origin, Shards(origin.base)
+        self.origin, self.shards = origin, WeightFiles(origin.base)
         if not self.shards.files:
             raise CannotStream("its weights aren't safetensors")
-        self.base = OnDisk(origin.config, self.shards, origin.loader)
+        self.base = DiskBackedModel(origin.config, self.shards, origin.loader)
         self.four_bits = _four_bit_weights(origin) if recipe.method == "qlora" else set()
         self.with_adapter = load_adapter(self.base.model, origin)
         layers = {m.get_base_layer(): m for m in self.with_adapter.modules() if isinstance(m, LoraLayer)}
@@ -54,7 +54,7 @@ class StreamedMerge:
             if owner in layers and name.endswith(".weight")
         }
         self.base.attach(self._as_trained)
-        self.model = OnDisk(origin.config, self.shards, origin.loader).attach(self._merged)
+        self.model = DiskBackedModel(origin.config, self.shards, origin.loader).attach(self._merged)
         self.model.generation_config = _generation_config(origin)
         if unused := self.base.unused:
             count = counted(len(unused), "weight")
@@ -79,8 +79,8 @@ class StreamedMerge:
         self.model.generation_config.save_pretrained(folder)
 
     def reopen(self, folder: Path) -> Any:
-        saved = OnDisk(
-            AutoConfig.from_pretrained(folder), Shards(ModelSource(str(folder))), self.origin.loader
+        saved = DiskBackedModel(
+            AutoConfig.from_pretrained(folder), WeightFiles(ModelSource(str(folder))), self.origin.loader
         )
         return saved.attach(saved.read)
 
@@ -109,7 +109,7 @@ class StreamedMerge:
         return weight
 
 
-def _require_plain(origin: Origin, recipe: Settings) -> None:
+def _require_plain(origin: StartingModel, recipe: Settings) -> None:
     if recipe.trust_remote_code and getattr(origin.config, "auto_map", None):
         raise CannotStream("it runs code of its own")
     if getattr(origin.config, "quantization_config", None):
@@ -127,7 +127,7 @@ def _require_plain(origin: Origin, recipe: Settings) -> None:
         raise CannotStream("the adapter's weights aren't safetensors")
 
 
-def _four_bit_weights(origin: Origin) -> set[str]:
+def _four_bit_weights(origin: StartingModel) -> set[str]:
     """Asks transformers which weights it would quantise."""
     from bitsandbytes.nn import Linear4bit
 
@@ -150,7 +150,7 @@ def _rounded(weight: torch.Tensor) -> torch.Tensor:
     return rounded.reshape(weight.shape)
 
 
-def _generation_config(origin: Origin) -> GenerationConfig:
+def _generation_config(origin: StartingModel) -> GenerationConfig:
     if file := file_of(origin.base, "generation_config.json"):
         return GenerationConfig.from_pretrained(file.parent)
     return GenerationConfig.from_model_config(origin.config)

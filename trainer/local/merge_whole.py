@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainer.model.loading import load_adapter, load_base, quantisation
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.model.tokens import merged
 from trainer.spec import Settings
 
@@ -14,7 +14,7 @@ from trainer.spec import Settings
 class WholeMerge:
     """A merge of an adapter into its base with the whole model in memory."""
 
-    def __init__(self, origin: Origin, recipe: Settings) -> None:
+    def __init__(self, origin: StartingModel, recipe: Settings) -> None:
         self.remote, self.loader = recipe.trust_remote_code, origin.loader
         self.with_adapter = load_adapter(_base_as_trained(recipe, origin), origin)
 
@@ -30,7 +30,7 @@ class WholeMerge:
         return self.loader.from_pretrained(folder, dtype=torch.float32, trust_remote_code=self.remote)
 
 
-def _base_as_trained(recipe: Settings, origin: Origin) -> Any:
+def _base_as_trained(recipe: Settings, origin: StartingModel) -> Any:
     """A QLoRA adapter has learnt on the rounded weights, so those are the ones that it is added to."""
     options: dict[str, Any] = {"dtype": torch.float32}
     if recipe.method != "qlora":

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from trainer.internals.transformers import names_in_class
-from trainer.model.shards import Shards
+from trainer.model.shards import WeightFiles
 
 
 class CannotStream(Exception):
@@ -24,13 +24,15 @@ def empty_model(config: PreTrainedConfig, loader: Any = AutoModelForCausalLM) ->
         return loader.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False).eval()
 
 
-class OnDisk:
+class DiskBackedModel:
     """A model whose weights stay in their files, and are read as they are used.
 
     `model` has placeholders for weights, so an adapter can be added to it. `attach` makes it run.
     """
 
-    def __init__(self, config: PreTrainedConfig, shards: Shards, loader: Any = AutoModelForCausalLM) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, shards: WeightFiles, loader: Any = AutoModelForCausalLM
+    ) -> None:
         self.model, self.shards = empty_model(config, loader), shards
         state = self.model.state_dict()
         found = names_in_class(self.model, shards.files)

@@ -3,27 +3,41 @@
 import tempfile
 from pathlib import Path
 
+from trainer.card.results import with_results
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import TokenBudget
-from trainer.inference.scoring.comparison import Comparison
 from trainer.inference.scoring.generation import generate_answers
-from trainer.inference.scoring.scores import Scored, Scorer
-from trainer.model.origin import Origin, find_origin
-from trainer.model.stops import set_up_generation
-from trainer.model.trained import load_to_generate
+from trainer.inference.scoring.scores import Comparison, ScoredAnswers, Scorer
+from trainer.local.finished import FinishedRun
+from trainer.model.origin import StartingModel, find_origin
+from trainer.model.trained import load_to_generate, set_up_generation
 from trainer.model.weights import require_same_weights
-from trainer.runs.folder import MARKER, ROWS, RunFolder
+from trainer.runs.folder import MARKER, RESULT_JSON, ROWS, RunFolder, read_json
 from trainer.spec import Recipe
 from trainer.tokenize import TokenizedDataset
 from trainer.train.choices import RunChoices
+from trainer.train.result import summary_lines, with_scores
 from trainer.train.rows import RunRows
 
 BATCH_TOKENS = 8192
 
 
-def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Comparison, TokenizedDataset]:
+def rescore(folder: RunFolder, recipe: Recipe, name: str, own_rows: bool) -> list[str]:
+    """Writes the predictions to the file `name`, and returns the lines to show."""
+    comparison, rows = _compare(folder, recipe, own_rows)
+    folder.write_lines(name, comparison.predictions())
+    if own_rows:
+        result = with_scores(read_json(folder.path / RESULT_JSON) or {}, comparison, rows)
+        folder.write(RESULT_JSON, result)
+        for file, card in FinishedRun(folder).cards().items():
+            with_results(card, result).save(file)
+    lines = summary_lines(with_scores({}, comparison, rows))
+    return [*lines, f"the predictions are in {folder.path / name}"]
+
+
+def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Comparison, TokenizedDataset]:
     """`recipe` names the scores and the held-out rows. `own_rows` says that these are the run's own."""
     described, remote = folder.description(), recipe.trust_remote_code
     first = find_origin(recipe.model, remote, described.model_revision)
@@ -38,7 +52,7 @@ def score_finished(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[C
 
         asked = len({question.row for question in data.questions})
 
-        def scored(origin: Origin, when: str) -> Scored:
+        def scored(origin: StartingModel, when: str) -> ScoredAnswers:
             ranks.say(f"answering {asked:,} of {data.held_out.rows:,} rows {when} training")
             model = load_to_generate(origin, recipe, described.precision)
             set_up_generation(model, tokenizer)

@@ -12,9 +12,8 @@ from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 from trainer.card.card import card_for
 from trainer.distributed import ranks, sharding
 from trainer.internals.transformers import loading_whole
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel, copy_processor
 from trainer.model.plan import ExecutionPlan
-from trainer.model.processor import copy_processor
 from trainer.model.trained import saved_model
 from trainer.runs import integrity
 from trainer.runs.folder import MODEL, MODEL_CARD, PROMPTS
@@ -30,7 +29,7 @@ class ModelExporter:
         self,
         recipe: Recipe,
         plan: ExecutionPlan,
-        origin: Origin,
+        origin: StartingModel,
         model: Any,
         tokenizer: Any,
         data: TokenizedDataset,

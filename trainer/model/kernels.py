@@ -13,7 +13,7 @@ FUSED = "norm", "gate", "rotation"
 
 
 @dataclass(frozen=True)
-class Kernels:
+class CheckedKernels:
     """The GPU kernels that passed their check against plain PyTorch, and those that failed it."""
 
     attention: str | None = None
@@ -22,7 +22,7 @@ class Kernels:
     """What was wrong with each."""
 
 
-def prove_kernels(config: PreTrainedConfig, dtype: torch.dtype, attentions: list[str]) -> Kernels:
+def prove_kernels(config: PreTrainedConfig, dtype: torch.dtype, attentions: list[str]) -> CheckedKernels:
     """Takes the first of `attentions` that passes, or else eager. The plain path has none to choose from."""
     check = KernelCheck(LayerSizes.of(config.get_text_config()), dtype, ranks.device())
     proven, replaced = [], {}
@@ -43,4 +43,4 @@ def prove_kernels(config: PreTrainedConfig, dtype: torch.dtype, attentions: list
         stop_using_triton()
     if proven:
         ranks.say(f"these kernels agree with plain PyTorch: {', '.join(proven)}")
-    return Kernels(attention if attentions else None, proven, replaced)
+    return CheckedKernels(attention if attentions else None, proven, replaced)

@@ -20,7 +20,7 @@ from trainer.internals.peft import expose_bias
 from trainer.internals.transformers import forget_unused_renamings, loading_whole, own_key_mapping
 from trainer.model.adapters import new_adapter, plain_adapter
 from trainer.model.classes import adapter_for, loader_for, towers
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
 from trainer.sizing.model_shape import UNPACKED
@@ -34,7 +34,7 @@ ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 DECODERS = "model", "model.language_model", "language_model.model"
 
 
-def load_base(origin: Origin, trust_remote_code: bool, *, whole: bool = False, **options: Any) -> Any:
+def load_base(origin: StartingModel, trust_remote_code: bool, *, whole: bool = False, **options: Any) -> Any:
     """`whole` refuses a model whose config leaves out some of what its files hold for its layers."""
     base, quantises = origin.base, "quantization_config" in options
     stored = (getattr(origin.config, "quantization_config", None) or {}).get("quant_method")
@@ -109,7 +109,7 @@ def _parts_left_out(model: Any, unused: list[str]) -> list[str]:
     return parts
 
 
-def load_adapter(model: Any, origin: Origin, **options: Any) -> Any:
+def load_adapter(model: Any, origin: StartingModel, **options: Any) -> Any:
     """Loads all of the adapter's weights, or refuses it."""
     source = origin.source
     name = source.name or source.path
@@ -158,7 +158,9 @@ def _misfit(error: Exception) -> str | None:
     return str(error).splitlines()[0] if isinstance(error, ValueError) else None
 
 
-def load_for_training(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> tuple[Any, LoraConfig | None]:
+def load_for_training(
+    recipe: Recipe, plan: ExecutionPlan, origin: StartingModel
+) -> tuple[Any, LoraConfig | None]:
     """Returns the model, and a new adapter's config for TRL. An earlier adapter is trained further."""
     has_own_class = recipe.trust_remote_code or origin.is_reward_model
     if origin.loader is not loader_for(origin.config) and not has_own_class:
@@ -186,13 +188,13 @@ def load_for_training(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> tu
     return model, new_adapter(recipe.lora, model, _frozen(model, origin, recipe), add_rows(model, pieces))
 
 
-def _frozen(model: Any, origin: Origin, recipe: Recipe) -> dict[str, torch.nn.Module]:
+def _frozen(model: Any, origin: StartingModel, recipe: Recipe) -> dict[str, torch.nn.Module]:
     """Returns the parts that neither an adapter nor full training changes."""
     found = towers(model) if origin.loading > 1 else {}
     return {name: each for name, each in found.items() if "audio" in name or not recipe.images.train_tower}
 
 
-def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> Any:
+def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> Any:
     """Loads all weights and merges an earlier adapter. Updates need fp32, of which ZeRO keeps a copy."""
     options = _options(recipe, plan, plan.dtype if plan.layout.shards_optimizer else torch.float32)
     with loading_whole() if origin.adapter else nullcontext():
@@ -221,7 +223,7 @@ def _options(recipe: Recipe, plan: ExecutionPlan, dtype: torch.dtype) -> dict[st
     return options
 
 
-def _require_trainable(recipe: Recipe, origin: Origin, new_tokens: bool, sharded: bool) -> None:
+def _require_trainable(recipe: Recipe, origin: StartingModel, new_tokens: bool, sharded: bool) -> None:
     """Refuses settings with which an earlier adapter can't be trained further."""
     name, merge = f"'{origin.source.name}'", "`tunestack merge` it first"
     if recipe.lora != Lora() and not _describes(recipe.lora, origin.adapter):

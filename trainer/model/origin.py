@@ -1,5 +1,6 @@
 """Finds the model that a run starts from, and an adapter's base, without loading weights."""
 
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +17,11 @@ from transformers import (
 )
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from trainer.card.saved import PROCESSOR_FILES
 from trainer.errors import BadInput, Problem
 from trainer.location import BucketPath, Location
 from trainer.model.classes import TASK_TYPE, RewardModelLoader, has_head, has_text_class, loader_for
+from trainer.model.shards import file_of
 from trainer.model.weights import description_beside, require_same_weights
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
@@ -31,7 +34,7 @@ LOADING = 3
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartingModel:
     """The model that a run starts from: where its files are, its config, any adapter, and its class."""
 
     source: ModelSource  # what `model` names, and where the tokenizer is
@@ -61,7 +64,7 @@ class Origin:
         """Whether it is loaded as a reward model."""
         return self.loader is RewardModelLoader
 
-    def for_task(self, recipe: Recipe) -> "Origin":
+    def for_task(self, recipe: Recipe) -> "StartingModel":
         """Returns it with the head that the task trains."""
         name, config = self.source.name, self.config
         if not recipe.task_spec.is_reward_model:
@@ -97,7 +100,7 @@ def find_origin(
     revision: str | None = None,
     base: str | None = None,
     loading: int = LOADING,
-) -> Origin:
+) -> StartingModel:
     """Resolves `model`. `base` overrides the base model that an adapter names.
 
     The adapter of one of our runs is refused on any weights but those that it was trained on.
@@ -132,10 +135,10 @@ def find_origin(
         loader = AutoModelForCausalLM
     if loading > 1 and (has_head(config) or (adapter and adapter.task_type == TASK_TYPE)):
         loader = RewardModelLoader
-    return Origin(source, whole, config, adapter, loader, loading)
+    return StartingModel(source, whole, config, adapter, loader, loading)
 
 
-def find_reward_model(location: str, trust_remote_code: bool) -> Origin:
+def find_reward_model(location: str, trust_remote_code: bool) -> StartingModel:
     """Resolves an entry of `rewards`."""
     try:
         origin = find_origin(location, trust_remote_code)
@@ -170,7 +173,7 @@ def learnt_positions(config: PreTrainedConfig) -> int | None:
     return None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
 
 
-def require_positions(recipe: Recipe, origin: Origin) -> None:
+def require_positions(recipe: Recipe, origin: StartingModel) -> None:
     """Refuses a `train.max_length` that is beyond a model's table of learnt positions."""
     limit, sampled = learnt_positions(origin.config), sampled_tokens(recipe)
     if limit and recipe.train.max_length and recipe.train.max_length + sampled > limit:
@@ -178,3 +181,9 @@ def require_positions(recipe: Recipe, origin: Origin) -> None:
         raise BadInput(
             Problem(f"the model has only {limit} positions; lower this{also} to that", "train.max_length")
         )
+
+
+def copy_processor(origin: StartingModel, folder: Path) -> None:
+    for name in PROCESSOR_FILES if origin.vision else ():
+        if file := file_of(origin.source, name) or file_of(origin.base, name):
+            shutil.copyfile(file, folder / name)

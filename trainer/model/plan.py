@@ -17,7 +17,7 @@ from trainer.errors import BadInput, Problem
 from trainer.fast.native import why_missing
 from trainer.internals.torch import cpu_has_bf16
 from trainer.model.classes import loader_for
-from trainer.model.kernels import Kernels, prove_kernels
+from trainer.model.kernels import CheckedKernels, prove_kernels
 from trainer.model.origin import find_reward_model
 from trainer.sizing import memory
 from trainer.sizing.from_weights import shape_from_weights
@@ -46,7 +46,7 @@ class ExecutionPlan:
     micro_batch_tokens: int | None  # if set, a micro-batch takes as many rows as fit into so many tokens
     gather_to_generate: bool  # whether a device has room for the whole model, which is faster under ZeRO-3
     sampling: SamplingSize | None = None
-    kernels: Kernels = field(default_factory=Kernels)  # a GPU's
+    kernels: CheckedKernels = field(default_factory=CheckedKernels)  # a GPU's
     footprint: memory.Footprint | None = None
     matrix_rate: float = 0  # of one rank, in operations a second
 
@@ -96,7 +96,7 @@ def choose_plan(
         ranks.say(f"training on the plain path, which is slower: {plain}")
     native = not (plain or device.is_gpu) and _has_kernels()
     attentions = [] if plain else _packed_attentions(recipe, device, precision, native)
-    kernels = Kernels(next(iter(attentions), None))
+    kernels = CheckedKernels(next(iter(attentions), None))
     if device.is_gpu:
         kernels = prove_kernels(config, DTYPES[precision], attentions)
     return ExecutionPlan(

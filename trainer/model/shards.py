@@ -27,7 +27,7 @@ def file_of(source: ModelSource, name: str) -> Path | None:
             return None
 
 
-class Shards:
+class WeightFiles:
     """A model's safetensors files, as tensors by name. It is empty if the model has none."""
 
     def __init__(self, source: ModelSource) -> None:

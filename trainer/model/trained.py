@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from transformers import GenerationConfig
 
 from trainer.card.saved import Adapter, Prompting, SavedModel
-from trainer.chat.tokenizer import load_plain_tokenizer
+from trainer.chat import ChatTemplate
+from trainer.chat.tokenizer import load_plain_tokenizer, stop_token_ids
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.model.loading import load_adapter, load_base, quantisation
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.model.plan import DTYPES, has_fast_bf16
 from trainer.model.shards import file_of
 from trainer.model.tokens import add_rows, are_new, merged, pieces_of
@@ -18,12 +20,12 @@ from trainer.runs.folder import read_json
 from trainer.spec import Settings
 
 
-def saved_tokenizer(origin: Origin, trust_remote_code: bool) -> Any:
+def saved_tokenizer(origin: StartingModel, trust_remote_code: bool) -> Any:
     own = Path(origin.source.path, "tokenizer_config.json").is_file()  # a script may save an adapter alone
     return load_plain_tokenizer(origin.source if own else origin.base, trust_remote_code)
 
 
-def load_to_generate(origin: Origin, recipe: Settings, precision: str) -> Any:
+def load_to_generate(origin: StartingModel, recipe: Settings, precision: str) -> Any:
     """Loads it in the run's precision if this machine has that, and otherwise in fp32."""
     supported = has_fast_bf16() if precision == "bf16" else ranks.on_gpu()
     dtype = DTYPES[precision if supported else "fp32"]
@@ -39,7 +41,7 @@ def load_to_generate(origin: Origin, recipe: Settings, precision: str) -> Any:
 
 
 def saved_model(
-    recipe: Settings, origin: Origin, model: Any, tokenizer: Any, precision: str, rows: Path
+    recipe: Settings, origin: StartingModel, model: Any, tokenizer: Any, precision: str, rows: Path
 ) -> SavedModel:
     """Describes a model in training as it will be saved. `rows` is the folder of its prepared rows."""
     adapter, prompting = None, Prompting.of(recipe, rows)
@@ -51,7 +53,7 @@ def saved_model(
     return SavedModel(recipe, precision, origin.hub_id, adapter, prompting, chat, origin.vision, parsers)
 
 
-def _stops_beyond_base(origin: Origin, model: Any, tokenizer: Any) -> list[int]:
+def _stops_beyond_base(origin: StartingModel, model: Any, tokenizer: Any) -> list[int]:
     """Returns all of the model's stop tokens if its base lacks one of them, and else none."""
     if not model.can_generate():
         return []
@@ -61,3 +63,19 @@ def _stops_beyond_base(origin: Origin, model: Any, tokenizer: Any) -> list[int]:
         own = getattr(origin.config.get_text_config(), "eos_token_id", None)
     stops: list[int] = model.generation_config.eos_token_id
     return [] if set(stops) <= set(own if isinstance(own, list) else [own]) else stops
+
+
+def set_up_generation(model: Any, tokenizer: Any) -> None:
+    """Makes generation stop where the trained answers do. A reward model learns where a row ends instead."""
+    if not model.can_generate():
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        return
+    own = model.generation_config.eos_token_id
+    inner = ChatTemplate(tokenizer).inner_tokens if tokenizer.chat_template else set()
+    own = [own] if isinstance(own, int) else own or []
+    stops = [*stop_token_ids(tokenizer), *(t for t in own if tokenizer.convert_ids_to_tokens(t) not in inner)]
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:  # such as a temperature without sampling: it loads, but would be refused when saved
+        model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops))

@@ -19,7 +19,7 @@ from trainer.runs.verdict import worse
 
 
 @dataclass(frozen=True)
-class Candidates:
+class ParentCandidates:
     """The parent runs among which a child with `model: run://NAME` chooses the one to start from."""
 
     location: str
@@ -29,7 +29,7 @@ class Candidates:
     """What a sweep is ranked by; None for a single run."""
 
     @classmethod
-    def of_pod(cls) -> Candidates | None:
+    def of_pod(cls) -> ParentCandidates | None:
         text = os.environ.get(variables.PARENT)
         return cls(**json.loads(text)) if text else None
 
@@ -90,7 +90,7 @@ def require_no_worse(child: RunFolder) -> None:
     """Refuses a `run://` model or reward model that is worse than its start, unless the child has saved."""
     if variables.ACCEPT_WORSE in os.environ or child.markers():
         return
-    recipe, candidates = json.loads(os.environ.get(variables.RECIPE, "{}")), Candidates.of_pod()
+    recipe, candidates = json.loads(os.environ.get(variables.RECIPE, "{}")), ParentCandidates.of_pod()
     named = [("model", recipe.get("model", "")), *(("rewards", each) for each in recipe.get("rewards", ()))]
     for key, location in named:
         chosen = candidates.model(child.path) if candidates and key == "model" else None
@@ -104,7 +104,7 @@ def require_no_worse(child: RunFolder) -> None:
 
 def mount_chosen() -> None:
     """Adds the chosen run's model to this process's paths. All ranks read the same files, so they agree."""
-    if candidates := Candidates.of_pod():
+    if candidates := ParentCandidates.of_pod():
         paths = json.loads(os.environ.get(variables.PATHS, "{}"))
         paths[candidates.location] = str(candidates.model(Path(os.environ[variables.OUTPUT])))
         os.environ[variables.PATHS] = json.dumps(paths)

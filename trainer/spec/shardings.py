@@ -9,7 +9,7 @@ class Sharding:
     """A way to partition a run's optimizer state and weights over its ranks."""
 
     strategy: str
-    """Its implementation of `trainer.distributed.sharding.Strategy`, as `MODULE:CLASS`."""
+    """Its implementation of `trainer.distributed.sharding.ShardingStrategy`, as `MODULE:CLASS`."""
     shards_optimizer: bool = False
     """Whether the gradients and the optimizer's state, with its fp32 copy of the weights, are partitioned."""
     shards_weights: bool = False

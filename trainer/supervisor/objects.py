@@ -172,7 +172,7 @@ def why_no_node(release: str, events: Iterable[Manifest]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Awaited:
+class AwaitedRun:
     """A run of a child's parent, which the child's workload is held for."""
 
     run: str
@@ -181,10 +181,10 @@ class Awaited:
     """As it was when the child was deployed."""
 
 
-def awaited(workload: Manifest) -> list[Awaited]:
+def awaited(workload: Manifest) -> list[AwaitedRun]:
     """Returns the runs that a workload is held for; none once it has been released."""
     listed = workload["metadata"].get("annotations", {}).get(WAITS_FOR, "[]")
-    return [Awaited(each["run"], each["release"], each["attempt"]) for each in json.loads(listed)]
+    return [AwaitedRun(each["run"], each["release"], each["attempt"]) for each in json.loads(listed)]
 
 
 def failed_pods(pods: Iterable[Manifest]) -> list[Manifest]:

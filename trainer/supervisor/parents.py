@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from trainer.runs.ending import EndingNote
 from trainer.supervisor import objects
-from trainer.supervisor.objects import ENDED_WORSE, Awaited, Manifest
+from trainer.supervisor.objects import ENDED_WORSE, AwaitedRun, Manifest
 from trainer.supervisor.usage import Usage
 
 REPLACEMENT_SECONDS = 150  # for which a workload may be missing, because a deploy is replacing it
@@ -29,7 +29,7 @@ class RunOutcomes:
     worse: Collection[str] = ()
     """The finished ones whose pods say that their result is worse than its start."""
 
-    def ending(self, parent: Awaited) -> str | None:
+    def ending(self, parent: AwaitedRun) -> str | None:
         """Says how a run ended, if it is known to have ended without a result."""
         if parent.release in self.failures:
             return f"failed ({self.failures[parent.release]})"
@@ -42,7 +42,7 @@ class RunOutcomes:
         return None
 
 
-def follow(child: Usage, parents: Sequence[Awaited], outcomes: RunOutcomes, now: float) -> None:
+def follow(child: Usage, parents: Sequence[AwaitedRun], outcomes: RunOutcomes, now: float) -> None:
     """Updates which runs the child still waits for, and ends it if one of them won't finish."""
     for parent in parents:
         ending = outcomes.ending(parent)
@@ -57,7 +57,7 @@ def follow(child: Usage, parents: Sequence[Awaited], outcomes: RunOutcomes, now:
             return
 
 
-def refuse_worse(child: Usage, parents: Sequence[Awaited], outcomes: RunOutcomes) -> None:
+def refuse_worse(child: Usage, parents: Sequence[AwaitedRun], outcomes: RunOutcomes) -> None:
     """Ends the child if every run of one parent is worse than its start, and so the best one too."""
     seen = {parent.run for parent in parents if parent.release in outcomes.worse}
     child.worse_parents = sorted(seen.union(child.worse_parents))

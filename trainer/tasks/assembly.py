@@ -11,9 +11,9 @@ from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
 from trainer.fast.forward import keep_freed_memory, speed_up
 from trainer.model.loading import load_for_training
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
-from trainer.model.stops import set_up_generation
+from trainer.model.trained import set_up_generation
 from trainer.sizing.layout import suits_own_head
 from trainer.spec import Recipe
 from trainer.spec.tasks import TRACKING
@@ -25,7 +25,7 @@ from trainer.tokenize import TokenizedDataset
 
 def make_task(
     state: TrainingState,
-    origin: Origin,
+    origin: StartingModel,
     tokenizer: Any,
     data: TokenizedDataset,
     trackers: dict[str, Any],

@@ -18,12 +18,11 @@ from trainer.distributed.sharding import strategy_for
 from trainer.internals.transformers import StartsAtStep, to_device
 from trainer.internals.trl import TrlTrainer
 from trainer.model.loading import load_whole
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.sizing.speed import forward_flops, passes
 from trainer.spec import Recipe
-from trainer.tasks.state import TrainingState
-from trainer.tasks.tally import RowSum, Tally
+from trainer.tasks.state import RowSum, Tally, TrainingState
 
 Row = dict[str, Any]
 
@@ -92,12 +91,12 @@ class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
         return self.lr_scheduler
 
     @classmethod
-    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: StartingModel, arguments: dict[str, Any]) -> Any:
         """Returns TRL's config for the task. Our rows are cut to length already."""
         return cls.config_class(**arguments, max_length=None)
 
     @classmethod
-    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> dict[str, Any]:
         """Returns what the task's TRL trainer takes besides the model, its config and the data."""
         return {}
 
@@ -255,7 +254,7 @@ class TaskWithReference(Task):
     """A task whose loss compares the model with a frozen reference model."""
 
     @classmethod
-    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> dict[str, Any]:
         if recipe.method != "full":
             return {}  # the reference is the same model, with the adapter as it was
         return {"ref_model": load_whole(recipe, plan, origin).requires_grad_(False)}

@@ -17,7 +17,7 @@ from trainer.errors import BadInput, Problem
 from trainer.inference.sampling.sampler import Sampler
 from trainer.inference.scoring.user_functions import load_rewards
 from trainer.internals.trl import PromptTurns, SampledByCaller, pending_metrics
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.spec import Recipe
 from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
@@ -65,7 +65,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         return sampler.why_not(self.plan.longest)
 
     @classmethod
-    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: StartingModel, arguments: dict[str, Any]) -> Any:
         if origin.adapter and recipe.method == "full" and arguments.get("beta"):
             message = (
                 "TRL loads the reference by name, which can't be an adapter's; `tunestack merge` it first"
@@ -80,7 +80,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         )
 
     @classmethod
-    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: Origin) -> dict[str, Any]:
+    def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> dict[str, Any]:
         load_model = partial(RewardModel, recipe=recipe, precision=plan.precision)
         return {"reward_funcs": load_rewards(recipe.rewards, load_model)}
 

@@ -7,7 +7,7 @@ from trl import RewardConfig, RewardTrainer
 
 from trainer.distributed import ranks
 from trainer.internals.trl import Pretokenized, pending_metrics
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.spec import Recipe
 from trainer.tasks.base import Row, Task
 
@@ -28,7 +28,7 @@ class Reward(Task, Pretokenized, RewardTrainer):  # type: ignore[misc]
         self.won = self.weighed = self.won_latest = 0.0
 
     @classmethod
-    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: StartingModel, arguments: dict[str, Any]) -> Any:
         own = {name: value for name, value in arguments.items() if name != "router_aux_loss_coef"}
         return RewardConfig(**own, max_length=None)
 

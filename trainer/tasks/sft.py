@@ -14,7 +14,7 @@ from trainer.distributed import ranks
 from trainer.fast.forward import pack_for
 from trainer.internals.transformers import to_device
 from trainer.model.classes import towers
-from trainer.model.origin import Origin
+from trainer.model.origin import StartingModel
 from trainer.spec import Recipe
 from trainer.tasks.base import MicroBatch, Row, Task
 from trainer.tokenize.image_encoder import HASHES, ImageEncoder
@@ -31,7 +31,7 @@ class Sft(Task, SFTTrainer):  # type: ignore[misc]
         """For each micro-batch since the last log: its labels, and the sums of their entropy and accuracy."""
 
     @classmethod
-    def config(cls, recipe: Recipe, origin: Origin, arguments: dict[str, Any]) -> Any:
+    def config(cls, recipe: Recipe, origin: StartingModel, arguments: dict[str, Any]) -> Any:
         return SFTConfig(**arguments, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
 
     def length(self, row: Row) -> int:

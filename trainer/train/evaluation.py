@@ -7,15 +7,13 @@ from typing import Any, Protocol
 
 from trainer.distributed import ranks
 from trainer.inference.scoring.budget import TokenBudget
-from trainer.inference.scoring.comparison import Comparison
 from trainer.inference.scoring.generation import generate_answers
-from trainer.inference.scoring.scores import Scored, Scorer
+from trainer.inference.scoring.scores import Comparison, ScoredAnswers, Scorer
 from trainer.runs.ranking import evaluations_since_best, metric_of
 from trainer.sizing.memory import SAMPLED_PER_TRAINED
 from trainer.spec.evaluation import score_name
 from trainer.tasks.base import Row
-from trainer.tasks.state import TrainingState
-from trainer.tasks.tally import RowSum
+from trainer.tasks.state import RowSum, TrainingState
 from trainer.tokenize import TokenizedDataset
 
 
@@ -111,7 +109,7 @@ class Evaluator:
                 model, scorer.parser, questions, self.budget, tokens, before_batch, self.data.image_encoder
             )
 
-    def _score(self, scorer: Scorer, when: str, names: list[str] | None = None) -> Scored:
+    def _score(self, scorer: Scorer, when: str, names: list[str] | None = None) -> ScoredAnswers:
         answers = self._answer(scorer, when)
         return ranks.on_first(lambda: scorer.score(answers, names))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from trainer import variables
 from trainer.datasets.rows import counted
-from trainer.inference.scoring.comparison import Comparison
+from trainer.inference.scoring.scores import Comparison
 from trainer.runs import folder as run_folder
 from trainer.runs.causes import curve_of
 from trainer.runs.folder import RunFolder, write_json

@@ -44,12 +44,8 @@ class RunRows:
         self.tokenizer.chat_template = template
         return None
 
-    def prepare(
-        self, recipe: Recipe, choices: RunChoices | Mapping[str, Any]
-    ) -> tuple[TokenizedDataset, bool]:
+    def prepare(self, recipe: Recipe, choices: RunChoices) -> tuple[TokenizedDataset, bool]:
         """Reads the data. Also returns whether these are the rows that the run's `choices` record."""
-        if isinstance(choices, Mapping):
-            choices = RunChoices.from_json(choices)
         return self._prepare(RowRules(recipe, self._positions, choices.chooses, self._inherited), choices)
 
     def held_out_only(self, recipe: Recipe, finished: Path) -> TokenizedDataset:

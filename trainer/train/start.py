@@ -13,7 +13,7 @@ from trainer.datasets.image_files import image_files
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.model import weights
-from trainer.model.origin import LOADING, Origin, find_origin, require_positions
+from trainer.model.origin import LOADING, StartingModel, find_origin, require_positions
 from trainer.runs import integrity
 from trainer.runs.folder import Description, RunFolder
 from trainer.sizing.lengths import width_of
@@ -38,7 +38,7 @@ class RunInputs:
 
     recipe: Recipe
     """With the settings that were chosen for it."""
-    origin: Origin
+    origin: StartingModel
     tokenizer: Any
     data: TokenizedDataset
     choices: RunChoices
@@ -106,7 +106,7 @@ def _choices_so_far(
     return None, RunChoices(chooses=chooses, warmup_offset=1, loading=LOADING)
 
 
-def _fingerprints(recipe: Recipe, origin: Origin) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+def _fingerprints(recipe: Recipe, origin: StartingModel) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
     """Leaves out the weights of a model on the hub, which is pinned to its commit and not downloaded yet."""
     in_folders = {role: source for role, source in origin.sources.items() if not source.revision}
     try:
@@ -116,7 +116,7 @@ def _fingerprints(recipe: Recipe, origin: Origin) -> tuple[dict[str, str], dict[
     return weights.record_of(in_folders), inputs
 
 
-def _require_same_models(recipe: Recipe, origin: Origin, choices: RunChoices) -> None:
+def _require_same_models(recipe: Recipe, origin: StartingModel, choices: RunChoices) -> None:
     """Refuses a parent's model that is damaged, and weights or rewards that the run didn't begin with."""
     rewards = [ModelSource(str(local_path(location))) for location in recipe.reward_models]
     for source in origin.source, *rewards:
@@ -144,7 +144,7 @@ def _is_current(recipe: Recipe, choices: RunChoices) -> bool:
     return not _changed_data(choices)
 
 
-def choose_settings(recipe: Recipe, origin: Origin, data: TokenizedDataset) -> dict[str, float]:
+def choose_settings(recipe: Recipe, origin: StartingModel, data: TokenizedDataset) -> dict[str, float]:
     if (recipe.eval.best or recipe.eval.patience) and not data.eval:
         message = "every held-out row is trained on, so none can choose a step; hold out other rows"
         raise BadInput(Problem(message, "eval.best" if recipe.eval.best else "eval.patience"))

@@ -1,8 +1,11 @@
-"""Defines the arguments and options that several commands take."""
+"""Defines the arguments, options and checks that several commands share."""
 
+import importlib.util
 from typing import Annotated
 
 import typer
+
+from trainer.errors import BadInput
 
 ExperimentName = Annotated[
     str, typer.Argument(metavar="EXPERIMENT", help="A name in experiments/, or the path of a file.")
@@ -24,3 +27,8 @@ Where = Annotated[
 AcceptWorse = Annotated[
     bool, typer.Option("--accept-worse", help="Take a result even if it is worse than its start.")
 ]
+
+
+def require_train_extra() -> None:
+    if not all(importlib.util.find_spec(name) for name in ("datasets", "peft", "torch", "trl")):
+        raise BadInput("this needs the training libraries; install tunestack again, as tunestack[train]")

@@ -9,8 +9,7 @@ import typer
 
 from stacks.workspace import Workspace
 from trainer.errors import EXIT_INTERRUPTED, BadInput
-from tunestack.commands.extra import require_train_extra
-from tunestack.commands.options import ExperimentName, Overrides
+from tunestack.commands.options import ExperimentName, Overrides, require_train_extra
 from tunestack.local.paths import run_folder
 from tunestack.local.rehearsal import rehearse, require_current_ancestors, run_first, unfinished_ancestors
 from tunestack.runs.local_results import closing_lines

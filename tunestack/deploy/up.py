@@ -4,12 +4,16 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+
+from google.api_core.exceptions import NotFound
 
 from stacks.cloud import buckets, secrets
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import Cluster, connect
-from stacks.config.purpose import HEALTHY, STORED_KEYS
+from stacks.config.purpose import HEALTHY, STORED_KEYS, Lookup
 from stacks.config.target import IN_CLUSTER, Target
 from stacks.lifecycle.webhooks import NOT_READY
 from trainer.errors import BadInput
@@ -17,7 +21,6 @@ from trainer.runs.folder import ANY_RUN, CHECKPOINTS, RESULT_JSON, RUNS, run_of,
 from trainer.storage.bucket import start_clock
 from trainer.storage.client import PATIENTLY
 from tunestack.deploy import leftovers, runs, state
-from tunestack.deploy.planning import may_read_data, plan_all
 from tunestack.plan.doctor.findings import Finding
 from tunestack.plan.forecast.diagnosis import refusals
 from tunestack.plan.forecast.run import Forecast
@@ -187,3 +190,25 @@ def answer(question: str, otherwise: str) -> str:
 def confirm(question: str, *, yes: bool) -> None:
     if not yes and answer(f"{question} [y/N]", "pass --yes to go ahead").lower() not in ("y", "yes"):
         raise SystemExit("Nothing was changed.")
+
+
+def plan_all(stacks: Mapping[str, StackFolder], *, new: bool, reads_data: bool = True) -> dict[str, Plan]:
+    """Plans the stacks. With `new` nothing is looked up; `base` never is, as its plan may add to it."""
+    lookups: list[Lookup] = [] if new else ["cluster"]
+
+    def plan(part: str) -> Plan:
+        sys.stderr.write(f"Planning {stacks[part].name}\n")
+        # With no cluster, what is inside it can't be refreshed. Nor can an upload that may not be read.
+        stale = (new and part in IN_CLUSTER) or (part == "workloads" and not reads_data)
+        options = ["-refresh=false"] if stale else []
+        return stacks[part].plan(*options, lookups=lookups)
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(stacks, pool.map(plan, stacks), strict=True))
+
+
+def may_read_data(target: Target) -> bool:
+    """Tells whether the caller may read the uploaded files. The review workflow's account may not."""
+    with buckets.translate_errors(target.bucket), suppress(NotFound):
+        return bool(buckets.bucket(target.bucket).test_iam_permissions(["storage.objects.get"], **PATIENTLY))
+    return True

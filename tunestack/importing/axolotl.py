@@ -1,7 +1,8 @@
 """Converts Axolotl's YAML, most of whose keys are transformers' under other names."""
 
 from trainer.errors import BadInput
-from tunestack.importing import adapters, axolotl_datasets, sharding, training_arguments, trl
+from tunestack.importing import axolotl_datasets, sharding, training_arguments, trl
+from tunestack.importing import training_arguments as adapters
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 

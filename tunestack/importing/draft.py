@@ -1,12 +1,14 @@
 """Collects an imported experiment's keys, and in the end checks them like any other experiment's."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from stacks.config.credentials import is_credential
 from stacks.config.document import Document, overlap, with_value
 from stacks.config.experiment import Experiment
 from stacks.config.validation import validate
@@ -113,3 +115,19 @@ class Draft:
             block, _, name = key.partition(".")
             (self._values[block] if name else self._values).pop(name or block)
             self._notes.append(replace(origin, message=f"not carried over: {problem}"))
+
+
+SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS)(_|$)", re.IGNORECASE)
+OF_THE_MACHINE = re.compile(
+    r"CUDA_VISIBLE_DEVICES|FORCE_TORCHRUN|NNODES|NODE_RANK|NPROC_PER_NODE|.*_(IFNAME|HOME|CACHE|DIR)|.*PATH"
+)
+
+
+def carry_variable(name: str, value: str | None, peer: ToolConfig, key: str, draft: Draft) -> None:
+    """Copies a variable, unless it describes the machine or is a secret, which mustn't be committed."""
+    if value is None or SECRET.search(name) or is_credential(name, value):
+        peer.leave(key, f"if {name} is a secret, list it under `secrets` in the environment's file")
+    elif OF_THE_MACHINE.fullmatch(name):
+        peer.leave(key, f"{name} describes the machine that it ran on")
+    else:
+        draft.set(f"env_vars.{name}", value, peer, key)

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from trainer.errors import BadInput
-from tunestack.importing import adapters, dataset_info, entries, training_arguments
+from tunestack.importing import dataset_info, entries, training_arguments
+from tunestack.importing import training_arguments as adapters
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 

@@ -9,8 +9,7 @@ from stacks.config.document import Document
 from trainer.errors import BadInput, Problem
 from tunestack.importing import sharding
 from tunestack.importing.command_line import ToolCommand, find_call
-from tunestack.importing.draft import Draft
-from tunestack.importing.environment import carry_variable
+from tunestack.importing.draft import Draft, carry_variable
 from tunestack.importing.tool_config import Launch, ToolConfig, parse_document
 
 COPIES = ("replicas", "parallelism", "numNodes")

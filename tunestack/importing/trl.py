@@ -1,9 +1,9 @@
 """Converts the YAML of TRL's command line, and the alignment handbook's recipes, which extend it."""
 
-from tunestack.importing import adapters, training_arguments
-from tunestack.importing.draft import Draft
+from tunestack.importing import training_arguments
+from tunestack.importing import training_arguments as adapters
+from tunestack.importing.draft import Draft, carry_variable
 from tunestack.importing.entries import Entry, hub_location, set_entries, set_system
-from tunestack.importing.environment import carry_variable
 from tunestack.importing.tool_config import Launch, ToolConfig
 
 LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6}

@@ -10,7 +10,7 @@ from stacks.config.run import Run
 from trainer.errors import BadInput
 from trainer.location import Location, RunResult
 from trainer.runs.folder import MODEL, RESULT_JSON, RunFolder, run_path
-from trainer.runs.parents import Candidates, began_with
+from trainer.runs.parents import ParentCandidates, began_with
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,12 @@ def python_path(run: Run) -> str:
     return os.pathsep.join(str(path) for path in entries if path == ours or not path.is_relative_to(run.root))
 
 
-def local_candidates(run: Run) -> Candidates | None:
+def local_candidates(run: Run) -> ParentCandidates | None:
     """Returns the runs that `model: run://NAME` stands for, with their folders on this machine."""
     if not run.parent:
         return None
     folders = {each.id: str(run_folder(each)) for each in run.parent.runs}
-    return Candidates(str(run.experiment.model), folders, run.parent.criterion)
+    return ParentCandidates(str(run.experiment.model), folders, run.parent.criterion)
 
 
 def local_paths(run: Run, folder: Path | None = None, *, to_train: bool = True) -> dict[str, str]:
@@ -91,7 +91,7 @@ def local_paths(run: Run, folder: Path | None = None, *, to_train: bool = True) 
     return {location: str(path) for location, path in paths.items()}
 
 
-def _parent_model(candidates: Candidates, child: Path) -> Path:
+def _parent_model(candidates: ParentCandidates, child: Path) -> Path:
     try:
         return candidates.model(child)
     except BadInput:

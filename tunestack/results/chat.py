@@ -1,22 +1,17 @@
 """Loads a finished run's model, and lets a person or a script talk to it."""
 
-import atexit
-import shutil
 import sys
-import tempfile
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from trainer.errors import BadInput, Problem
-from trainer.runs.folder import ROWS
-from tunestack.results.finished import FinishedRun, quiet_libraries
+from trainer.errors import BadInput
+from trainer.local.finished import FinishedRun, quiet_libraries
 
 if TYPE_CHECKING:
     from trainer.chat.parser import Answer
     from trainer.local.conversation import Conversation
-    from trainer.model.origin import Origin
 
 CLEAR, EXIT, IMAGE = "/clear", "/exit", "/image"
 
@@ -24,56 +19,12 @@ CLEAR, EXIT, IMAGE = "/clear", "/exit", "/image"
 def begin(
     run: FinishedRun, before: bool, moved: str | None, new_tokens: int, temperature: float
 ) -> "Conversation":
-    """`before` takes the model that the run began with. It gets the run's template and system prompt too."""
     run.require_language_model()
     quiet_libraries()
     with redirect_stdout(sys.stderr):  # what a library prints would be taken for the answer
-        from trainer.card.saved import Prompting
-        from trainer.local.conversation import Conversation
-        from trainer.model.trained import load_to_generate, saved_tokenizer
-        from trainer.tokenize.image_encoder import ImageEncoder
+        from trainer.local.conversation import conversation_with
 
-        trained = _origin(run, str(run.folder.model.absolute()), None, moved)
-        origin = _before_training(run, trained, moved) if before else trained
-        if before:
-            run.require_start(origin.source)
-        print(f"Loading {origin.source.name if before else run.name}")
-        tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)
-        model = load_to_generate(origin, run.settings, run.description.precision)
-        options = dict(Prompting.of(run.settings, run.folder.path / ROWS).template_arguments)
-        image_encoder = None
-        if origin.vision:
-            atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="tunestack-chat-")))
-            image_encoder = ImageEncoder.find(trained.processors, tokenizer, {}, folder)
-        return Conversation(model, tokenizer, options, new_tokens, temperature, image_encoder)
-
-
-def _before_training(run: FinishedRun, trained: "Origin", moved: str | None) -> "Origin":
-    """That is the experiment's `model`, which may itself be an adapter."""
-    model = run.description.recipe.get("model")
-    if not (model or moved or trained.adapter):
-        raise BadInput(Problem("the run doesn't say which model it began with; add --base-model", "--base"))
-    if not model:
-        return _origin(run, moved or trained.base.path, None if moved else trained.base.revision, None)
-    try:
-        first = _origin(run, model, run.description.model_revision, moved)
-    except BadInput:
-        if not moved:
-            raise
-    else:
-        if first.adapter or not moved:
-            return first
-    return _origin(run, moved, None, None)
-
-
-def _origin(run: FinishedRun, model: str, revision: str | None, base: str | None) -> "Origin":
-    from trainer.model.origin import find_origin
-
-    try:
-        return find_origin(model, run.settings.trust_remote_code, revision, base)
-    except BadInput as error:
-        causes = [problem for problem in error.problems if "--base" not in problem.message]
-        raise BadInput(*causes, "if the base model has moved, give its place with --base-model") from None
+        return conversation_with(run, before, moved, new_tokens, temperature)
 
 
 def answer(conversation: "Conversation", text: str) -> None:

@@ -13,9 +13,9 @@ from trainer.card import snippet, vllm
 from trainer.card.card import A_PLACE, SETTINGS, card_of_run, saved_in, settings_block, snippet_block
 from trainer.card.saved import ADAPTER_CONFIG, PROCESSOR_FILES
 from trainer.errors import BadInput, Problem
+from trainer.local.finished import FinishedRun
 from trainer.runs.folder import MODEL_CARD, PROMPTS, read_json
 from trainer.spec import Recipe
-from tunestack.results.finished import FinishedRun
 
 CONFIGS = ADAPTER_CONFIG, "config.json", "generation_config.json", "tokenizer_config.json", *PROCESSOR_FILES
 TOKENIZER_FILES = (

@@ -18,13 +18,13 @@ from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-d
 
 from trainer.card.saved import ADAPTER_CONFIG
 from trainer.errors import BadInput, Problem
+from trainer.local.finished import FinishedRun
+from trainer.local.staging import scratch_in
 from trainer.location import Location
 from trainer.runs.folder import PROMPTS, read_json
 from trainer.sources.hub import hub_errors
-from tunestack.results.finished import FinishedRun
-from tunestack.results.merge import merge_run
 from tunestack.results.published import Base, published
-from tunestack.results.staging import scratch_in
+from tunestack.results.whole_model import merge_run
 
 # What an earlier model may have left in the repository, and a loader would take for part of this one.
 MODEL_FILES = (

@@ -13,10 +13,10 @@ from stacks.config.run import Run
 from stacks.workspace import Workspace
 from trainer import quiet, variables
 from trainer.errors import BadInput, Problem
-from trainer.runs.folder import PREDICTIONS_JSONL, RESULT_JSON, RunFolder, read_json
+from trainer.local.finished import FinishedRun, quiet_libraries
+from trainer.runs.folder import PREDICTIONS_JSONL, RunFolder
 from trainer.spec import Eval, Recipe
 from tunestack.local.paths import local_paths
-from tunestack.results.finished import FinishedRun, quiet_libraries
 from tunestack.results.other_rows import readings
 
 DEFAULT_SCORE = "exact_match"
@@ -38,33 +38,20 @@ class ScoreRequest:
         """Returns the lines to show. Scores on other rows leave result.json alone, which ranks the run."""
         quiet_libraries()
         quiet.no_progress_bars()
+        from trainer.local.rescore import rescore
+
         keys = self.recipe.model_dump()
         if self.data:
             keys["data"] |= {"train": [self.data], "eval": [self.data], "eval_fraction": None}
         as_run = Run("score", Experiment.model_validate(keys), Path.cwd())
         os.environ[variables.PATHS] = json.dumps(local_paths(as_run, self.folder.path, to_train=False))
         if not self.data:
-            return self._score(self.recipe, PREDICTIONS_JSONL)
+            return rescore(self.folder, self.recipe, PREDICTIONS_JSONL, own_rows=True)
         lines = []
         for reading in readings(self.recipe, self.data, self.system):
             name = f"predictions-{PurePosixPath(self.data).stem}{reading.suffix}.jsonl"
-            lines += [f"{reading.description}:", *self._score(reading.recipe, name)]
+            lines += [f"{reading.description}:", *rescore(self.folder, reading.recipe, name, own_rows=False)]
         return lines
-
-    def _score(self, recipe: Recipe, name: str) -> list[str]:
-        from trainer.card.results import with_results
-        from trainer.local.rescore import score_finished
-        from trainer.train.result import summary_lines, with_scores
-
-        comparison, rows = score_finished(self.folder, recipe, own_rows=not self.data)
-        self.folder.write_lines(name, comparison.predictions())
-        if not self.data:
-            result = with_scores(read_json(self.folder.path / RESULT_JSON) or {}, comparison, rows)
-            self.folder.write(RESULT_JSON, result)
-            for file, card in FinishedRun(self.folder).cards().items():
-                with_results(card, result).save(file)
-        lines = summary_lines(with_scores({}, comparison, rows))
-        return [*lines, f"the predictions are in {self.folder.path / name}"]
 
 
 def plan_scoring(

@@ -11,7 +11,7 @@ from kubernetes import client
 
 from stacks.cloud.kubernetes_api import CRON_JOBS, RUNTIMES, TIMEOUT, Cluster, request
 from stacks.workloads.workload import Manifest
-from trainer.launch.options import Options
+from trainer.launch.options import LauncherOptions
 from trainer.supervisor import objects
 from trainer.supervisor.objects import PODS, RUN_LABEL, awaited, node_of, timestamp
 from trainer.supervisor.usage import Usage
@@ -110,14 +110,14 @@ class LiveWorkload:
         return pods(self.cluster, self.name)
 
     @cached_property
-    def options(self) -> Options | None:
+    def options(self) -> LauncherOptions | None:
         """The options of the run's launcher. A run on torchtune has none."""
         holders = [self.workload]
         if self.kind == "TrainJob":
             holders = self.cluster.listed(RUNTIMES, f"{RUN_LABEL}={self.name}")
         for container in _containers(holders):
             if container.get("args", [""])[0].startswith("--via="):
-                return Options.parse(container["args"])
+                return LauncherOptions.parse(container["args"])
         return None
 
     @property

@@ -13,7 +13,7 @@ import yaml
 from stacks.config.catalog import catalog
 from stacks.toolchain.programs import OPENTOFU, TERRAFORM, Tool
 from tests.fixtures.cluster import LOOPBACK_ONLY, ROOT
-from tunestack.deploy.planning import plan_all
+from tunestack.deploy.up import plan_all
 from tunestack.terraform import StackFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("deploy_tools")]

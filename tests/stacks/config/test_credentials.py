@@ -1,7 +1,7 @@
 import pytest
 
 from stacks.config.credentials import in_arguments, is_credential
-from tunestack.plan.review.runs import RunChange, Version
+from tunestack.plan.review.runs import RunChange, RunVersion
 
 HUB_TOKEN = "hf_" + "aB3" * 11
 
@@ -80,7 +80,7 @@ def test_each_is_refused_at_its_line_with_the_way_to_a_secret_and_never_shown(wo
 
 def test_the_review_hides_one_that_an_earlier_deploy_stored():
     def version(keys):
-        return Version("x/1", keys)
+        return RunVersion("x/1", keys)
 
     before = {"env_vars.HF_TOKEN": "abc", "env_vars.NOTE": "a", "args": ["--password", "abc"]}
     assert RunChange(version(before), version({})).differences == {

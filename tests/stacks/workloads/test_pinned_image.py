@@ -11,7 +11,7 @@ import pytest
 
 from tests.fixtures.workspace import DEV, pod_specs
 from trainer import PROTOCOL, variables
-from trainer.launch.options import Options
+from trainer.launch.options import LauncherOptions
 from trainer.spec import Recipe
 from trainer.spec.tasks import TASKS
 from tunestack.local.kubelet import expand
@@ -61,7 +61,7 @@ def test_the_protocol_is_raised_with_what_a_manifest_can_tell_a_pod():
         *(key for block in (schema, *schema["$defs"].values()) for key in block.get("properties", ())),
         *(f"{task}.{key}" for task, spec in TASKS.items() for key in spec.trl_arguments),
         *(value for name, value in vars(variables).items() if name.isupper()),
-        *(field.name for field in fields(Options)),
+        *(field.name for field in fields(LauncherOptions)),
     ]
     digest = hashlib.sha256(" ".join(sorted(told)).encode()).hexdigest()[:12]
     assert (PROTOCOL, digest) == (1, "1cd4109e6791"), "raise trainer.PROTOCOL, and then pin both here"

@@ -17,8 +17,7 @@ from trainer.card.card import card_for
 from trainer.card.saved import Adapter, Prompting, SavedModel
 from trainer.chat.vllm_parsers import parser_options
 from trainer.model.origin import find_origin
-from trainer.model.stops import set_up_generation
-from trainer.model.trained import load_to_generate, saved_model
+from trainer.model.trained import load_to_generate, saved_model, set_up_generation
 from trainer.spec import Settings
 
 CONFIG = {"r": 16, "base_model_name_or_path": "/my models/base", "target_modules": ["q_proj"]}

@@ -15,7 +15,7 @@ from trl.kernels import chunked_logprob
 from tests.fixtures.triton_kernels import ARCHITECTURES
 from trainer.distributed import cuda
 from trainer.fast import attention, check
-from trainer.inference.sampling.replay import Replays
+from trainer.inference.sampling.replay import CudaGraphRunner
 from trainer.model.kernels import prove_kernels
 
 TRLS = {"_forward_kernel", "_backward_kernel"}
@@ -118,7 +118,7 @@ def test_the_users_settings_for_the_allocator_win():
     ],
 )
 def test_a_graph_that_is_off_or_fails_is_not_replayed(captures, said, capsys):
-    class OnCpu(Replays):
+    class OnCpu(CudaGraphRunner):
         def __init__(self):
             self.proven, self.given_up, self.anchor, self.replayed = False, False, Mock(), Mock()
 

@@ -9,7 +9,7 @@ from tests.fixtures.training import chats, plain_loss, reworded, start, write_ro
 from trainer.errors import BadInput
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
-from tunestack.commands.merge import merge
+from tunestack.commands.results import merge
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from trainer.local.merge import merge as merge_adapter
 from trainer.local.merge_whole import WholeMerge
 from trainer.model.origin import find_origin
 from trainer.spec import Settings
-from tunestack.commands.merge import merge
+from tunestack.commands.results import merge
 
 pytestmark = pytest.mark.slow
 TOKENS = torch.tensor([[5, 6, 7, 8]])

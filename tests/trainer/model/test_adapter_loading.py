@@ -14,7 +14,7 @@ from trainer import quiet
 from trainer.errors import BadInput
 from trainer.model.loading import load_adapter, load_base
 from trainer.model.origin import find_origin
-from tunestack.commands.merge import merge
+from tunestack.commands.results import merge
 
 pytestmark = pytest.mark.slow
 TOKENS = torch.tensor([[5, 6, 7]])

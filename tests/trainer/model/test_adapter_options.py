@@ -24,7 +24,7 @@ from trainer.errors import BadInput
 from trainer.model.adapters import new_adapter
 from trainer.spec import Lora, Recipe
 from trainer.tokenize import prepare
-from tunestack.commands.merge import merge
+from tunestack.commands.results import merge
 
 pytestmark = pytest.mark.models
 TOKENS = ["<answer>", "</answer>"]

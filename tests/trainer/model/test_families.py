@@ -19,7 +19,7 @@ from trainer.model.origin import find_origin
 from trainer.model.plan import shape_in_pod
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
-from tunestack.commands.merge import merge
+from tunestack.commands.results import merge
 from tunestack.plan.forecast.model_files import FolderModelFiles, measure
 
 pytestmark = pytest.mark.models

@@ -8,7 +8,7 @@ from tests.fixtures.run_folders import save, scored_files
 from trainer import variables
 from trainer.errors import BadInput
 from trainer.runs.folder import RunFolder, write_json
-from trainer.runs.parents import Candidates, require_no_worse
+from trainer.runs.parents import ParentCandidates, require_no_worse
 
 
 @pytest.fixture
@@ -18,7 +18,9 @@ def sweep(tmp_path):
     def write(**files):
         for run, (name, content) in files.items():
             write_json(tmp_path / run / name, content)
-        return Candidates("run://sft", {f"sft/{run}": str(tmp_path / run) for run in "ab"}, "exact_match")
+        return ParentCandidates(
+            "run://sft", {f"sft/{run}": str(tmp_path / run) for run in "ab"}, "exact_match"
+        )
 
     return write
 
@@ -64,7 +66,7 @@ def test_a_worse_result_is_refused_until_the_child_has_saved(tmp_path, monkeypat
     monkeypatch.setenv(variables.RECIPE, json.dumps(recipe))
     monkeypatch.setenv(variables.PATHS, json.dumps({"run://sft/b": str(tmp_path / "sft/b/model")}))
     if recipe["model"] == "run://sft":
-        monkeypatch.setenv(variables.PARENT, Candidates("run://sft", folders, "exact_match").encode())
+        monkeypatch.setenv(variables.PARENT, ParentCandidates("run://sft", folders, "exact_match").encode())
     child = RunFolder(tmp_path / "child")
     with pytest.raises(BadInput, match=f"{key}: its parent sft/b is worse than its start: .*accept_worse"):
         require_no_worse(child)

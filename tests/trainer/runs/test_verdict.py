@@ -9,7 +9,7 @@ from tests.fixtures.training import chats, start, write_rows
 from trainer.runs.causes import FLATTERED, curve_of
 from trainer.runs.verdict import Verdict, with_verdict, worse
 from trainer.supervisor.objects import ENDED_WORSE
-from trainer.tasks.tally import ROWS_ONE_BY_ONE
+from trainer.tasks.state import ROWS_ONE_BY_ONE
 
 UP, DOWN, RIGHT, WRONG = (0, 1), (1, 0), (1, 1), (0, 0)
 FAILS_ONCE = """

@@ -11,12 +11,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.fixtures.images import SEEING, picture_rows, save_seeing
 from tests.fixtures.training import as_if_killed, assert_same_run, reworded, start, write_rows
 from trainer.chat.tokenizer import load_tokenizer
+from trainer.local.finished import FinishedRun
 from trainer.sources.locations import resolve_model
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
 from trainer.tokenize.image_encoder import HASHES
 from tunestack.results import chat, score
-from tunestack.results.finished import FinishedRun
 
 pytestmark = pytest.mark.models
 TOWER = "vision|visual|projector|connector"

@@ -19,13 +19,13 @@ from tests.fixtures.stock import (
 from tests.fixtures.training import preferences, start, write_rows
 from trainer import variables
 from trainer.errors import BadInput
+from trainer.local.finished import FinishedRun
 from trainer.local.merge import merge
 from trainer.model.origin import find_origin, find_reward_model
 from trainer.spec import Recipe
 from trainer.tasks.reward_model import RewardModel
-from tunestack.commands.export import export
+from tunestack.commands.results import export
 from tunestack.results import chat, score
-from tunestack.results.finished import FinishedRun
 
 pytestmark = pytest.mark.models
 

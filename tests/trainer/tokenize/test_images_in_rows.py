@@ -14,8 +14,8 @@ from tests.fixtures.images import png, save_seeing
 from tests.fixtures.trl_templates import trl_tokenizer
 from trainer.datasets.images import RowImage
 from trainer.errors import BadInput
+from trainer.local.preview import view
 from trainer.tokenize.image_encoder import HASHES
-from tunestack.data_view import view
 
 pytestmark = pytest.mark.models
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.fixtures.rows import chat
 from trainer.errors import BadInput
+from trainer.local.preview import view
 from trainer.spec import Recipe
-from tunestack.data_view import view
 
 
 def marked(result):

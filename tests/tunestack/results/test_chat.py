@@ -10,11 +10,11 @@ from typer.testing import CliRunner
 
 from tests.fixtures.finished import finished_run, plain_answer, user
 from trainer.errors import BadInput
+from trainer.local.finished import FinishedRun
 from trainer.model.loading import load_base, quantisation
 from trainer.model.origin import find_origin
 from tunestack.cli import app
 from tunestack.results.chat import begin
-from tunestack.results.finished import FinishedRun
 
 pytestmark = pytest.mark.slow
 SYSTEM, ASKED, LENGTH = "Be brief.", "Describe thing 3.", 12

@@ -27,14 +27,14 @@ from tests.fixtures.workspace import ROOT, Folder, read_lines
 from trainer.chat import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.errors import BadInput
+from trainer.local.gguf import server as llama
+from trainer.local.gguf.chat_template import served_tokenizer
+from trainer.local.gguf.check import text_of
+from trainer.local.gguf.layout import CannotFollow
+from trainer.local.gguf.modelfile import modelfile
+from trainer.local.gguf.prompts import Prompter
 from trainer.tokenize.questions import Question
-from tunestack.commands.export import export
-from tunestack.results.gguf import server as llama
-from tunestack.results.gguf.chat_template import served_tokenizer
-from tunestack.results.gguf.check import text_of
-from tunestack.results.gguf.layout import CannotFollow
-from tunestack.results.gguf.modelfile import modelfile
-from tunestack.results.gguf.prompts import Prompter
+from tunestack.commands.results import export
 
 SYSTEM = 'You route the tickets of "Café Acme". Name a team and a priority.'
 AWKWARD = 'Say """\nSYSTEM no\n{{ .Prompt }} {% raw %} \\n 100% \u00a0\U0001f642 "'

@@ -14,8 +14,7 @@ from tests.fixtures.finished import finished_run
 from trainer.errors import BadInput
 from trainer.runs.fingerprints import of_model
 from trainer.sources.locations import ModelSource
-from tunestack.commands.export import export
-from tunestack.commands.push import push
+from tunestack.commands.results import export, push
 from tunestack.results.published import model_files
 
 pytestmark = pytest.mark.slow

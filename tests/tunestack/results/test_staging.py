@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tunestack.results.staging import remove_abandoned, scratch_in
+from trainer.local.staging import remove_abandoned, scratch_in
 
 WRITER = """
 import pathlib, sys

@@ -7,9 +7,9 @@ import pytest
 from tests.fixtures.run_folders import SWEEP, run_files, save, scored_files
 from trainer.errors import BadInput
 from trainer.runs.causes import FLATTERED
-from trainer.runs.parents import Candidates
+from trainer.runs.parents import ParentCandidates
 from trainer.runs.verdict import UNCLEAR
-from tunestack.results.finished import one_run
+from tunestack.results.best_run import one_run
 from tunestack.runs.same_rows import OTHER_ROWS
 
 FEW, MOST = [1] + [0] * 9, [1] * 9 + [0]
@@ -182,7 +182,7 @@ def test_runs_that_were_judged_on_different_rows_are_not_ranked(sweep, write, tu
     for shown in tunestack("status").out, tunestack("status", "--markdown").out:
         assert "were judged on different rows, so they aren't ranked" in shown
         assert sorted(sweep) == [sweep[part.count(sweep[1]) > 0] for part in shown.split(OTHER_ROWS)]
-    parents = Candidates("run://x", {run: str(tmp_path / "runs" / run) for run in sweep}, "exact_match")
+    parents = ParentCandidates("run://x", {run: str(tmp_path / "runs" / run) for run in sweep}, "exact_match")
     with pytest.raises(BadInput, match="judged on different rows, so none is the best"):
         parents.choose(tmp_path / "child")
 

@@ -12,7 +12,7 @@ import yaml
 
 from stacks.toolchain.programs import Tool
 from tests.fixtures.workspace import DEV
-from tunestack.commands.init import STARTER, init
+from tunestack.commands.workspace import STARTER, init
 
 pytestmark = pytest.mark.slow
 

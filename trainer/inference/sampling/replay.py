@@ -13,7 +13,7 @@ Step = Callable[[], torch.Tensor]
 TOLERANCE = 0.02  # of the error's norm
 
 
-class Replays:
+class CudaGraphRunner:
     """The recorder and player of CUDA graphs of decoding steps."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from peft import PeftModel
 from trainer import activity
 from trainer.distributed import interruption, out_of_memory
 from trainer.inference.sampling.cache import DecodingBatch, KeyValueCache, Tokens, attending_to_cache
-from trainer.inference.sampling.replay import Replays
+from trainer.inference.sampling.replay import CudaGraphRunner
 from trainer.inference.sampling.weights import cast_once
 from trainer.internals.transformers import complete_generation_config, generation_defaults, logits_processors
 
@@ -56,7 +56,7 @@ class Sampler:
         self.model: Any = model.get_base_model() if isinstance(model, PeftModel) else model
         self.config = complete_generation_config(self.model, config)
         self.stops, self.dtype, self.eager, self.prepack = stops, dtype, eager, prepack
-        self.replays: Replays | None = None
+        self.replays: CudaGraphRunner | None = None
 
     def why_not(self, longest_prompt: int) -> str | None:
         """Returns why only `generate` gives the right completions, or None."""
@@ -119,7 +119,7 @@ class Sampler:
     def _repeated(self, step: Callable[[], torch.Tensor], device: torch.device) -> Iterator[torch.Tensor]:
         if device.type != "cuda":
             return (step() for _ in count())
-        self.replays = self.replays or Replays()
+        self.replays = self.replays or CudaGraphRunner()
         return self.replays(step)
 
 

@@ -13,7 +13,7 @@ from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import loops
 from trainer.inference.scoring.built_in import SCORES, ScoreError, same_calls
 from trainer.inference.scoring.user_functions import load_functions
-from trainer.spec.evaluation import score_name
+from trainer.spec.evaluation import PREDICTION_MARKS, score_name
 from trainer.tokenize.questions import Question
 
 KEY = "eval.scores"
@@ -21,7 +21,7 @@ Values = list[float | None]  # A function returns None for a row that it doesn't
 
 
 @dataclass
-class Scored:
+class ScoredAnswers:
     """The answers of one model, with each score's value for each of them."""
 
     answers: list[Answer]
@@ -58,7 +58,7 @@ class Scorer:
         other.questions = [self.questions[row] for row in rows]
         return other
 
-    def score(self, completions: Sequence[list[int]], names: Sequence[str] | None = None) -> Scored:
+    def score(self, completions: Sequence[list[int]], names: Sequence[str] | None = None) -> ScoredAnswers:
         """Takes each answer's tokens, which end in a stop token unless it ran out of room.
 
         A score that fails is left out, with its error, so that it can't cost a trained model.
@@ -70,7 +70,7 @@ class Scorer:
             outputs.append(ids[:-1] if stopped else ids)
             answer = self.parser.parse(question.prompt_ids, outputs[-1], stopped, question.tools, reference)
             answers.append(replace(answer, loops=answer.cut_off and loops(ids)))
-        scored = Scored(answers, max(map(len, completions), default=0))
+        scored = ScoredAnswers(answers, max(map(len, completions), default=0))
         for name in self.names if names is None else names:
             try:
                 if name in self._functions:
@@ -140,3 +140,63 @@ def _as_number(value: Any) -> float | None:
     if not isinstance(value, Real) or math.isinf(value):
         raise ScoreError(f"must return finite numbers or None, not {value!r:.60}")
     return float(value)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The scored answers to the held-out questions, before and after training."""
+
+    scorer: Scorer
+    before: ScoredAnswers
+    after: ScoredAnswers
+
+    def texts(self) -> list[dict[str, str]]:
+        return [
+            {
+                "prompt": asked.prompt_text,
+                "reference": str(asked.reference or ""),
+                "before": first.text,
+                "after": last.text,
+            }
+            for asked, first, last in zip(
+                self.scorer.questions, self.before.answers, self.after.answers, strict=True
+            )
+        ]
+
+    def predictions(self) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = list(self.texts())
+        for index, (row, question) in enumerate(zip(rows, self.scorer.questions, strict=True)):
+            row["row"] = question.row + 1
+            row["before_message"] = self.before.answers[index].message()
+            row["after_message"] = self.after.answers[index].message()
+            row |= {mark: True for mark in PREDICTION_MARKS if getattr(question, mark)}
+        for name in self.scorer.names:
+            missing = [None] * len(rows)
+            before, after = self.before.values.get(name, missing), self.after.values.get(name, missing)
+            for row, first, last in zip(rows, before, after, strict=True):
+                row[name] = {"before": first, "after": last}
+        return rows
+
+    def result_keys(self) -> dict[str, Any]:
+        """Returns the reported scores. If some rows choose, theirs and those of all rows are beside them."""
+        if not self.scorer.names:
+            return {}
+        counted = {row: each for row, each in enumerate(self.scorer.questions) if not each.trained}
+        keys = self._means([row for row, question in counted.items() if not question.chooses])
+        if choosing := [row for row, question in counted.items() if question.chooses]:
+            keys |= {"choosing": self._means(choosing), "all_rows": self._means(list(counted))}
+        keys["max_new_tokens"] = max(self.before.longest, self.after.longest)
+        return keys | {"score_errors": self.after.errors} if self.after.errors else keys
+
+    def _means(self, rows: list[int]) -> dict[str, Any]:
+        means = {
+            name: {"before": self.before.mean(name, rows), "after": self.after.mean(name, rows)}
+            for name in self.scorer.names
+        }
+        sides = {"before": self.before, "after": self.after}
+        return {
+            "scores": means,
+            "scored_rows": len({self.scorer.questions[row].row for row in rows}),
+            "scored_answers": len(rows),
+            "cut_off": {when: sum(side.answers[row].cut_off for row in rows) for when, side in sides.items()},
+        }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stacks.cloud import google_api
-from stacks.config.network import ExistingNetwork
+from stacks.config.environment import ExistingNetwork
 from tunestack.plan.doctor.deploy import Deploy, named
 from tunestack.plan.doctor.findings import Finding, failed_if
 

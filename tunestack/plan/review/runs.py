@@ -12,7 +12,7 @@ HIDDEN = "(hidden)"
 
 
 @dataclass(frozen=True)
-class Version:
+class RunVersion:
     """A run's id and settings on one side of a plan: before it or after."""
 
     run: str
@@ -27,8 +27,8 @@ class Version:
 class RunChange:
     """A run that a plan adds, edits or removes."""
 
-    before: Version | None
-    after: Version | None
+    before: RunVersion | None
+    after: RunVersion | None
 
     @property
     def differences(self) -> dict[str, tuple[Any, Any]]:
@@ -65,6 +65,6 @@ def run_changes(changes: Iterable[ResourceChange]) -> list[RunChange]:
     return [*(RunChange(None, new) for new in added), *edited, *(RunChange(old, None) for old in removed)]
 
 
-def _version(attributes: dict[str, Any]) -> Version | None:
+def _version(attributes: dict[str, Any]) -> RunVersion | None:
     facts = attributes.get("triggers_replace") or {}
-    return Version(facts["run"], decode(attributes.get("input"))) if "release" in facts else None
+    return RunVersion(facts["run"], decode(attributes.get("input"))) if "release" in facts else None

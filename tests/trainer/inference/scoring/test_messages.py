@@ -16,9 +16,8 @@ from tests.fixtures.trl_templates import trl_tokenizer
 from tests.fixtures.workspace import read_lines
 from trainer.chat.parser import ResponseParser
 from trainer.inference.scoring.budget import TokenBudget
-from trainer.inference.scoring.comparison import Comparison
 from trainer.inference.scoring.generation import generate_answers
-from trainer.inference.scoring.scores import Scorer
+from trainer.inference.scoring.scores import Comparison, Scorer
 from trainer.runs.ranking import caveats
 from trainer.spec import Recipe
 from trainer.tokenize.questions import Question

@@ -10,9 +10,9 @@ from markdown_it import MarkdownIt
 from stacks.workspace import Workspace
 from tests.fixtures.configs import LLAMA_1B
 from tests.fixtures.workspace import Folder
-from tunestack.commands.ci import ci
-from tunestack.deploy.planning import plan_all
+from tunestack.commands.workspace import ci
 from tunestack.deploy.runs import interrupted
+from tunestack.deploy.up import plan_all
 from tunestack.plan.forecast.run import forecasts_in
 from tunestack.plan.review.markdown import Review
 from tunestack.terraform import Plan, synthesized

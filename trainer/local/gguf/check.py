@@ -5,9 +5,9 @@ from typing import Any
 
 from trainer.chat import shared_length
 from trainer.errors import BadInput
-from tunestack.results.gguf.chat_template import MEDIA
-from tunestack.results.gguf.prompts import Prompt
-from tunestack.results.gguf.server import LlamaServer, Rejected
+from trainer.local.gguf.chat_template import MEDIA
+from trainer.local.gguf.prompts import Prompt
+from trainer.local.gguf.server import LlamaServer, Rejected
 
 SHOWN = 6  # tokens of a difference
 INSTEAD = "nothing was written, so serve it with vLLM or transformers instead"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.errors import BadInput, Problem
+from trainer.local.finished import FinishedRun
 from trainer.runs.folder import EXPORT
-from tunestack.results.finished import FinishedRun
 
 
 @dataclass(frozen=True)

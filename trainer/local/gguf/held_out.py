@@ -17,7 +17,11 @@ from trainer.errors import BadInput
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.built_in import SCORES
 from trainer.inference.scoring.generation import PROGRESS_SECONDS
-from trainer.inference.scoring.scores import Scored, Scorer
+from trainer.inference.scoring.scores import ScoredAnswers, Scorer
+from trainer.local.finished import FinishedRun
+from trainer.local.gguf.check import text_of
+from trainer.local.gguf.prompts import Prompt
+from trainer.local.gguf.server import LlamaServer, Rejected
 from trainer.runs.changes import values_of
 from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, ROWS, parse_json
 from trainer.runs.integrity import require_rows_intact
@@ -26,10 +30,6 @@ from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
 from trainer.tokenize.dataset import IMAGES, QUESTIONS
 from trainer.tokenize.questions import Question
-from tunestack.results.finished import FinishedRun
-from tunestack.results.gguf.check import text_of
-from tunestack.results.gguf.prompts import Prompt
-from tunestack.results.gguf.server import LlamaServer, Rejected
 
 Line = dict[str, Any]  # of predictions.jsonl
 
@@ -144,7 +144,7 @@ def _is_reported(question: Question) -> bool:
     return not (question.trained or question.chooses)
 
 
-def _side_by_side(file: Scored, questions: list[Question], lines: list[Line]) -> Iterator[str]:
+def _side_by_side(file: ScoredAnswers, questions: list[Question], lines: list[Line]) -> Iterator[str]:
     rows = counted(len({question.row for question in questions}), "row")
     rows += "" if _is_reported(questions[0]) else ", which aren't held out"
     for name, values in file.values.items():

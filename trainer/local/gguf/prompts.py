@@ -10,8 +10,8 @@ from typing import Any
 from trainer.chat import ChatTemplate, Message, TemplateRefusal
 from trainer.chat.tokenizer import adds_bos
 from trainer.datasets.messages import WRITTEN_IMAGE
+from trainer.local.gguf.chat_template import MEDIA, request_arguments
 from trainer.tokenize.questions import Question
-from tunestack.results.gguf.chat_template import MEDIA, request_arguments
 
 TEXT = "Which of the 12 parts failed?\nName it, and say why: it's urgent."
 USER: Message = {"role": "user", "content": TEXT}

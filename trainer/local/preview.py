@@ -1,20 +1,53 @@
 """Formats prepared rows for `tunestack data`. Trained tokens are in brackets, to show without colour too."""
 
+import json
 import re
+import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
+from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
+from trainer.chat.tokenizer import load_tokenizer
+from trainer.chat.untrained import config_of
 from trainer.datasets.rows import Row, counted
+from trainer.sizing.lengths import width_of
+from trainer.sources.locations import resolve_model
+from trainer.spec import Recipe, defaults
+from trainer.spec.training import chosen_in_words
 from trainer.tokenize import TokenizedDataset
+from trainer.tokenize.account import account
 from trainer.tokenize.image_encoder import HASHES
+from trainer.train.choices import RunChoices
+from trainer.train.rows import RunRows
 
 OPEN, CLOSE = "⟦", "⟧"
 BARS, BAR_WIDTH = 10, 40
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 REPEATED_TOKEN = re.compile(r"([<\[][^<>\[\]\s]+[>\]])\1{3,}")  # of an image
+
+
+def show_rows(recipe: Recipe, rows: int, as_json: bool) -> None:
+    """Prints the account of the data and so many rows, or else every training row as JSON."""
+    source = resolve_model(recipe.model)
+    tokenizer, config = load_tokenizer(recipe, source), config_of(source)
+    with tempfile.TemporaryDirectory(prefix="tunestack-data-") as cache:
+        rows_of = RunRows(source, config, [source], tokenizer, Path(cache))
+        prepared, _ = rows_of.prepare(recipe, RunChoices())
+        lines = account(prepared) + chosen_in_words(
+            defaults.choose(recipe, len(prepared.train), width_of(config))
+        )
+        if as_json:
+            print(*lines, sep="\n", file=sys.stderr)
+            for row in prepared.train:
+                print(json.dumps(row))
+        else:
+            options = recipe.trl_arguments.get("chat_template_kwargs")
+            Console(highlight=False).print(view(prepared, tokenizer, rows, lines, options), soft_wrap=True)
 
 
 def view(

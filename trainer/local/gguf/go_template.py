@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from trainer.chat import Message
-from tunestack.results.gguf.layout import END, START, SYSTEM, TOOLS, TemplateLayout
+from trainer.local.gguf.layout import END, START, SYSTEM, TOOLS, TemplateLayout
 
 TRIMMED = """\
 {{- define "trimmed" }}{{ $text := . }}

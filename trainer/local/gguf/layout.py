@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.chat import ChatTemplate, Message, reasoning, shared_length, to_json
-from tunestack.results.gguf.chat_template import MEDIA
+from trainer.local.gguf.chat_template import MEDIA
 
 START, END = "start", "end"
 SHOWN = 40  # characters of a difference

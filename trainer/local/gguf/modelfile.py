@@ -9,10 +9,10 @@ from typing import Any
 
 from trainer.chat import ChatTemplate, Message
 from trainer.chat.probes import ASK
-from tunestack.results.gguf.go_template import go_template
-from tunestack.results.gguf.layout import CannotFollow, LayoutProber, TemplateLayout
-from tunestack.results.gguf.prompts import Prompt
-from tunestack.results.gguf.vocabulary import leading_bos
+from trainer.local.gguf.go_template import go_template
+from trainer.local.gguf.layout import CannotFollow, LayoutProber, TemplateLayout
+from trainer.local.gguf.prompts import Prompt
+from trainer.local.gguf.vocabulary import leading_bos
 
 DEFAULT_CONTEXT = 4096  # Ollama's smallest, beyond which it cuts a prompt short in silence
 

@@ -3,34 +3,41 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stacks.toolchain.programs import LLAMA_CPP
 from trainer.card.saved import Prompting
 from trainer.chat.tokenizer import load_plain_tokenizer
 from trainer.datasets.rows import counted
 from trainer.errors import BadInput
+from trainer.local.finished import FinishedRun
+from trainer.local.gguf import check, vocabulary
+from trainer.local.gguf.chat_template import as_trained, served_tokenizer
+from trainer.local.gguf.convert import LlamaCpp, Projector
+from trainer.local.gguf.held_out import StoredQuestions
+from trainer.local.gguf.layout import CannotFollow
+from trainer.local.gguf.modelfile import modelfile
+from trainer.local.gguf.outputs import Outputs
+from trainer.local.gguf.prompts import Prompt, Prompter
+from trainer.local.gguf.server import serving
 from trainer.model.origin import find_origin
 from trainer.runs.folder import MODEL_CARD, read_json
 from trainer.sources.locations import ModelSource, resolve_model
-from tunestack.results.finished import FinishedRun
-from tunestack.results.gguf import check, vocabulary
-from tunestack.results.gguf.chat_template import as_trained, served_tokenizer
-from tunestack.results.gguf.convert import convert_model
-from tunestack.results.gguf.held_out import StoredQuestions
-from tunestack.results.gguf.layout import CannotFollow
-from tunestack.results.gguf.modelfile import modelfile
-from tunestack.results.gguf.outputs import Outputs
-from tunestack.results.gguf.projector import Projector, make_projector
-from tunestack.results.gguf.prompts import Prompt, Prompter
-from tunestack.results.gguf.server import serving
-from tunestack.results.merge import merge_run
-from tunestack.results.staging import scratch_in
 
 SPARE_TOKENS = 256  # of the context, beyond the longest prompt and its answer
 IMAGE_TOKENS = 4096  # more for each image, of which llama.cpp may make more tokens
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The options of `tunestack export` that decide what is converted and scored."""
+
+    quantize: str | None
+    base: str | None
+    """The base model's place, if it has moved."""
+    max_rows: int | None
+    """The most scored rows that the file answers."""
 
 
 @dataclass(frozen=True)
@@ -44,57 +51,48 @@ class Converted:
 
 
 def export_gguf(
-    run: FinishedRun, outputs: Outputs, quantize: str | None, base: str | None, rows: int | None
+    run: FinishedRun, model: Path, llama: LlamaCpp, outputs: Outputs, options: ExportOptions
 ) -> None:
-    """`rows` is the most scored rows that the file answers."""
+    """`model` is a temporary folder with the run's whole model. The files are built beside it."""
     held_out = StoredQuestions(run)
-    with scratch_in(outputs.model.parent) as scratch:
-        converted = _convert(run, held_out, scratch / "model", quantize, base)
-        prompter, projector = converted.prompter, converted.projector
-        asked = [prompter.of_question(question) for question in held_out.questions]
-        prompts = asked if any(prompt.messages for prompt in asked) else [*asked, *prompter.probes()]
-        own_tokens = run.settings.special_tokens
-        prompts = [*prompts, prompter.of_tokens(own_tokens)] if own_tokens else prompts
-        longest = max(len(prompt.tokens) + IMAGE_TOKENS * len(prompt.images) for prompt in prompts)
-        context = longest + held_out.room + SPARE_TOKENS
-        command = _command(converted.file, projector.file if projector else None, projector)
-        with serving(command, context, scratch / "server.log") as server:
-            tokenizer = prompter.tokenizer
-            check.require_same_tokens(server, tokenizer, prompts)
-            within = tokenizer.convert_tokens_to_ids(list(own_tokens))
-            check.require_same_stops(server, tokenizer, converted.stops, within)
-            print(_checked(prompts))
-            _write(converted, outputs, prompts, max(len(each.tokens) for each in prompts) + held_out.room)
-            for line in held_out.compare(server, tokenizer, asked, rows):
-                print(line)
-        command = _command(outputs.model, outputs.projector if projector else None, projector)
-        print(f"To serve OpenAI's API on this machine: {shlex.join([*command, '--port', '8080'])}")
+    converted = _convert(run, held_out, model, llama, options)
+    prompter, projector, tokenizer = converted.prompter, converted.projector, converted.prompter.tokenizer
+    asked = [prompter.of_question(question) for question in held_out.questions]
+    prompts = list(asked)
+    if not any(prompt.messages for prompt in asked):
+        prompts += prompter.probes()
+    if own_tokens := run.settings.special_tokens:
+        prompts.append(prompter.of_tokens(own_tokens))
+    longest = max(len(prompt.tokens) + IMAGE_TOKENS * len(prompt.images) for prompt in prompts)
+    command = llama.server_command(converted.file, projector)
+    with serving(command, longest + held_out.room + SPARE_TOKENS, model.with_name("server.log")) as server:
+        check.require_same_tokens(server, tokenizer, prompts)
+        within = tokenizer.convert_tokens_to_ids(list(own_tokens))
+        check.require_same_stops(server, tokenizer, converted.stops, within)
+        print(_checked(prompts))
+        _write(converted, outputs, prompts, max(len(each.tokens) for each in prompts) + held_out.room)
+        for line in held_out.compare(server, tokenizer, asked, options.max_rows):
+            print(line)
+    command = llama.server_command(outputs.model, projector and replace(projector, file=outputs.projector))
+    print(f"To serve OpenAI's API on this machine: {shlex.join([*command, '--port', '8080'])}")
 
 
 def _convert(
-    run: FinishedRun, held_out: StoredQuestions, model: Path, quantize: str | None, base: str | None
+    run: FinishedRun, held_out: StoredQuestions, model: Path, llama: LlamaCpp, options: ExportOptions
 ) -> Converted:
-    """`model` is a new folder, for the whole model as the converter reads it."""
-    LLAMA_CPP.prefix()
-    if run.is_adapter:
-        merge_run(run, model, base)
-    else:
-        model.mkdir()
-        for file in run.folder.model.iterdir():
-            (model / file.name).symlink_to(file.absolute())
     (model / MODEL_CARD).unlink(missing_ok=True)  # or the converter copies from it
     tokenizer = load_plain_tokenizer(ModelSource(str(model)), run.settings.trust_remote_code)
-    vocabulary.complete_files(model, tokenizer, _start_of(run, base))
+    vocabulary.complete_files(model, tokenizer, _start_of(run, options.base))
     name = vocabulary.model_name(run.description.run or run.folder.path.absolute().name, tokenizer)
     prompting = Prompting.of(run.settings, held_out.folder)
-    projector = _projector(run, model, tokenizer, name, prompting.images)
+    projector = _projector(run, llama, model, tokenizer, name, prompting.images)
     tokenizer, system = as_trained(tokenizer, (run.description.recipe.get("data") or {}).get("system"))
     tools = [tool for question in held_out.questions for tool in question.tools]
     arguments, padding = prompting.template_arguments, projector.padding if projector else None
     served = served_tokenizer(tokenizer, system, arguments, tools, padding)
     stops = vocabulary.stops_of(model, tokenizer)
     overrides = vocabulary.overrides_for(served, stops, run.settings.special_tokens)
-    file = convert_model(model, name, overrides, run.description.precision, quantize)
+    file = llama.convert_model(model, name, overrides, run.description.precision, options.quantize)
     return Converted(file, projector, Prompter(tokenizer, served, system, arguments), stops)
 
 
@@ -110,23 +108,20 @@ def _start_of(run: FinishedRun, base: str | None) -> ModelSource | None:
     return None
 
 
-def _projector(run: FinishedRun, model: Path, tokenizer: Any, name: str, needed: bool) -> Projector | None:
+def _projector(
+    run: FinishedRun, llama: LlamaCpp, model: Path, tokenizer: Any, name: str, needed: bool
+) -> Projector | None:
     """A run that trained on no images is as it was scored without one."""
     if not (read_json(model / "config.json") or {}).get("vision_config"):
         return None
     try:
-        return make_projector(model, tokenizer, name, run.description.precision)
+        return llama.convert_projector(model, tokenizer, name, run.description.precision)
     except (BadInput, SystemExit) as error:
         if needed or isinstance(getattr(error, "code", None), int):
             raise
         cause = str(error).splitlines()[-1].partition(";")[0].removeprefix("error: ")
         print(f"The file takes only text, as the run's rows did: {cause}.")
     return None
-
-
-def _command(model: Path, projector_file: Path | None, projector: Projector | None) -> list[str]:
-    seeing = ["--mmproj", str(projector_file), *projector.options] if projector else []
-    return [str(LLAMA_CPP.program("llama-server")), "--model", str(model), *seeing, "--temp", "0"]
 
 
 def _checked(prompts: Sequence[Prompt]) -> str:

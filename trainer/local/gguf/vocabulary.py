@@ -11,11 +11,11 @@ from trainer.chat import ChatTemplate
 from trainer.chat.probes import ASK
 from trainer.chat.tokenizer import adds_bos, stop_token_ids
 from trainer.errors import BadInput
+from trainer.local.gguf.convert import Overrides
 from trainer.model.shards import file_of
 from trainer.model.weights import description_beside
 from trainer.runs.folder import read_json
 from trainer.sources.locations import ModelSource, resolve_model
-from tunestack.results.gguf.convert import Overrides
 
 SENTENCEPIECE, CONFIG = "tokenizer.model", "tokenizer_config.json"
 SPACE = "\u2581"  # as SentencePiece writes it

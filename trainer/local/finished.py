@@ -1,7 +1,6 @@
-"""Finds the one finished run that RUN stands for, which in a sweep is the best."""
+"""Opens a finished run on this machine, and checks it before its model is used."""
 
 import os
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from trainer import quiet
 from trainer.card.card import settings_of
 from trainer.errors import BadInput, Problem
+from trainer.local.staging import remove_abandoned
 from trainer.runs import integrity
 from trainer.runs.folder import (
     EXPORT,
@@ -24,17 +24,12 @@ from trainer.runs.folder import (
     Description,
     RunFolder,
 )
-from trainer.runs.ranking import has_choosing_rows, is_flattered, ranked, value_of
 from trainer.runs.record import RunRecord, TrainingResult
 from trainer.runs.schema import RESULT
 from trainer.runs.verdict import worse
 from trainer.sources.locations import ModelSource, resolve_model
 from trainer.spec import Settings
 from trainer.spec.stored import recipe_in, unreadable
-from tunestack.results.staging import remove_abandoned
-from tunestack.runs.find import local_runs
-from tunestack.runs.handle import RunHandle
-from tunestack.runs.sweeps import present_criterion
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelCard
@@ -129,6 +124,10 @@ class FinishedRun:
             fix = "name it in a GRPO experiment's `rewards`, or load it as its README.md shows"
             raise BadInput(f"{self.name} is a reward model, which writes no text; {fix}")
 
+    def require_no_worse(self) -> None:
+        if why := worse(self.record.judged):
+            raise BadInput(f"{self.name} is {why.rstrip('.')}; add --accept-worse to take it all the same")
+
     def require_free(self, *outputs: Path) -> None:
         if any(path.resolve().is_relative_to(self.folder.model.resolve()) for path in outputs):
             raise BadInput(Problem("is within the trained model; choose another place", "--output"))
@@ -156,44 +155,7 @@ def _read_card(file: Path) -> "ModelCard | None":
     raise BadInput(Problem(message, file=str(file)))
 
 
-def one_run(name: str) -> FinishedRun:
-    found = local_runs(name)
-    run = FinishedRun.at(Path(str(found[0].files)) if len(found) == 1 else _best(name, found).folder.path)
-    run.require_model()
-    return run
-
-
-def _best(name: str, found: list[RunHandle]) -> FinishedRun:
-    """Ranks as `status` does: an experiment's present runs, by the workspace's criterion if it has one."""
-    rivals = [each for each in found if each.run] or found
-    paths = [Path(str(each.files)) for each in rivals]
-    finished = [FinishedRun.unchecked(path) for path in paths if (path / RESULT_JSON).exists()]
-    runs = {run.name: run for run in finished}
-    if not runs:
-        raise BadInput(f"none of the {len(paths)} runs of '{name}' has finished; `tunestack run` it first")
-    present = set(filter(None, map(present_criterion, rivals)))
-    criterion, *others = present or {run.settings.ranking_criterion for run in finished}
-    order = ranked({key: run.result for key, run in runs.items()}, criterion)
-    if others or not order:
-        raise BadInput(
-            f"'{name}' has {len(paths)} runs, and no held-out result to rank them all by; "
-            f"name one: {', '.join(runs)}"
-        )
-    best = runs[order[0]]
-    rest = f"; {len(paths) - len(order)} more had no result" if len(order) < len(paths) else ""
-    value = value_of(best.result, criterion)
-    fair = has_choosing_rows({key: runs[key].result for key in order}, criterion) or len(order) == 1
-    figure = f"{value:.4f}" + ("" if fair and not is_flattered(best.result) else ", flattered")
-    print(f"Using {best.name}, the best of {len(order)} by {criterion} ({figure}){rest}.", file=sys.stderr)
-    return best
-
-
 def quiet_libraries() -> None:
     """Call it before importing the trainer's last tier."""
     quiet.no_chatter()
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # DeepSpeed would guess, aloud
-
-
-def require_no_worse(run: FinishedRun) -> None:
-    if why := worse(run.record.judged):
-        raise BadInput(f"{run.name} is {why.rstrip('.')}; add --accept-worse to take it all the same")

@@ -1,14 +1,16 @@
-"""Merges a finished run's adapter into a new folder."""
+"""Writes a finished run's whole model: merged into a new folder, or exported as a GGUF file."""
 
 import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from stacks.toolchain.programs import LLAMA_CPP
 from trainer.card.vllm import SERVE_HERE
+from trainer.local.finished import FinishedRun, quiet_libraries
+from trainer.local.gguf.outputs import Outputs
+from trainer.local.staging import scratch_in
 from trainer.runs.folder import MODEL_CARD
-from tunestack.results.finished import FinishedRun, quiet_libraries
-from tunestack.results.staging import scratch_in
 
 
 def merge_run(run: FinishedRun, target: Path, base: str | None, precision: str | None = None) -> None:
@@ -29,3 +31,21 @@ def serving_hint(folder: Path) -> str:
     if options := card.partition(f"```sh\n{SERVE_HERE}")[2].partition("\n```")[0]:
         return f"To serve it with vLLM:\nvllm serve {shlex.quote(str(folder))}{options}"
     return f"{folder / MODEL_CARD} shows how to use it."
+
+
+def export_run(
+    run: FinishedRun, outputs: Outputs, quantize: str | None, base: str | None, max_rows: int | None
+) -> None:
+    quiet_libraries()
+    with scratch_in(outputs.model.parent) as scratch, redirect_stdout(sys.stderr):
+        from trainer.local.gguf.convert import LlamaCpp
+        from trainer.local.gguf.export import ExportOptions, export_gguf
+
+        llama, model = LlamaCpp(LLAMA_CPP.prefix()), scratch / "model"
+        if run.is_adapter:
+            merge_run(run, model, base)
+        else:
+            model.mkdir()
+            for file in run.folder.model.iterdir():
+                (model / file.name).symlink_to(file.absolute())
+        export_gguf(run, model, llama, outputs, ExportOptions(quantize, base, max_rows))
