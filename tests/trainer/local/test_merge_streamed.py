@@ -41,7 +41,7 @@ def sharded(make_model):
 
 
 def test_no_more_than_two_shards_are_held_and_the_files_follow_the_umask(sharded, tmp_path, monkeypatch):
-    model, read, held, peaks = finished_run(tmp_path, sharded), merge_streamed.Shards.read, [], []
+    model, read, held, peaks = finished_run(tmp_path, sharded), merge_streamed.WeightFiles.read, [], []
 
     def watched(self, key):
         tensor = read(self, key)
@@ -49,7 +49,7 @@ def test_no_more_than_two_shards_are_held_and_the_files_follow_the_umask(sharded
         peaks.append(sum(size for alive, size in held if alive() is not None))
         return tensor
 
-    monkeypatch.setattr(merge_streamed.Shards, "read", watched)
+    monkeypatch.setattr(merge_streamed.WeightFiles, "read", watched)
     earlier = os.umask(0o027)
     try:
         merged_like(model, tmp_path)

@@ -7,7 +7,7 @@ from trainer.local.staging import remove_abandoned, scratch_in
 
 WRITER = """
 import pathlib, sys
-from tunestack.using.staging import scratch_in
+from trainer.local.staging import scratch_in
 with scratch_in(pathlib.Path(sys.argv[1])) as scratch:
     (scratch / "half.safetensors").touch()
     print(flush=True)

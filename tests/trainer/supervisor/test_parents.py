@@ -2,10 +2,11 @@
 
 import pytest
 
-from trainer.supervisor.parents import REPLACEMENT_SECONDS, Awaited, RunOutcomes, follow, refuse_worse
+from trainer.supervisor.objects import AwaitedRun
+from trainer.supervisor.parents import REPLACEMENT_SECONDS, RunOutcomes, follow, refuse_worse
 from trainer.supervisor.usage import Usage
 
-SWEEP = [Awaited("sft/a", "a", 2), Awaited("sft/b", "b", 2)]
+SWEEP = [AwaitedRun("sft/a", "a", 2), AwaitedRun("sft/b", "b", 2)]
 
 
 def known(active="", finished="", failures=None, notes=None):
@@ -43,5 +44,5 @@ def test_a_child_waits_starts_or_ends(passes, expected):
 def test_a_child_ends_once_all_runs_of_one_parent_are_worse(passes, expected):
     child = Usage("uid", "dpo/c", 1)
     for worse in passes:
-        refuse_worse(child, [*SWEEP, Awaited("rm/r", "r", 1)], RunOutcomes(set(), set(), {}, {}, {worse}))
+        refuse_worse(child, [*SWEEP, AwaitedRun("rm/r", "r", 1)], RunOutcomes(set(), set(), {}, {}, {worse}))
     assert child.message.partition(" than")[0] == expected

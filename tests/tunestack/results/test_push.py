@@ -150,7 +150,7 @@ def test_the_base_can_be_named_by_its_place_on_the_hub(hub, run, capsys):
 def test_an_adapter_that_was_pointed_at_other_weights_on_the_hub_does_not_go_up(
     hub, copy, quick_model, monkeypatch
 ):
-    monkeypatch.setattr("tunestack.results.finished.resolve_model", lambda _: ModelSource(str(quick_model)))
+    monkeypatch.setattr("trainer.local.finished.resolve_model", lambda _: ModelSource(str(quick_model)))
     edit(copy / "model/adapter_config.json", base_model_name_or_path="acme/base", revision="a" * 40)
     edit(copy / "run.json", weights={"base": "of other weights"})
     with pytest.raises(BadInput, match="weights of"):
