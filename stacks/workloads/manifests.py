@@ -7,7 +7,8 @@ from dataclasses import asdict
 from stacks.config.experiment import Kind
 from stacks.config.run import Run
 from stacks.config.target import Target
-from stacks.workloads import job, jobset, launcher_source, mpijob, trainjob
+from stacks.workloads import job, jobset, mpijob, trainjob
+from stacks.workloads.mounted_source import LAUNCHER
 from stacks.workloads.workload import Manifest, Workload, release_name
 from trainer.supervisor.objects import ACCEPTS_WORSE, KUEUE_QUEUE_LABEL, QUEUE, WAITS_FOR, AwaitedRun
 
@@ -22,8 +23,9 @@ KINDS: dict[Kind, Callable[[Workload], list[Manifest]]] = {
 def manifests(target: Target, run: Run) -> list[Manifest]:
     """Returns the run's objects. The workload comes last, after what it needs."""
     workload = Workload(target, run)
-    needs = [launcher_source.config_map(workload)] if launcher_source.needed(workload) else []
-    objects = needs + KINDS[workload.kind](workload)
+    objects = KINDS[workload.kind](workload)
+    if workload.has_foreign_image:
+        objects.insert(0, workload.manifest("v1", "ConfigMap", data=LAUNCHER.config_map_data()))
     if run.parents:
         hold(
             objects[-1],

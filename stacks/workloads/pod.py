@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from stacks.config.target import HUB_CACHE
-from stacks.workloads import launcher_source, pinned_image
+from stacks.workloads import pinned_image
+from stacks.workloads.mounted_source import LAUNCHER
 from stacks.workloads.placement import ZONE_LABEL, Placement, light_placement
 from stacks.workloads.workload import Manifest, Workload
 from trainer import variables
@@ -179,12 +180,12 @@ def pod(
         values[SSH_KEYS_VARIABLE] = SSH_KEYS
     if workload.kind == "mpijob" and workload.target.environment.supervisor.enabled:
         values[variables.SUPERVISED] = "1"
-    foreign_image = launcher_source.needed(workload)
+    foreign_image = workload.has_foreign_image
     own_image = None if foreign_image else workload.target.trainer_image(workload.node.device)
     container: Manifest = {
         "name": "node",  # the name that Kubeflow Trainer requires
         "image": own_image or experiment.image or default_image,
-        "command": launcher_source.COMMAND if foreign_image else pinned_image.command(workload, options),
+        "command": ["python3", LAUNCHER.mount] if foreign_image else pinned_image.command(workload, options),
         "args": [literal(argument) for argument in options.arguments()],
         "env": env(values | experiment.env_vars),
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -195,5 +196,6 @@ def pod(
     if options.worker:
         container["readinessProbe"] = {"tcpSocket": {"port": SSH_PORT}, "periodSeconds": 2}
     if foreign_image:
-        container["volumeMounts"] = [{"name": "launcher", "mountPath": launcher_source.MOUNT}]
-    return template(workload, container, place, [launcher_source.volume(workload)] if foreign_image else [])
+        container["volumeMounts"] = [{"name": "launcher", "mountPath": LAUNCHER.mount}]
+        return template(workload, container, place, [LAUNCHER.volume("launcher", workload.name)])
+    return template(workload, container, place)

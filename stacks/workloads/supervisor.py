@@ -5,15 +5,13 @@ from collections.abc import Sequence
 
 from stacks.config.run import Run
 from stacks.config.target import ENVIRONMENT_LABEL, Target
-from stacks.workloads import mounted_source
+from stacks.workloads.mounted_source import SUPERVISOR
 from stacks.workloads.placement import GPU, POOL_LABEL, tolerations
 from stacks.workloads.pod import restricted
 from stacks.workloads.workload import Manifest, granted, release_name
 from trainer.supervisor import objects
 
-MOUNT = "/etc/tunestack/supervisor"
 ROLE = "supervisor"
-_BESIDE_THE_PROGRAM = "errors.py", "runs/__init__.py", "runs/ending.py"
 # Except on Autopilot, the cluster autoscaler adds and keeps no node for a pod whose priority is below -10.
 EXPENDABLE = -100
 
@@ -21,7 +19,7 @@ EXPENDABLE = -100
 def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
     if not target.environment.supervisor.enabled:
         return []
-    name, files = target.supervisor, mounted_source.files("supervisor", *_BESIDE_THE_PROGRAM)
+    name = target.supervisor
     labels = {objects.ROLE_LABEL: ROLE, ENVIRONMENT_LABEL: target.name}
 
     def manifest(api_version: str, kind: str, name: str = name, **body: object) -> Manifest:
@@ -35,7 +33,7 @@ def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
     job = {
         "backoffLimit": 0,
         "activeDeadlineSeconds": 300,
-        "template": {"metadata": {"labels": labels}, "spec": _pod(target, list(files), runs)},
+        "template": {"metadata": {"labels": labels}, "spec": _pod(target, runs)},
     }
     schedule = {
         "schedule": "* * * * *",
@@ -51,7 +49,7 @@ def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
         manifest("v1", "ServiceAccount"),
         *granted("Role", {"name": name}, _rules(target, runs), account),
         manifest("v1", "ConfigMap", data={"attempts": json.dumps(attempts)}),
-        manifest("v1", "ConfigMap", f"{name}-program", data=mounted_source.config_map_data(files)),
+        manifest("v1", "ConfigMap", f"{name}-program", data=SUPERVISOR.config_map_data()),
         manifest("batch/v1", "CronJob", spec=schedule),
     ]
 
@@ -87,16 +85,16 @@ def _affinity(target: Target, runs: Sequence[Run]) -> Manifest:
     return {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
 
 
-def _pod(target: Target, paths: list[str], runs: Sequence[Run]) -> Manifest:
+def _pod(target: Target, runs: Sequence[Run]) -> Manifest:
     environment = target.environment
     # Asking for nothing, it fits beside runs that fill their nodes. Autopilot has a least request.
     requests = {"cpu": "50m", "memory": "64Mi"} if environment.autopilot else {"cpu": "0", "memory": "0"}
     container = {
         "name": ROLE,
         "image": environment.supervisor.image,
-        "command": ["python3", MOUNT, target.supervisor, *environment.operators],
+        "command": ["python3", SUPERVISOR.mount, target.supervisor, *environment.operators],
         "resources": {"requests": requests, "limits": {"memory": "512Mi"}},
-        "volumeMounts": [{"name": "program", "mountPath": MOUNT}],
+        "volumeMounts": [{"name": "program", "mountPath": SUPERVISOR.mount}],
     }
     return restricted(
         container,
@@ -107,5 +105,5 @@ def _pod(target: Target, paths: list[str], runs: Sequence[Run]) -> Manifest:
         terminationGracePeriodSeconds=1,
         # GKE has its system nodes. Another cluster may have none but the pools'.
         tolerations=tolerations(() if target.on_gke else (GPU, POOL_LABEL)),
-        volumes=[mounted_source.volume("program", f"{target.supervisor}-program", paths)],
+        volumes=[SUPERVISOR.volume("program", f"{target.supervisor}-program")],
     )

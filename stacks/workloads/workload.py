@@ -79,6 +79,11 @@ class Workload:
             return self.node.gpus
         return min(self.node.gpus, self.processes)
 
+    @property
+    def has_foreign_image(self) -> bool:
+        """Whether its image isn't ours, so that the launcher has to be mounted."""
+        return bool(self.run.experiment.image) or self.compute.runtime in ("jax", "mlx")
+
     @cached_property
     def placement(self) -> Placement:
         return placement(self.target, self.pool, gpus=self.gpus, cpus=self.compute.cpus_per_node)

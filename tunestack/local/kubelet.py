@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stacks.workloads import launcher_source
+from stacks.workloads.mounted_source import LAUNCHER
 from trainer import variables
 from trainer.errors import EXIT_INTERRUPTED
 from trainer.launch.options import combined_exit_code, signal_when_orphaned
@@ -60,9 +60,9 @@ def process(
         environ.pop(name, None)
 
     files = {}
-    if launcher_source.MOUNT in command:
-        files = {f"launcher/{path}": text for path, text in launcher_source.files().items()}
-        command[command.index(launcher_source.MOUNT)] = str(folder / "launcher")
+    if LAUNCHER.mount in command:
+        files = {f"launcher/{path}": text for path, text in LAUNCHER.files().items()}
+        command[command.index(LAUNCHER.mount)] = str(folder / "launcher")
     if pod.hostfile:
         files["hostfile"] = pod.hostfile
         environ |= {

@@ -6,8 +6,9 @@ import pytest
 
 from stacks.config import target
 from stacks.config.run import Run
-from stacks.workloads import launcher_source, runtimes
+from stacks.workloads import runtimes
 from stacks.workloads.manifests import revision
+from stacks.workloads.mounted_source import MountedProgram
 from stacks.workloads.workload import release_name
 from tests.fixtures.workspace import DEV, KINDS, pod_specs, walk
 
@@ -95,7 +96,7 @@ def test_a_new_image_or_launcher_leaves_a_run_alone_but_new_settings_replace_it(
     workspace.script("pass", compute={"pool": "cpu"})
     before, manifests = revisions(), workspace.render()
     monkeypatch.setattr(target, "image_tag", lambda: "newer")
-    monkeypatch.setattr(launcher_source, "files", lambda: {"other.py": ""})
+    monkeypatch.setattr(MountedProgram, "files", lambda _: {"other.py": ""})
     assert workspace.render() != manifests
     assert revisions() == before
     workspace.script("pass", compute={"pool": "cpu", "attempt": 2})
