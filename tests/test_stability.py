@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from stacks.config.target import Target
-from stacks.workloads.manifests import revision
+from stacks.workloads.workload import Workload
 from stacks.workspace import Workspace
 from tests.fixtures.cluster import LOOPBACK_ONLY
 from tests.fixtures.workspace import ROOT
@@ -42,7 +42,7 @@ def as_released(run, release):
 def test_the_examples_keep_their_revisions_so_that_an_upgrade_replaces_no_run(release):
     workspace = Workspace(ROOT)
     found = {
-        f"{name}:{run.id}:{revision(Target(name, environment), run)}"
+        f"{name}:{run.id}:{Workload(Target(name, environment), run).revision}"
         for name, environment in workspace.environments.items()
         for run in (as_released(each, release) for each in workspace.runs())
         if run.experiment.compute.pool in (None, *environment.pools)
@@ -53,7 +53,7 @@ def test_the_examples_keep_their_revisions_so_that_an_upgrade_replaces_no_run(re
 def test_one_epoch_beside_max_steps_keeps_the_revision_as_well_as_the_id(workspace):
     workspace.experiment(train={"max_steps": 5}, compute={"pool": "l4"})
     plain, stated = workspace.load(), workspace.load("train.epochs=1")
-    assert revision(workspace.target(), plain) == revision(workspace.target(), stated)
+    assert Workload(workspace.target(), plain).revision == Workload(workspace.target(), stated).revision
 
 
 def resource_addresses(folder):

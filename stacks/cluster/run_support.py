@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.artifact_registry_repository_iam_member import (
@@ -23,6 +22,9 @@ from stacks.config.run import Run
 from stacks.workloads import planner
 from stacks.workloads.nfs import SERVER, nfs_manifests
 from stacks.workloads.volumes import Upload, buckets
+from stacks.workloads.workload import Manifest, kubernetes_object
+
+SECRETS_STORE = "secrets-store.csi.x-k8s.io/v1"
 
 
 class GkeRunSupport:
@@ -110,7 +112,7 @@ class GkeRunSupport:
             for location, repository in target.other_repositories(run.experiment.image for run in runs)
         ]
 
-    def _secret_provider(self) -> dict[str, Any]:
+    def _secret_provider(self) -> Manifest:
         target = self.target
         files = [
             {
@@ -119,12 +121,8 @@ class GkeRunSupport:
             }
             for name in target.environment.secrets
         ]
-        return {
-            "apiVersion": "secrets-store.csi.x-k8s.io/v1",
-            "kind": "SecretProviderClass",
-            "metadata": {"name": target.secrets},
-            "spec": {"provider": "gke", "parameters": {"secrets": json.dumps(files)}},
-        }
+        spec = {"provider": "gke", "parameters": {"secrets": json.dumps(files)}}
+        return kubernetes_object(SECRETS_STORE, "SecretProviderClass", target.secrets, spec=spec)
 
     def _nfs(self, namespaces: list[ITerraformDependable]) -> ITerraformDependable:
         target, name = self.target, self.target.setup_namespace

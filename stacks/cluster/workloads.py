@@ -85,7 +85,7 @@ class WorkloadsStack(KubernetesStack):
         environment = self.target.environment
         if not set(environment.operators) - {"mpi"}:  # which has no webhook
             return []
-        records = ", ".join(f"terraform_data.revision_{release_name(run)}.id" for run in runs)
+        records = ", ".join(f"terraform_data.revision_{release_name(run.id)}.id" for run in runs)
         shared = json.dumps(
             [environment.operators, supervisor.manifests(self.target, runs), local_queues(self.target)]
         )
@@ -100,10 +100,8 @@ class WorkloadsStack(KubernetesStack):
     ) -> list[ITerraformDependable]:
         """Adds the release that the runs share, if there is anything in it. Returns what they must follow."""
         target = self.target
-        shared, runtimes = (
-            [*own, *local_queues(target), *supervisor.manifests(target, runs)],
-            cluster_runtimes(target),
-        )
+        shared = [*own, *local_queues(target), *supervisor.manifests(target, runs)]
+        runtimes = cluster_runtimes(target)
         if not (shared or runtimes):
             return after
         values = [chart_values(shared)]
@@ -137,7 +135,7 @@ class WorkloadsStack(KubernetesStack):
 
         So a release is never upgraded: it is replaced when the run's settings change, and else left alone.
         """
-        target, name, workload = self.target, release_name(run), Workload(self.target, run)
+        target, name, workload = self.target, release_name(run.id), Workload(self.target, run)
         settings = trigger(self, f"settings_{name}", {"settings": workload.settings})
         # The keys as they were when the settings last changed, for the review.
         settings.add_override("input", f'${{lookup(var.{STORED_KEYS}, "{name}", "{keys.encode(run)}")}}')
@@ -234,7 +232,7 @@ class ExistingRunSupport:
 
     def ended(self, run: Run) -> str:
         """Returns an expression: whether `down` noted this attempt's end. Terraform can't see the claim."""
-        noted = f'{address(self._ended)}[0].data["{release_name(run)}"]'
+        noted = f'{address(self._ended)}[0].data["{release_name(run.id)}"]'
         return f'try({noted}, "") == "{run.experiment.compute.attempt}"'
 
     def _metadata(self, name: str) -> dict[str, Any]:

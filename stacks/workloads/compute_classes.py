@@ -1,37 +1,34 @@
 """Builds the ComputeClass by which GKE tries a pool's several capacities in turn."""
 
-from typing import Any
-
 from stacks.config.catalog import Capacity
 from stacks.config.pool import DEFAULT_DISK_GB
 from stacks.config.target import Target
+from stacks.workloads.workload import Manifest, kubernetes_object
+
+API_VERSION = "cloud.google.com/v1"
 
 
-def compute_classes(target: Target) -> list[dict[str, Any]]:
+def compute_classes(target: Target) -> list[Manifest]:
     """Returns classes without `activeMigration`, which would evict a run for a better capacity."""
-    return [
-        {
-            "apiVersion": "cloud.google.com/v1",
-            "kind": "ComputeClass",
-            "metadata": {"name": target.queue(name)},
-            "spec": {
+    classes = []
+    for name, pool in target.environment.pools.items():
+        if pool.falls_back:
+            spec = {
                 "priorities": [_priority(target, name, capacity) for capacity in pool.capacities],
                 "nodePoolAutoCreation": {"enabled": target.environment.autopilot},
                 "whenUnsatisfiable": "DoNotScaleUp",
-            },
-        }
-        for name, pool in target.environment.pools.items()
-        if pool.falls_back
-    ]
+            }
+            classes.append(kubernetes_object(API_VERSION, "ComputeClass", target.queue(name), spec=spec))
+    return classes
 
 
-def _priority(target: Target, name: str, capacity: Capacity) -> dict[str, Any]:
+def _priority(target: Target, name: str, capacity: Capacity) -> Manifest:
     """Returns one capacity's rule. All name the same machine, so that a pod fits whichever it gets."""
     pool, node = target.environment.pools[name], target.environment.node(name)
     if not target.environment.autopilot:
         return {"nodepools": [pool.node_pools(name)[capacity]]}
     machine = pool.machine_type()
-    rule: dict[str, Any] = {"machineType": machine.name, "spot": capacity == "spot"}
+    rule: Manifest = {"machineType": machine.name, "spot": capacity == "spot"}
     if node.gpu:
         rule["gpu"] = {"type": node.gpu.label, "count": node.gpus, "driverVersion": "latest"}
     if machine.local_ssds:

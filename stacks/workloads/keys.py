@@ -2,16 +2,16 @@
 
 import base64
 import json
-from collections.abc import Iterator
 from typing import Any
 
+from stacks.config.document import flattened
 from stacks.config.run import Run
 
 
 def encode(run: Run) -> str:
     """Returns the run's keys in base64, in which Terraform finds nothing to evaluate."""
     stated = run.experiment.model_dump(mode="json", exclude_defaults=True, exclude={"environments", "sweep"})
-    keys = dict(_flat(stated))
+    keys = flattened(stated)
     keys |= {f"content of {location}": found.digest[:8] for location, found in run.inputs.items()}
     if run.parent:
         parent = run.parent.result_keys
@@ -22,8 +22,3 @@ def encode(run: Run) -> str:
 
 def decode(text: str | None) -> dict[str, Any]:
     return dict(json.loads(base64.b64decode(text))) if text else {}
-
-
-def _flat(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in block.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

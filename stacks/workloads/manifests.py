@@ -1,7 +1,7 @@
 """Builds all Kubernetes objects of a run, by its workload kind."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 
 from stacks.config.experiment import Kind
@@ -18,6 +18,8 @@ KINDS: dict[Kind, Callable[[Workload], list[Manifest]]] = {
     "mpijob": mpijob.manifests,
     "trainjob": trainjob.manifests,
 }
+# Kueue admits nothing from a queue that doesn't exist. Without the label, it might assign a default queue.
+NO_QUEUE = "tunestack-waiting-for-parent"
 
 
 def manifests(target: Target, run: Run) -> list[Manifest]:
@@ -27,29 +29,17 @@ def manifests(target: Target, run: Run) -> list[Manifest]:
     if workload.has_foreign_image:
         objects.insert(0, workload.manifest("v1", "ConfigMap", data=LAUNCHER.config_map_data()))
     if run.parents:
-        hold(
-            objects[-1],
-            (each for _, parent in run.parents for each in parent.runs),
-            run.experiment.accept_worse,
-        )
+        _hold(objects[-1], run)
     return objects
 
 
-def revision(target: Target, run: Run) -> str:
-    """Returns a digest of the user's settings and the attempt, which no release of ours changes."""
-    return Workload(target, run).revision
-
-
-# Kueue admits nothing from a queue that doesn't exist. Without the label, it might assign a default queue.
-NO_QUEUE = "tunestack-waiting-for-parent"
-
-
-def hold(workload: Manifest, parents: Iterable[Run], accept_worse: bool) -> None:
+def _hold(workload: Manifest, run: Run) -> None:
     """Suspends the workload, and notes on it what it waits for and which queue it then joins."""
     labels, annotations = (workload["metadata"][key] for key in ("labels", "annotations"))
-    awaited = [AwaitedRun(run.id, release_name(run), run.experiment.compute.attempt) for run in parents]
+    parents = [each for _, parent in run.parents for each in parent.runs]
+    awaited = [AwaitedRun(p.id, release_name(p.id), p.experiment.compute.attempt) for p in parents]
     annotations[WAITS_FOR] = json.dumps([asdict(each) for each in awaited])
-    if accept_worse:
+    if run.experiment.accept_worse:
         annotations[ACCEPTS_WORSE] = "true"
     if KUEUE_QUEUE_LABEL in labels:
         annotations[QUEUE], labels[KUEUE_QUEUE_LABEL] = labels[KUEUE_QUEUE_LABEL], NO_QUEUE

@@ -1,14 +1,13 @@
 """Builds the volume and the claim through which pods write to the Filestore share."""
 
-from typing import Any
-
 from stacks.config.target import Target
+from stacks.workloads.workload import Manifest, kubernetes_object
 
 SHARE = "share"
 SERVER = "NFS_SERVER"  # stands for the share's address, which Terraform looks up
 
 
-def nfs_manifests(target: Target) -> list[dict[str, Any]]:
+def nfs_manifests(target: Target) -> list[Manifest]:
     """Returns the volume, its claim, and a Job that runs as root to make the share writable."""
     share = {"server": SERVER, "path": f"/{SHARE}"}
     # Kubernetes wants a size, but holds an NFS volume to none.
@@ -39,18 +38,9 @@ def nfs_manifests(target: Target) -> list[dict[str, Any]]:
         "containers": [chown],
         "volumes": [{"name": SHARE, "nfs": share}],
     }
+    beside_the_runs = {"name": target.claim, "namespace": target.namespace}
     return [
-        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": target.prefix}, "spec": volume},
-        {
-            "apiVersion": "v1",
-            "kind": "PersistentVolumeClaim",
-            "metadata": {"name": target.claim, "namespace": target.namespace},
-            "spec": claim,
-        },
-        {
-            "apiVersion": "batch/v1",
-            "kind": "Job",
-            "metadata": {"name": "chown"},
-            "spec": {"template": {"spec": pod}},
-        },
+        kubernetes_object("v1", "PersistentVolume", target.prefix, spec=volume),
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": beside_the_runs, "spec": claim},
+        kubernetes_object("batch/v1", "Job", "chown", spec={"template": {"spec": pod}}),
     ]

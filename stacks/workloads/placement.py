@@ -9,7 +9,6 @@ from stacks.config.catalog import Machine
 from stacks.config.environment import SYSTEM_POOL
 from stacks.config.pool import DEFAULT_DISK_GB, Pool
 from stacks.config.target import Target
-from trainer.supervisor.objects import KUEUE_QUEUE_LABEL
 
 GPU = "nvidia.com/gpu"
 POOL_LABEL = "tunestack.dev/pool"  # also the key of the taint that keeps other pods off a pool
@@ -43,8 +42,6 @@ class NodeResources:
 class Placement:
     """Where a pod is scheduled, and how much of its node it asks for."""
 
-    labels: dict[str, str]
-    """The labels of the workload object, not of its pods."""
     node_selector: dict[str, str]
     tolerations: list[dict[str, str]]
     resources: dict[str, Any]
@@ -59,7 +56,7 @@ def placement(target: Target, pool_name: str, *, gpus: int, cpus: float | None =
     share = gpus / node.gpus if gpus else min(1, (cpus or free.cpus) / free.cpus)
     disk = None if free.disk_gib is None else free.disk_gib * share
     asked = NodeResources(min(cpus or free.cpus * share, free.cpus), free.memory_gib * share, disk)
-    return _placed(target, pool_name, *_nodes(target, pool_name), asked, gpus)
+    return _placed(*_nodes(target, pool_name), asked, gpus)
 
 
 def light_placement(target: Target, pool_name: str) -> Placement:
@@ -67,9 +64,9 @@ def light_placement(target: Target, pool_name: str) -> Placement:
     if not target.on_gke:
         free = room(target, pool_name)
         asked = NodeResources(min(0.25, free.cpus / 2), 1, None)
-        return _placed(target, pool_name, *_nodes(target, pool_name), asked, 0)
+        return _placed(*_nodes(target, pool_name), asked, 0)
     selector = {} if target.environment.autopilot else {POOL_LABEL: SYSTEM_POOL}
-    return _placed(target, pool_name, selector, [], NodeResources(0.5, 2, 2), 0)
+    return _placed(selector, [], NodeResources(0.5, 2, 2), 0)
 
 
 def room(target: Target, pool_name: str) -> NodeResources:
@@ -149,23 +146,14 @@ def _nodes(target: Target, pool_name: str) -> tuple[dict[str, str], list[str]]:
     return selector, taints
 
 
-def _placed(
-    target: Target,
-    pool_name: str,
-    selector: dict[str, str],
-    taints: list[str],
-    asked: NodeResources,
-    gpus: int,
-) -> Placement:
+def _placed(selector: dict[str, str], taints: list[str], asked: NodeResources, gpus: int) -> Placement:
     millicores = max(1, math.floor(round(asked.cpus * 1000, 3)))
     # Only memory is limited: a CPU limit throttles the data loader, and a disk limit evicts the pod.
     limits = {"memory": _bytes(asked.memory_gib)} | ({GPU: str(gpus)} if gpus else {})
     requests = {"cpu": cpu_quantity(millicores)} | limits
     if asked.disk_gib:
         requests["ephemeral-storage"] = _bytes(asked.disk_gib)
-    kueue = "kueue" in target.environment.operators
     return Placement(
-        labels={KUEUE_QUEUE_LABEL: target.queue(pool_name)} if kueue else {},
         node_selector=dict(selector),
         tolerations=tolerations(taints),
         resources={"requests": requests, "limits": limits},

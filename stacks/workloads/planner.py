@@ -4,26 +4,22 @@ It may not read pods, whose last words can quote rows.
 """
 
 from stacks.config.target import Target
-from stacks.workloads.workload import RBAC, Manifest, granted
+from stacks.workloads.workload import RBAC, Manifest, granted, rule
 from trainer.supervisor.objects import CONFIG_MAPS, KUEUE_WORKLOADS, WORKLOADS
 
 
 def on_namespaces(target: Target) -> list[Manifest]:
     names = [target.operators_namespace, target.namespace, target.setup_namespace]
-    rule = {"apiGroups": [""], "resources": ["namespaces"], "resourceNames": names, "verbs": ["get"]}
-    return _granted(target, "ClusterRole", {}, [rule])
+    own = {"apiGroups": [""], "resources": ["namespaces"], "resourceNames": names, "verbs": ["get"]}
+    return _granted(target, "ClusterRole", {}, [own])
 
 
 def within(target: Target, namespace: str) -> list[Manifest]:
     """Lets it read Helm's records there and, beside the runs, their workloads."""
-    resources = [
-        CONFIG_MAPS,
-        *([*WORKLOADS.values(), KUEUE_WORKLOADS] if namespace == target.namespace else []),
-    ]
-    rules = [
-        {"apiGroups": [group], "resources": [plural], "verbs": ["get", "list"]}
-        for group, _, plural in resources
-    ]
+    resources = [CONFIG_MAPS]
+    if namespace == target.namespace:
+        resources += [*WORKLOADS.values(), KUEUE_WORKLOADS]
+    rules = [rule(resource, "get", "list") for resource in resources]
     return _granted(target, "Role", {"namespace": namespace}, rules)
 
 

@@ -9,6 +9,7 @@ from stacks.config.target import HUB_CACHE
 from stacks.workloads import pinned_image
 from stacks.workloads.mounted_source import LAUNCHER
 from stacks.workloads.placement import ZONE_LABEL, Placement, light_placement
+from stacks.workloads.volumes import SECRETS
 from stacks.workloads.workload import Manifest, Workload
 from trainer import variables
 from trainer.launch.options import GRACE_SECONDS, SPOT_SECONDS, SSH_KEYS_VARIABLE, SSH_PORT, LauncherOptions
@@ -63,11 +64,11 @@ def template(
 ) -> Manifest:
     """Returns a pod on the run's pool, with its storage, a scratch disk and shared memory."""
     storage, target = workload.storage, workload.target
-    annotations = dict(storage.annotations)
+    annotations, trains = dict(storage.annotations), place is workload.placement
     # On Autopilot this buys an extended run time, which Spot refuses. A launcher is never on Spot.
-    if not target.environment.autopilot or place is not workload.placement:
+    if not target.environment.autopilot or not trains:
         annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
-    spot = place is workload.placement and "spot" in target.environment.pools[workload.pool].capacities
+    spot = trains and "spot" in target.environment.pools[workload.pool].capacities
     grace = AUTOPILOT_SPOT_SECONDS if spot and target.environment.autopilot else GRACE_SECONDS
     mounts = [{"name": "scratch", "mountPath": SCRATCH}, {"name": "shm", "mountPath": "/dev/shm"}]
     mounts += [*storage.mounts, *container.get("volumeMounts", ())]
@@ -79,7 +80,7 @@ def template(
         automountServiceAccountToken=False,
         enableServiceLinks=False,
         nodeSelector=place.node_selector,
-        affinity=_one_zone(workload) if place is workload.placement else None,
+        affinity=_one_zone(workload) if trains else None,
         tolerations=place.tolerations,
         volumes=[
             {"name": "scratch", "emptyDir": {}},
@@ -88,7 +89,7 @@ def template(
             *volumes,
         ],
     )
-    labels = workload.labels | ({} if place is workload.placement else {ROLE_LABEL: "light"})
+    labels = workload.labels | ({} if trains else {ROLE_LABEL: "light"})
     metadata = {"labels": labels} | ({"annotations": annotations} if annotations else {})
     return {"metadata": metadata, "spec": spec}
 
@@ -118,17 +119,15 @@ def run_variables(workload: Workload) -> dict[str, str]:
         variables.OUTPUT: storage.output,
         variables.PATHS: json.dumps(storage.paths, sort_keys=True),
         variables.SCRATCH: SCRATCH,
-        **({variables.SECRETS: storage.secrets} if storage.secrets else {}),
+        **({variables.SECRETS: SECRETS} if workload.target.environment.secrets else {}),
         **({variables.PARENT: storage.parent.encode()} if storage.parent else {}),
         **({variables.ACCEPT_WORSE: "1"} if workload.run.experiment.accept_worse else {}),
     }
 
 
 def hardware_of(workload: Workload) -> str:
-    node, each = workload.node, workload.gpus or f"{workload.placement.cpus:g} CPUs"
-    return (
-        f"{workload.compute.nodes} x {node.machine.name if node.machine else workload.pool}, {each} on each"
-    )
+    machine, each = workload.node.machine, workload.gpus or f"{workload.placement.cpus:g} CPUs"
+    return f"{workload.compute.nodes} x {machine.name if machine else workload.pool}, {each} on each"
 
 
 def _trainer_variables(workload: Workload) -> dict[str, str]:

@@ -8,7 +8,7 @@ from stacks.config.target import ENVIRONMENT_LABEL, Target
 from stacks.workloads.mounted_source import SUPERVISOR
 from stacks.workloads.placement import GPU, POOL_LABEL, tolerations
 from stacks.workloads.pod import restricted
-from stacks.workloads.workload import Manifest, granted, release_name
+from stacks.workloads.workload import Manifest, granted, kubernetes_object, release_name, rule
 from trainer.supervisor import objects
 
 ROLE = "supervisor"
@@ -22,12 +22,9 @@ def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
     name = target.supervisor
     labels = {objects.ROLE_LABEL: ROLE, ENVIRONMENT_LABEL: target.name}
 
-    def manifest(api_version: str, kind: str, name: str = name, **body: object) -> Manifest:
-        return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}
-
     # `stop` must outlast a raised attempt that a healthy run was spared.
     attempts = {
-        release_name(run): n for run in runs if run.swept and (n := run.experiment.compute.attempt) > 1
+        release_name(run.id): n for run in runs if run.swept and (n := run.experiment.compute.attempt) > 1
     }
     account = {"kind": "ServiceAccount", "name": name, "namespace": target.namespace}
     job = {
@@ -43,21 +40,20 @@ def manifests(target: Target, runs: Sequence[Run]) -> list[Manifest]:
         "failedJobsHistoryLimit": 1,
         "jobTemplate": {"metadata": {"labels": labels}, "spec": job},
     }
-    priority = manifest("scheduling.k8s.io/v1", "PriorityClass", value=EXPENDABLE, preemptionPolicy="Never")
+    priority = kubernetes_object(
+        "scheduling.k8s.io/v1", "PriorityClass", name, value=EXPENDABLE, preemptionPolicy="Never"
+    )
     return [
         *([priority] if target.on_gke else []),
-        manifest("v1", "ServiceAccount"),
+        kubernetes_object("v1", "ServiceAccount", name),
         *granted("Role", {"name": name}, _rules(target, runs), account),
-        manifest("v1", "ConfigMap", data={"attempts": json.dumps(attempts)}),
-        manifest("v1", "ConfigMap", f"{name}-program", data=SUPERVISOR.config_map_data()),
-        manifest("batch/v1", "CronJob", spec=schedule),
+        kubernetes_object("v1", "ConfigMap", name, data={"attempts": json.dumps(attempts)}),
+        kubernetes_object("v1", "ConfigMap", f"{name}-program", data=SUPERVISOR.config_map_data()),
+        kubernetes_object("batch/v1", "CronJob", name, spec=schedule),
     ]
 
 
 def _rules(target: Target, runs: Sequence[Run]) -> list[Manifest]:
-    def rule(resource: objects.Resource, *verbs: str) -> Manifest:
-        return {"apiGroups": [resource[0]], "resources": [resource[2]], "verbs": list(verbs)}
-
     operators = target.environment.operators
     kinds = [resource for operator, resource in objects.WORKLOADS.items() if operator in (None, *operators)]
     notes = rule(objects.CONFIG_MAPS, "get") | {"resourceNames": [target.ended_runs]}

@@ -49,8 +49,6 @@ class Storage:
     """The run folder."""
     paths: dict[str, str]
     """Each location as written, hub ids aside, with its path in the pod."""
-    secrets: str | None
-    """The folder with a file for each secret."""
     parent: ParentCandidates | None = None
     """The runs that `model: run://NAME` stands for."""
 
@@ -175,7 +173,6 @@ def storage(target: Target, run: Run) -> Storage:
         annotations=_sidecar(target) if fuse else {},
         output=output,
         paths={location: path.rstrip("/") for location, path in paths.items()},
-        secrets=SECRETS if target.environment.secrets else None,
         parent=parent,
     )
 

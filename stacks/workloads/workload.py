@@ -19,14 +19,11 @@ Manifest = dict[str, Any]
 
 # The longest derived name is a TrainJob's pod, NAME-dataset-initializer-0-0-xxxxx, which must fit 63.
 MAX_NAME = 33
+RBAC = "rbac.authorization.k8s.io"
 
 
-def release_name(run: Run) -> str:
+def release_name(run_id: str) -> str:
     """Returns the name of the run's Helm release and of its objects. Distinct runs get distinct names."""
-    return release_name_of(run.id)
-
-
-def release_name_of(run_id: str) -> str:
     name, _, hash = run_id.rpartition("/")
     room = MAX_NAME - HASH_LENGTH - 1
     if re.fullmatch(rf"[a-z][a-z0-9-]{{0,{room - 1}}}", name):
@@ -45,7 +42,7 @@ class Workload:
 
     @property
     def name(self) -> str:
-        return release_name(self.run)
+        return release_name(self.run.id)
 
     @property
     def compute(self) -> Compute:
@@ -145,16 +142,27 @@ class Workload:
                 objects.NODES: str(self.compute.nodes),
                 objects.MAX_HOURS: str(self.compute.max_hours),
             }
+        labels = self.labels
+        if queued and "kueue" in self.target.environment.operators:
+            labels[objects.KUEUE_QUEUE_LABEL] = self.target.queue(self.pool)
         metadata = {
             "name": self.name,
             "namespace": self.target.namespace,
-            "labels": self.labels | (self.placement.labels if queued else {}),
+            "labels": labels,
             "annotations": annotations,
         }
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
 
-RBAC = "rbac.authorization.k8s.io"
+def kubernetes_object(api_version: str, kind: str, name: str, **body: Any) -> Manifest:
+    """Returns an object that belongs to no run. If it needs a namespace, it gets that of its release."""
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}
+
+
+def rule(resource: objects.Resource, *verbs: str) -> Manifest:
+    """Returns the rule of a role that allows these verbs on one type."""
+    group, _, plural = resource
+    return {"apiGroups": [group], "resources": [plural], "verbs": list(verbs)}
 
 
 def granted(kind: str, metadata: dict[str, str], rules: list[Manifest], subject: Manifest) -> list[Manifest]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from stacks.cloud.claim.session import ClaimFiles
 from stacks.config.run import Run
-from stacks.workloads.workload import release_name_of
+from stacks.workloads.workload import release_name
 from trainer.runs.ending import Ending, EndingNote
 from trainer.runs.folder import run_path
 from trainer.runs.record import LocalFiles, RunFiles, RunRecord
@@ -114,7 +114,7 @@ class RunHandle:
 
     @property
     def _note(self) -> EndingNote:
-        return EndingNote.read(self.site.ending_notes, release_name_of(self.id))
+        return EndingNote.read(self.site.ending_notes, release_name(self.id))
 
     def _ending_by_supervisor(self) -> Ending | None:
         """A sweep's healthy run was spared the attempt that was last deployed, so its end is that one's."""

@@ -1,13 +1,13 @@
 """Gathers runs' statuses, ranks each sweep by its held-out results, and says how far that can be trusted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import ValidationError
 
+from stacks.config.document import flattened as flattened
 from trainer.datasets.rows import counted
 from trainer.errors import BadInput
 from trainer.runs.noise import PairedTest, difference
@@ -164,14 +164,6 @@ def _infer_swept(rows: Sequence[Row]) -> None:
     keys = [key for key in shared if any(recipe[key] != recipes[0][key] for recipe in recipes)]
     for (_, now), recipe in zip(rows, recipes, strict=True):
         now.swept = {key: recipe[key] for key in keys}
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Returns nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from stacks.config.environment import SYSTEM_POOL
 from stacks.config.target import Target
-from stacks.workloads.placement import GPU, POOL_LABEL
+from stacks.workloads.placement import GPU, POOL_LABEL, tolerations
 from stacks.workloads.pod import restricted
 from stacks.workloads.volumes import NFS
 from stacks.workloads.workload import Manifest
@@ -63,5 +63,4 @@ def _nodes(target: Target) -> Manifest:
     ]
     preferred = [{"weight": 100, "preference": {"matchExpressions": term}} for term in terms]
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
-    tolerations = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
-    return {"tolerations": tolerations, "affinity": affinity if terms else {}}
+    return {"tolerations": tolerations([GPU]), "affinity": affinity if terms else {}}

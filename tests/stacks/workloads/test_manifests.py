@@ -7,9 +7,8 @@ import pytest
 from stacks.config import target
 from stacks.config.run import Run
 from stacks.workloads import runtimes
-from stacks.workloads.manifests import revision
 from stacks.workloads.mounted_source import MountedProgram
-from stacks.workloads.workload import release_name
+from stacks.workloads.workload import Workload, release_name
 from tests.fixtures.workspace import DEV, KINDS, pod_specs, walk
 
 every_kind = pytest.mark.parametrize("keys", KINDS.values(), ids=KINDS)
@@ -81,7 +80,7 @@ def test_derived_names_fit_and_differ_whatever_the_experiment_is_called(workspac
     rng, experiment = random.Random(0), workspace.load().experiment
     names = {rng.choice("aA1") + "".join(rng.choices("abB1._-", k=rng.randrange(60))) for _ in range(300)}
     names |= {"x" * 100 + "1", "x" * 100 + "2", "a_b", "a-b", "A-b"}
-    releases = {release_name(Run(name, experiment, workspace.root)) for name in names}
+    releases = {release_name(Run(name, experiment, workspace.root).id) for name in names}
     assert len(releases) == len(names)
     for name in releases:
         assert re.fullmatch("[a-z][-a-z0-9]*[a-z0-9]", name)
@@ -91,7 +90,8 @@ def test_derived_names_fit_and_differ_whatever_the_experiment_is_called(workspac
 
 def test_a_new_image_or_launcher_leaves_a_run_alone_but_new_settings_replace_it(workspace, monkeypatch):
     def revisions():
-        return [revision(workspace.target(), workspace.load(*sets)) for sets in ((), ("image=python:3",))]
+        runs = workspace.load(), workspace.load("image=python:3")
+        return [Workload(workspace.target(), run).revision for run in runs]
 
     workspace.script("pass", compute={"pool": "cpu"})
     before, manifests = revisions(), workspace.render()

@@ -4,6 +4,7 @@ from kubernetes.utils import parse_quantity
 from stacks.config.catalog import catalog
 from stacks.config.environment import Environment
 from stacks.config.target import Target
+from stacks.workloads.manifests import manifests
 from stacks.workloads.placement import GPU, light_placement, placement
 from tests.fixtures.workspace import DEV, pod_specs
 
@@ -118,9 +119,11 @@ def test_quantities_are_spelled_as_the_server_spells_them(cpus, memory_gb, spell
     assert (asked["cpu"], asked["memory"]) == spelled
 
 
-def test_a_launcher_stays_off_the_gpu_nodes_but_waits_in_their_queue():
+def test_a_launcher_stays_off_the_gpu_nodes_but_waits_in_their_queue(workspace):
     pool = target(operators=["kueue"], gpu="l4")
-    light, heavy = light_placement(pool, "p"), placement(pool, "p", gpus=1)
+    light = light_placement(pool, "p")
     assert light.node_selector == {"tunestack.dev/pool": "system"}
     assert GPU not in light.resources["requests"]
-    assert light.labels == heavy.labels == {"kueue.x-k8s.io/queue-name": "tunestack-dev-p"}
+    workspace.experiment(compute={"kind": "mpijob"})
+    job = manifests(pool, workspace.load())[-1]
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "tunestack-dev-p"
