@@ -11,7 +11,7 @@ from stacks.cluster import steps
 from stacks.cluster.github import GitHubIdentities
 from stacks.cluster.image import TrainerImages
 from stacks.cluster.network import Network
-from stacks.cluster.stack import Stack
+from stacks.cluster.stack import Dependencies, Stack
 from stacks.cluster.storage import Filestore, ResultsBucket
 from stacks.config.purpose import Purpose
 from stacks.config.target import Target
@@ -25,14 +25,14 @@ class BaseStack(Stack):
         self.use_google()
         environment = target.environment
         # Other environments, and whatever else the project holds, may need an API after we are gone.
-        apis = [
+        apis: Dependencies = [
             ProjectService(self, f"api_{api}", service=f"{api}.googleapis.com", disable_on_destroy=False)
             for api in needed_apis(environment)
         ]
-        network = None if environment.network else Network(self, "network", target, after=apis)
-        results = ResultsBucket(self, "results", target, protected=purpose != "purge", after=apis)
+        network = None if environment.network else Network(self, after=apis)
+        results = ResultsBucket(self, protected=purpose != "purge", after=apis)
         if environment.nfs:
-            Filestore(self, "nfs", target, network, protected=purpose != "purge", after=apis)
+            Filestore(self, network, protected=purpose != "purge", after=apis)
         for name in environment.secrets:
             SecretManagerSecret(
                 self,
@@ -43,8 +43,8 @@ class BaseStack(Stack):
             )
         buckets = {"results": results.bucket.name}
         if not environment.image:
-            buckets["sources"] = TrainerImages(self, "image", target, after=apis).sources.name
+            buckets["sources"] = TrainerImages(self, after=apis).sources.name
         if environment.github:
-            GitHubIdentities(self, "github", target, buckets, after=apis)
+            GitHubIdentities(self, buckets, after=apis)
         if purpose != "purge":
             steps.on_destroy(self, "guard", "before_deleting_results", self.resources())

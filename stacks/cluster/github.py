@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.iam_workload_identity_pool import IamWorkloadIdentityPool
 from cdktf_cdktf_provider_google.iam_workload_identity_pool_provider import IamWorkloadIdentityPoolProvider
 from cdktf_cdktf_provider_google.project_iam_member import ProjectIamMember
@@ -13,8 +12,7 @@ from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketI
 from constructs import Construct
 
 from stacks.cluster.planner import grant_planning
-from stacks.cluster.stack import waive
-from stacks.config.target import Target
+from stacks.cluster.stack import Dependencies, Stack, waive
 
 PLAN_ROLES = ("iam.workloadIdentityPoolViewer",)  # beside those of `grant_planning`
 DEPLOY_ROLES = (
@@ -46,16 +44,9 @@ STAGE = (
 class GitHubIdentities(Construct):
     """The workflows' service accounts: any workflow may plan, and only those of one branch may deploy."""
 
-    def __init__(
-        self,
-        scope: Construct,
-        id: str,
-        target: Target,
-        buckets: Mapping[str, str],
-        *,
-        after: Sequence[ITerraformDependable] = (),
-    ) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, buckets: Mapping[str, str], *, after: Dependencies) -> None:
+        super().__init__(stack, "github")
+        target = stack.target
         github, state = target.environment.github, target.environment.state_bucket
         assert github and state
         apis = [
@@ -82,7 +73,7 @@ class GitHubIdentities(Construct):
         )
         waive(provider, CKV_GCP_125="It wants the repository by name; its id is the stricter condition")
 
-        grants: list[ITerraformDependable] = []
+        grants: Dependencies = []
 
         def account(name: str, attribute: str, roles: Sequence[str]) -> str:
             created = ServiceAccount(

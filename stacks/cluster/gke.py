@@ -1,10 +1,8 @@
 """Defines the cluster stack: GKE, and all that is billed or granted only while the cluster exists."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.container_cluster import ContainerCluster
 from constructs import Construct
 
@@ -12,7 +10,7 @@ from stacks.cluster import steps
 from stacks.cluster.identity import NodeAccount, TrainerIdentity
 from stacks.cluster.network import CONTROL_PLANE, Gateways
 from stacks.cluster.node_pools import NodePools, hardened
-from stacks.cluster.stack import Stack, waive
+from stacks.cluster.stack import Dependencies, Stack, waive
 from stacks.config.purpose import Purpose
 from stacks.config.target import Target
 
@@ -23,14 +21,14 @@ class ClusterStack(Stack):
     def __init__(self, scope: Construct, target: Target, root: Path, purpose: Purpose) -> None:
         super().__init__(scope, "cluster", target, root, purpose)
         self.use_google()
-        nodes = NodeAccount(self, "nodes", target)
+        nodes = NodeAccount(self)
         after = list(nodes.grants)
         if not target.environment.network:
-            after.append(Gateways(self, "gateway", target, nodes.email).nat)
-        cluster = Gke(self, "gke", target, nodes.email, after=after).cluster
+            after.append(Gateways(self, nodes.email).nat)
+        cluster = Gke(self, nodes.email, after=after).cluster
         if not target.environment.autopilot:
-            NodePools(self, "pool", target, cluster, nodes.email)
-        TrainerIdentity(self, "trainer", target, cluster)
+            NodePools(self, cluster, nodes.email)
+        TrainerIdentity(self, cluster)
         guard = steps.on_destroy(self, "guard", "before_deleting_cluster", self.resources())
         guard.add_override(
             "lifecycle.replace_triggered_by", [f"google_container_cluster.{cluster.friendly_unique_id}.id"]
@@ -40,22 +38,15 @@ class ClusterStack(Stack):
 class Gke(Construct):
     """The GKE cluster itself, in Standard or Autopilot mode."""
 
-    def __init__(
-        self,
-        scope: Construct,
-        id: str,
-        target: Target,
-        node_account: str,
-        *,
-        after: Sequence[ITerraformDependable] = (),
-    ) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, node_account: str, *, after: Dependencies) -> None:
+        super().__init__(stack, "gke")
+        target = stack.target
         mode = _autopilot if target.environment.autopilot else _standard
         # Unless it is told otherwise, GKE allows both. Trainer's chart lets `system:authenticated` read the
         # ConfigMap with its version, and has no switch for that. IAM still decides who reaches the cluster.
+        has_trainer = "kubeflow-trainer" in target.environment.operators
         bindings = {
-            "enable_insecure_binding_system_authenticated": "kubeflow-trainer"
-            in target.environment.operators,
+            "enable_insecure_binding_system_authenticated": has_trainer,
             "enable_insecure_binding_system_unauthenticated": False,
         }
         self.cluster = ContainerCluster(
@@ -78,7 +69,7 @@ class Gke(Construct):
                 "enable_components": ["SYSTEM_COMPONENTS", "DCGM"],
                 "managed_prometheus": {"enabled": True},
             },
-            depends_on=list(after),
+            depends_on=after,
             **_network(target),
             **mode(target, node_account),
         )

@@ -11,7 +11,7 @@ from cdktf_cdktf_provider_google.service_account import ServiceAccount
 from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
 from constructs import Construct
 
-from stacks.cluster.stack import count_if_deployed, looked_up
+from stacks.cluster.stack import Dependencies, Stack, count_if_deployed, looked_up
 from stacks.config.target import Target
 
 NODE_ROLES = {
@@ -23,13 +23,14 @@ NODE_ROLES = {
 class NodeAccount(Construct):
     """The Google service account of the cluster's nodes, with its roles."""
 
-    def __init__(self, scope: Construct, id: str, target: Target) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack, "nodes")
+        target = stack.target
         account = ServiceAccount(
             self, "account", account_id=target.account_id("nodes"), display_name=f"Nodes of {target.prefix}"
         )
         self.email = account.email
-        self.grants: list[ITerraformDependable] = [
+        self.grants: Dependencies = [
             ProjectIamMember(self, name, project=target.project, role=role, member=account.member)
             for name, role in NODE_ROLES.items()
         ]
@@ -47,8 +48,9 @@ class NodeAccount(Construct):
 class TrainerIdentity(Construct):
     """The grants by which the runs' pods use the environment's bucket and read its secrets."""
 
-    def __init__(self, scope: Construct, id: str, target: Target, cluster: ITerraformDependable) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, cluster: ITerraformDependable) -> None:
+        super().__init__(stack, "trainer")
+        target = stack.target
         member = trainer_principal(self, target)
         after = [cluster]  # A project has no Workload Identity pool until its first cluster exists.
         StorageBucketIamMember(

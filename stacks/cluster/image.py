@@ -1,8 +1,5 @@
 """Creates the registry, and has Cloud Build make the trainer's images in it during the deploy."""
 
-from collections.abc import Sequence
-
-from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.artifact_registry_repository import ArtifactRegistryRepository
 from cdktf_cdktf_provider_google.artifact_registry_repository_iam_member import (
     ArtifactRegistryRepositoryIamMember,
@@ -13,17 +10,15 @@ from cdktf_cdktf_provider_google.storage_bucket import StorageBucket, StorageBuc
 from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
 from constructs import Construct
 
-from stacks.cluster.stack import local_exec, trigger, waive
-from stacks.config.target import Target
+from stacks.cluster.stack import Dependencies, Stack, local_exec, trigger, waive
 
 
 class TrainerImages(Construct):
     """The image registry, and the builds of the trainer's images that a deploy runs."""
 
-    def __init__(
-        self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
-    ) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, *, after: Dependencies) -> None:
+        super().__init__(stack, "image")
+        target = stack.target
         # No clean-up policy: a run that is restarted pulls the image that it began with.
         registry = ArtifactRegistryRepository(
             self,
@@ -31,7 +26,7 @@ class TrainerImages(Construct):
             repository_id=target.prefix,
             location=target.region,
             format="DOCKER",
-            depends_on=list(after),
+            depends_on=after,
         )
         waive(registry, CKV_GCP_84="The images hold only open-source code, so Google's own keys suffice")
         # Apart from the results, which the build has no business with, and which any run can write to.
@@ -44,7 +39,7 @@ class TrainerImages(Construct):
             public_access_prevention="enforced",
             lifecycle_rule=[StorageBucketLifecycleRule(action={"type": "Delete"}, condition={"age": 7})],
             force_destroy=True,
-            depends_on=list(after),
+            depends_on=after,
         )
         scratch = "It holds only copies of the trainer's source, for a week"
         waive(sources, CKV_GCP_62=scratch, CKV_GCP_78=scratch)
@@ -54,9 +49,9 @@ class TrainerImages(Construct):
             "builder",
             account_id=target.account_id("build"),
             display_name=f"Builds the images of {target.prefix}",
-            depends_on=list(after),
+            depends_on=after,
         )
-        grants: list[ITerraformDependable] = [
+        grants: Dependencies = [
             ArtifactRegistryRepositoryIamMember(
                 self,
                 "push",

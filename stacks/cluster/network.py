@@ -1,8 +1,5 @@
 """Creates the environment's own VPC, its NAT, and the firewall rule for the operators' webhooks."""
 
-from collections.abc import Sequence
-
-from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.compute_firewall import ComputeFirewall, ComputeFirewallAllow
 from cdktf_cdktf_provider_google.compute_network import ComputeNetwork
 from cdktf_cdktf_provider_google.compute_router import ComputeRouter
@@ -13,8 +10,7 @@ from cdktf_cdktf_provider_google.compute_subnetwork import (
 )
 from constructs import Construct
 
-from stacks.cluster.stack import waive
-from stacks.config.target import Target
+from stacks.cluster.stack import Dependencies, Stack, waive
 
 NODES = "10.0.0.0/20"
 SECONDARY_RANGES = {"pods": "10.16.0.0/12", "services": "10.1.0.0/20"}
@@ -26,12 +22,11 @@ WEBHOOK_PORTS = ["9443", "8082"]
 class Network(Construct):
     """The environment's own VPC, with its subnet and router."""
 
-    def __init__(
-        self, scope: Construct, id: str, target: Target, *, after: Sequence[ITerraformDependable] = ()
-    ) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, *, after: Dependencies) -> None:
+        super().__init__(stack, "network")
+        target = stack.target
         self.vpc = ComputeNetwork(
-            self, "vpc", name=target.prefix, auto_create_subnetworks=False, depends_on=list(after)
+            self, "vpc", name=target.prefix, auto_create_subnetworks=False, depends_on=after
         )
         self.subnet = ComputeSubnetwork(
             self,
@@ -53,8 +48,9 @@ class Network(Construct):
 class Gateways(Construct):
     """The VPC's NAT, to download models, and the rule that lets the control plane reach the webhooks."""
 
-    def __init__(self, scope: Construct, id: str, target: Target, node_account: str) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, node_account: str) -> None:
+        super().__init__(stack, "gateway")
+        target = stack.target
         router = ComputeRouter(self, "router", name=target.prefix, network=target.prefix)
         self.nat = ComputeRouterNat(
             self,

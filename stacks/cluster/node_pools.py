@@ -10,7 +10,7 @@ from cdktf_cdktf_provider_google.container_node_pool import (
 )
 from constructs import Construct
 
-from stacks.cluster.stack import waive
+from stacks.cluster.stack import Stack, waive
 from stacks.config.catalog import Capacity
 from stacks.config.environment import SYSTEM_POOL
 from stacks.config.pool import DEFAULT_DISK_GB, Pool
@@ -32,10 +32,9 @@ def hardened(node_account: str) -> dict[str, Any]:
 class NodePools(Construct):
     """The node pools of a GKE Standard cluster."""
 
-    def __init__(
-        self, scope: Construct, id: str, target: Target, cluster: ContainerCluster, node_account: str
-    ) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, cluster: ContainerCluster, node_account: str) -> None:
+        super().__init__(stack, "pool")
+        target = stack.target
 
         def node_pool(
             name: str, node_config: dict[str, Any], pool: str, **settings: Any

@@ -1,13 +1,13 @@
 """Grants the account that reviews pull requests what a plan needs to read, and nothing that holds rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.project_iam_custom_role import ProjectIamCustomRole
 from cdktf_cdktf_provider_google.project_iam_member import ProjectIamMember
 from cdktf_cdktf_provider_google.storage_bucket_iam_member import StorageBucketIamMember
 from constructs import Construct
 
+from stacks.cluster.stack import Dependencies
 from stacks.config.target import Target
 from trainer.runs.folder import METRICS_JSONL, MODEL, RUN_JSON, RUNS
 
@@ -33,11 +33,7 @@ READABLE = (
 
 
 def grant_planning(
-    scope: Construct,
-    target: Target,
-    member: str,
-    buckets: Mapping[str, str],
-    after: Sequence[ITerraformDependable],
+    scope: Construct, target: Target, member: str, buckets: Mapping[str, str], after: Dependencies
 ) -> None:
     """`buckets` has the names of `state`, `results` and any other of ours."""
     role = ProjectIamCustomRole(
@@ -46,7 +42,7 @@ def grant_planning(
         role_id=f"{target.prefix}-plan".replace("-", "_"),
         title=f"Plans {target.prefix}",
         permissions=[f"{service}.{name}" for service, names in PERMISSIONS.items() for name in names.split()],
-        depends_on=list(after),
+        depends_on=after,
     )
     ProjectIamMember(scope, "plan_reads", project=target.project, role=role.name, member=member)
     for name, bucket in buckets.items():

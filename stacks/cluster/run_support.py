@@ -17,7 +17,7 @@ from stacks.cluster import steps
 from stacks.cluster.chart_values import chart_values
 from stacks.cluster.identity import trainer_principal
 from stacks.cluster.kubernetes import KubernetesStack
-from stacks.cluster.stack import count_if_deployed, literal, looked_up
+from stacks.cluster.stack import Dependencies, count_if_deployed, literal, looked_up
 from stacks.config.run import Run
 from stacks.workloads import planner
 from stacks.workloads.nfs import SERVER, nfs_manifests
@@ -43,7 +43,7 @@ class GkeRunSupport:
             automount_service_account_token=False,
             depends_on=[namespace],
         )
-        self.first: list[ITerraformDependable] = [account, *self._read_grants(runs), *self._pull_grants(runs)]
+        self.first: Dependencies = [account, *self._read_grants(runs), *self._pull_grants(runs)]
         """The resources that must exist before any release."""
         self.manifests = [self._secret_provider()] if environment.secrets else []
         """The objects to add to the release that the runs share."""
@@ -80,7 +80,7 @@ class GkeRunSupport:
         count = count_if_deployed("cluster")
         return steps.look_up(self.stack, "over", "find_runs_over", count, attempts=self._attempts)
 
-    def _read_grants(self, runs: Sequence[Run]) -> list[ITerraformDependable]:
+    def _read_grants(self, runs: Sequence[Run]) -> Dependencies:
         readable = {self.target.bucket, *self.target.environment.readable_buckets}
         others = sorted({bucket for run in runs for bucket in buckets(run)} - readable)
         if not others:
@@ -97,7 +97,7 @@ class GkeRunSupport:
             for bucket in others
         ]
 
-    def _pull_grants(self, runs: Sequence[Run]) -> list[ITerraformDependable]:
+    def _pull_grants(self, runs: Sequence[Run]) -> Dependencies:
         """Lets the nodes pull the runs' own images, since a node is billed while it fails to."""
         target = self.target
         return [
@@ -124,7 +124,7 @@ class GkeRunSupport:
         spec = {"provider": "gke", "parameters": {"secrets": json.dumps(files)}}
         return kubernetes_object(SECRETS_STORE, "SecretProviderClass", target.secrets, spec=spec)
 
-    def _nfs(self, namespaces: list[ITerraformDependable]) -> ITerraformDependable:
+    def _nfs(self, namespaces: Dependencies) -> ITerraformDependable:
         target, name = self.target, self.target.setup_namespace
         values = chart_values(nfs_manifests(target))
         if self.stack.purpose == "deploy":

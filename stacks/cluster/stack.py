@@ -24,6 +24,9 @@ from constructs import Construct
 from stacks.config.purpose import LOOKUPS, Lookup, Purpose
 from stacks.config.target import Target
 
+Dependencies = list[ITerraformDependable]
+"""The resources that must exist before another is created, and that outlast it in a teardown."""
+
 
 class Stack(TerraformStack):
     """The base class of an environment's CDKTF stacks, with their backend, providers and stable addresses."""

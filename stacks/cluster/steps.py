@@ -49,7 +49,7 @@ def before_destroying(stack: Stack, resource: TerraformResource, step: str, **ar
     )
 
 
-def look_up(stack: Stack, id: str, step: str, count: float | None = None, **arguments: Any) -> str:
+def look_up(stack: Stack, id: str, step: str, count: float = 1, **arguments: Any) -> str:
     """Takes a step during each plan. Returns an expression for its answer, which is {} with a count of 0.
 
     The problems that it finds stop a deploy, and never a destroy.
@@ -57,9 +57,7 @@ def look_up(stack: Stack, id: str, step: str, count: float | None = None, **argu
     stack.add_override(
         "terraform.required_providers.external", {"source": "hashicorp/external", "version": "2.3.5"}
     )
-    source = TerraformDataSource(
-        stack, id, terraform_resource_type="external", count=1 if count is None else count
-    )
+    source = TerraformDataSource(stack, id, terraform_resource_type="external", count=count)
     source.add_override("program", [*_interpreter(), step])
     source.add_override("query", {ORDER: _order(stack, arguments)})
     answer = f"try({address(source)}[0].result, {{}})"

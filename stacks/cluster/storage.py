@@ -1,15 +1,12 @@
 """Creates the results bucket and the Filestore share, which Google won't delete while `protected`."""
 
-from collections.abc import Sequence
-
-from cdktf import ITerraformDependable
 from cdktf_cdktf_provider_google.filestore_instance import FilestoreInstance, FilestoreInstanceNetworks
 from cdktf_cdktf_provider_google.storage_bucket import StorageBucket, StorageBucketLifecycleRule
 from constructs import Construct
 
 from stacks.cluster.network import Network
-from stacks.cluster.stack import waive
-from stacks.config.target import HUB_CACHE, HUB_CACHE_DAYS, Target
+from stacks.cluster.stack import Dependencies, Stack, waive
+from stacks.config.target import HUB_CACHE, HUB_CACHE_DAYS
 from stacks.workloads.nfs import SHARE
 from trainer.runs.folder import RUNS
 
@@ -17,16 +14,9 @@ from trainer.runs.folder import RUNS
 class ResultsBucket(Construct):
     """The bucket that holds an environment's run folders and uploaded inputs."""
 
-    def __init__(
-        self,
-        scope: Construct,
-        id: str,
-        target: Target,
-        *,
-        protected: bool = True,
-        after: Sequence[ITerraformDependable] = (),
-    ) -> None:
-        super().__init__(scope, id)
+    def __init__(self, stack: Stack, *, protected: bool, after: Dependencies) -> None:
+        super().__init__(stack, "results")
+        target = stack.target
         # The parts of an upload that Spot cut short are billed, though no listing shows them.
         rules = [
             StorageBucketLifecycleRule(
@@ -51,7 +41,7 @@ class ResultsBucket(Construct):
             soft_delete_policy={"retention_duration_seconds": 0},
             lifecycle_rule=rules,
             force_destroy=not protected,
-            depends_on=list(after),
+            depends_on=after,
         )
         waive(
             self.bucket,
@@ -64,17 +54,11 @@ class Filestore(Construct):
     """The environment's NFS share, on Filestore."""
 
     def __init__(
-        self,
-        scope: Construct,
-        id: str,
-        target: Target,
-        network: Network | None,
-        *,
-        protected: bool = True,
-        after: Sequence[ITerraformDependable] = (),
+        self, stack: Stack, network: Network | None, *, protected: bool, after: Dependencies
     ) -> None:
         """`network` is None if the environment names an existing one."""
-        super().__init__(scope, id)
+        super().__init__(stack, "nfs")
+        target = stack.target
         assert target.environment.nfs
         theirs, connection = target.environment.network, {}
         if network:
@@ -85,7 +69,7 @@ class Filestore(Construct):
             name = theirs.name
             if theirs.is_shared(target.project):
                 name, connection = theirs.path(target.project), {"connect_mode": "PRIVATE_SERVICE_ACCESS"}
-        self.instance = FilestoreInstance(
+        FilestoreInstance(
             self,
             "filestore",
             name=target.prefix,
@@ -94,5 +78,5 @@ class Filestore(Construct):
             file_shares={"name": SHARE, "capacity_gb": target.environment.nfs.size_gb},
             networks=[FilestoreInstanceNetworks(network=name, modes=["MODE_IPV4"], **connection)],
             deletion_protection_enabled=protected,
-            depends_on=list(after),
+            depends_on=after,
         )

@@ -16,7 +16,7 @@ from stacks.cluster import steps
 from stacks.cluster.chart_values import chart_values
 from stacks.cluster.kubernetes import KubernetesStack
 from stacks.cluster.operators import installs
-from stacks.cluster.stack import address, count_if_deployed, digest, local_exec, quoted, trigger
+from stacks.cluster.stack import Dependencies, address, count_if_deployed, digest, local_exec, quoted, trigger
 from stacks.config.inputs import Input
 from stacks.config.purpose import HEALTHY, STORED_KEYS, Purpose
 from stacks.config.run import Run
@@ -78,9 +78,7 @@ class WorkloadsStack(KubernetesStack):
             self, "tidy", "after_deploying", {"operators": json.dumps(target.environment.operators)}, last
         )
 
-    def _wait_for_webhooks(
-        self, runs: Sequence[Run], after: Sequence[ITerraformDependable]
-    ) -> list[ITerraformDependable]:
+    def _wait_for_webhooks(self, runs: Sequence[Run], after: Dependencies) -> Dependencies:
         """Waits in each deploy that changes the environment or starts a run."""
         environment = self.target.environment
         if not set(environment.operators) - {"mpi"}:  # which has no webhook
@@ -96,8 +94,8 @@ class WorkloadsStack(KubernetesStack):
         return [steps.on_create(self, "webhooks", "wait_for_webhooks", facts, after)]
 
     def _add_shared(
-        self, own: list[dict[str, Any]], runs: Sequence[Run], after: list[ITerraformDependable]
-    ) -> list[ITerraformDependable]:
+        self, own: list[dict[str, Any]], runs: Sequence[Run], after: Dependencies
+    ) -> Dependencies:
         """Adds the release that the runs share, if there is anything in it. Returns what they must follow."""
         target = self.target
         shared = [*own, *local_queues(target), *supervisor.manifests(target, runs)]
@@ -128,9 +126,7 @@ class WorkloadsStack(KubernetesStack):
         )
         return copy
 
-    def _add_run(
-        self, run: Run, ended: str, values: list[str], after: list[ITerraformDependable]
-    ) -> ITerraformDependable:
+    def _add_run(self, run: Run, ended: str, values: list[str], after: Dependencies) -> ITerraformDependable:
         """Adds a run's release. Pod templates are immutable, and an upgrade would restart a cleaned-up Job.
 
         So a release is never upgraded: it is replaced when the run's settings change, and else left alone.
@@ -210,7 +206,7 @@ class ExistingRunSupport:
             stack, "anchor", metadata=self._metadata(target.prefix), data={"environment": target.name}
         )
         steps.before_destroying(stack, anchor, "after_removing_runs")  # for the supervisor's pods
-        self.first: list[ITerraformDependable] = [anchor]
+        self.first: Dependencies = [anchor]
         self.manifests: list[dict[str, Any]] = []
         # The chart checks the Secret, because a data source would copy its values into the state.
         secret = {"name": target.secrets, "keys": target.environment.secrets}
