@@ -7,8 +7,6 @@ from tunestack.importing import axolotl, llama_factory, manifest, trl
 from tunestack.importing.draft import Draft, Imported
 from tunestack.importing.tool_config import Launch, ToolConfig, read_documents
 
-__all__ = ["Imported", "import_file"]
-
 
 def import_file(path: Path, devices: int | None = None, dataset_dir: Path | None = None) -> Imported:
     draft = Draft(path)

@@ -2,7 +2,6 @@
 
 from trainer.errors import BadInput
 from tunestack.importing import axolotl_datasets, sharding, training_arguments, trl
-from tunestack.importing import training_arguments as adapters
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 
@@ -63,14 +62,14 @@ def convert(launch: Launch, draft: Draft) -> None:
     if method == "grpo":
         trl.rewards(config, draft)
     _method(config, draft)
-    adapters.tokens(config, draft, "tokens")
-    adapters.tokens(config.block("special_tokens"), draft, "additional_special_tokens")
+    training_arguments.add_tokens(config, draft, "tokens")
+    training_arguments.add_tokens(config.block("special_tokens"), draft, "additional_special_tokens")
     _template(config, draft)
     axolotl_datasets.convert(config, draft)
     training_arguments.hold_out("val_set_size", config, draft)
     if not config.take("freeze_mm_modules", bool, True):
         draft.set("images.train_tower", True, config, "freeze_mm_modules")
-    draft.set("train.max_length", config.take("sequence_len", int, 512), config, "sequence_len")
+    draft.carry("train.max_length", config, "sequence_len", int, 512)
     sets_warmup = config.values.keys() & {"warmup_ratio", "warmup_steps"}
     if not sets_warmup and config.values["lr_scheduler_type"] != "constant":
         config.values["warmup_ratio"] = DEFAULT_WARMUP_RATIO
@@ -96,12 +95,12 @@ def _method(config: ToolConfig, draft: Draft) -> None:
         return
     draft.set("method", "qlora" if four_bits or adapter == "qlora" else "lora", config, "adapter")
     for key, ours, kind in ("r", "rank", int), ("alpha", "alpha", float), ("dropout", "dropout", float):
-        draft.set(f"lora.{ours}", config.maybe(f"lora_{key}", kind), config, f"lora_{key}")
+        draft.carry(f"lora.{ours}", config, f"lora_{key}", kind)
     targets, linear = config.names("lora_target_modules"), config.take("lora_target_linear", bool, False)
     if linear and (others := [name for name in targets if not name.endswith("_proj")]):
         config.leave("lora_target_modules", f"all-linear can't be combined with {', '.join(others)}")
-    targets = adapters.targets(config, targets)
-    adapters.options(config, draft, "peft_use_dora", "peft_use_rslora", "lora_modules_to_save")
+    targets = training_arguments.lora_targets(config, targets)
+    training_arguments.lora_options(config, draft, "peft_use_dora", "peft_use_rslora", "lora_modules_to_save")
     draft.set(
         "lora.targets", "all-linear" if linear or not targets else targets, config, "lora_target_modules"
     )
@@ -124,9 +123,9 @@ def _switches(config: ToolConfig, draft: Draft) -> None:
     for key in "bf16", "tf32":
         if str(config.values.get(key)).lower() == "auto":
             del config.values[key]
-    for key in training_arguments.PRECISIONS:
+    for key, precision in training_arguments.PRECISIONS.items():
         if config.take(key, bool, False):
-            draft.set("train.precision", training_arguments.PRECISIONS[key], config, key)
+            draft.set("train.precision", precision, config, key)
     if str(config.values.get("torch_compile")).lower() == "auto":
         config.leave("torch_compile", "set trl.torch_compile to true or false")
     if str(config.values.get("gradient_checkpointing")).startswith(("offload", "unsloth")):
@@ -142,11 +141,8 @@ def _switches(config: ToolConfig, draft: Draft) -> None:
 
 
 def _intervals(config: ToolConfig, draft: Draft) -> None:
-    evaluates = draft.get("data.eval") or draft.get("data.eval_fraction")
-    if (evaluations := config.take("evals_per_epoch", int, 0)) and not evaluates:
-        config.leave(
-            "evals_per_epoch", "there is nothing to evaluate on; set data.eval or data.eval_fraction"
-        )
+    if (evaluations := config.take("evals_per_epoch", int, 0)) and not draft.has_held_out_rows:
+        config.leave("evals_per_epoch", training_arguments.NO_HELD_OUT_ROWS)
     elif evaluations > 1:
         config.leave("evals_per_epoch", "there is one after each epoch; for more, set eval.every_steps")
     if (saves := config.take("saves_per_epoch", int, 0)) > 1:
@@ -161,7 +157,7 @@ def _trackers(config: ToolConfig, draft: Draft) -> None:
     used = [name for key, name in TRACKERS.items() if str(config.values.get(key, False)).lower() != "false"]
     config.values["report_to"] = list(dict.fromkeys(used))
     for key in VARIABLES:
-        draft.set(f"env_vars.{key.upper()}", config.maybe(key, str), config, key)
+        draft.carry(f"env_vars.{key.upper()}", config, key, str)
     for key in TRACKERS:
         config.values.pop(key, None)
 

@@ -75,9 +75,8 @@ def _entries(entry: ToolConfig, words: PromptFormat, key: str, draft: Draft) -> 
         )
     elif part:
         entry.leave("split", f"all of '{split}' is read, not [{part}]; see the entry's max_rows")
-    settings = {
-        name: value for name, value in (settings | {"weight": weight != 1 and weight}).items() if value
-    }
+    settings["weight"] = None if weight == 1 else weight
+    settings = {name: value for name, value in settings.items() if value}
     _turns(entry)
     return [{"path": location, **settings} for location in _locations(entry, split, key, draft)]
 
@@ -93,9 +92,9 @@ def _locations(entry: ToolConfig, split: str, key: str, draft: Draft) -> list[st
         inside = (file if draft.find(file) else f"{path.rstrip('/')}/{file}" for file in files)
         return [draft.location(each) for each in inside] or [draft.location(path)]
     name = "@".join(filter(None, (path, entry.maybe("revision", str))))
-    return [f"hf://{name}/{file}" for file in files] or [
-        hub_location(name, entry.maybe("name", str), split, key)
-    ]
+    if files:
+        return [f"hf://{name}/{file}" for file in files]
+    return [hub_location(name, entry.maybe("name", str), split, key)]
 
 
 def _turns(entry: ToolConfig) -> None:

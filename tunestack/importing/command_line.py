@@ -82,11 +82,13 @@ def _commands(words: list[str], files: dict[str, str]) -> Iterator[list[str]]:
             for at in reversed(range(1, len(tokens))):
                 if tokens[at - 1] == "2" and tokens[at].startswith(">"):
                     del tokens[at - 1]
-            for is_operator, command in groupby(
-                tokens, lambda token: bool(token) and not token.strip(";&|<>")
-            ):
+            for is_operator, command in groupby(tokens, _is_operator):
                 if not is_operator:
                     yield list(command)
+
+
+def _is_operator(token: str) -> bool:
+    return bool(token) and not token.strip(";&|<>")
 
 
 def _expanded(word: str, variables: dict[str, str]) -> str:

@@ -13,8 +13,7 @@ from stacks.config.document import Document, overlap, with_value
 from stacks.config.experiment import Experiment
 from stacks.config.validation import validate
 from trainer.errors import BadInput, Problem
-from tunestack.importing.reasons import reason
-from tunestack.importing.tool_config import ToolConfig
+from tunestack.importing.tool_config import T, ToolConfig
 
 ORDER = "model trust_remote_code task rewards method special_tokens lora data images train eval"
 ORDER += " checkpoint compute env_vars trl"
@@ -58,20 +57,30 @@ class Draft:
         self._configs.append(ToolConfig(document, self._notes, self._errors))
         return self._configs[-1]
 
-    def set(self, key: str, value: Any, peer: ToolConfig, origin: str) -> None:
+    def set(self, key: str, value: Any, config: ToolConfig, origin: str) -> None:
         if value is not None:
             self._values = with_value(self._values, tuple(key.split(".", 1)), value)
-            self._origins[key] = peer.place(origin, "")
+            self._origins[key] = config.place(origin, "")
+
+    def carry(
+        self, key: str, config: ToolConfig, origin: str, kind: type[T], default: T | None = None
+    ) -> None:
+        """Moves the tool's value of `origin`, or else the tool's default, to our key."""
+        value = config.maybe(origin, kind)
+        self.set(key, default if value is None else value, config, origin)
 
     def set_template(self, template: str, config: ToolConfig, origin: str) -> None:
         """Sets the chat template, which is Jinja text or a file's path."""
-        self.set(
-            "data.chat_template", template if "{" in template else self.location(template), config, origin
-        )
+        value = template if "{" in template else self.location(template)
+        self.set("data.chat_template", value, config, origin)
 
     def get(self, key: str) -> Any:
         block, _, name = key.partition(".")
         return self._values.get(block, {}).get(name) if name else self._values.get(block)
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        return bool(self.get("data.eval") or self.get("data.eval_fraction"))
 
     def find(self, written: str) -> Path | None:
         """Finds a path relative to where the tool was started: here, or some folder above its file."""
@@ -87,7 +96,7 @@ class Draft:
 
     def finish(self) -> Imported:
         for config in self._configs:
-            config.leave_the_rest(reason)
+            config.leave_the_rest()
         while not self._errors and (problems := self._problems()):
             for problem in problems:
                 self._withdraw(problem)
@@ -123,11 +132,11 @@ OF_THE_MACHINE = re.compile(
 )
 
 
-def carry_variable(name: str, value: str | None, peer: ToolConfig, key: str, draft: Draft) -> None:
+def carry_variable(name: str, value: str | None, config: ToolConfig, key: str, draft: Draft) -> None:
     """Copies a variable, unless it describes the machine or is a secret, which mustn't be committed."""
     if value is None or SECRET.search(name) or is_credential(name, value):
-        peer.leave(key, f"if {name} is a secret, list it under `secrets` in the environment's file")
+        config.leave(key, f"if {name} is a secret, list it under `secrets` in the environment's file")
     elif OF_THE_MACHINE.fullmatch(name):
-        peer.leave(key, f"{name} describes the machine that it ran on")
+        config.leave(key, f"{name} describes the machine that it ran on")
     else:
-        draft.set(f"env_vars.{name}", value, peer, key)
+        draft.set(f"env_vars.{name}", value, config, key)

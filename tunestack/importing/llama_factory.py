@@ -5,7 +5,6 @@ from pathlib import Path
 
 from trainer.errors import BadInput
 from tunestack.importing import dataset_info, entries, training_arguments
-from tunestack.importing import training_arguments as adapters
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 
@@ -32,7 +31,7 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None) -> None:
     draft.set("task", TASKS[stage], config, "stage")
     _method(config, draft)
     for key in "add_tokens", "add_special_tokens", "new_special_tokens":
-        adapters.tokens(config, draft, key, commas=True)
+        training_arguments.add_tokens(config, draft, key, commas=True)
     dataset_info.convert(launch, draft, dataset_dir, plain_text=stage == "pt")
     training_arguments.hold_out("val_size", config, draft)
     template = config.maybe("template", str)
@@ -43,7 +42,7 @@ def convert(launch: Launch, draft: Draft, dataset_dir: Path | None) -> None:
             "template", f"the model's own chat template is used, not '{template}'; see `tunestack data`"
         )
     entries.set_system(config.maybe("default_system", str), "default_system", config, draft)
-    draft.set("train.max_length", config.take("cutoff_len", int, 2048), config, "cutoff_len")
+    draft.carry("train.max_length", config, "cutoff_len", int, 2048)
     if config.take("mask_history", bool, False):
         draft.set("data.train_on", "last", config, "mask_history")
     if config.take("disable_shuffling", bool, False):
@@ -75,11 +74,11 @@ def _method(config: ToolConfig, draft: Draft) -> None:
         config.leave("quantization_bit", f"qlora keeps the weights in 4 bits, not {bits}")
     rank = config.take("lora_rank", int, 8)
     draft.set("lora.rank", rank, config, "lora_rank")
-    draft.set("lora.alpha", config.take("lora_alpha", float, 2 * rank), config, "lora_alpha")
-    draft.set("lora.dropout", config.maybe("lora_dropout", float), config, "lora_dropout")
+    draft.carry("lora.alpha", config, "lora_alpha", float, 2 * rank)
+    draft.carry("lora.dropout", config, "lora_dropout", float)
     targets = config.names("lora_target")
     draft.set("lora.targets", "all-linear" if targets in ([], ["all"]) else targets, config, "lora_target")
-    adapters.options(config, draft, "use_dora", "use_rslora", "additional_target")
+    training_arguments.lora_options(config, draft, "use_dora", "use_rslora", "additional_target")
 
 
 COUNTS_PIXELS = re.compile(r"qwen[\d._-]*vl|qwen3[._]5", re.I)  # the models whose processor has such limits

@@ -10,7 +10,7 @@ from trainer.errors import BadInput, Problem
 from tunestack.importing import sharding
 from tunestack.importing.command_line import ToolCommand, find_call
 from tunestack.importing.draft import Draft, carry_variable
-from tunestack.importing.tool_config import Launch, ToolConfig, parse_document
+from tunestack.importing.tool_config import Launch, parse_document
 
 COPIES = ("replicas", "parallelism", "numNodes")
 ACCELERATE_FILES = ("config_file", "accelerate_config")
@@ -67,9 +67,8 @@ def find_launch(documents: list[Document], draft: Draft) -> Launch:
         for key in ("num_processes", "num_machines", *ACCELERATE_FILES)
         if key in options
     }
-    nodes = _count(launcher.pop("nnodes", launcher.pop("num_machines", None))) or sum(
-        c.copies for c in containers
-    )
+    stated_nodes = _count(launcher.pop("nnodes", launcher.pop("num_machines", None)))
+    nodes = stated_nodes or sum(each.copies for each in containers)
     launch.devices = _devices(first, nodes, launcher, launch, draft)
     draft.set("compute.nodes", nodes if nodes > 1 else None, container, "resources")
     for key in launcher:
@@ -159,20 +158,16 @@ def _devices(
 
 
 def _gpus(resources: Any) -> int | None:
-    blocks = resources.values() if isinstance(resources, dict) else ()
-    counts = (
-        _count(n)
-        for block in blocks
-        if isinstance(block, dict)
-        for k, n in block.items()
-        if k.endswith("/gpu")
-    )
-    return next(filter(None, counts), None)
+    for block in resources.values() if isinstance(resources, dict) else ():
+        for name, amount in block.items() if isinstance(block, dict) else ():
+            if name.endswith("/gpu") and (count := _count(amount)):
+                return count
+    return None
 
 
 def _settings(options: dict[str, Any], launch: Launch, draft: Draft) -> Document:
     """Returns the tool's YAML file, if it has one, overridden by the options of its command line."""
-    container: ToolConfig = launch.config
+    container = launch.config
     written = options.pop("config", None)
     document = Document(container.document.file)
     if written:

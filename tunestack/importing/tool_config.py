@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from stacks.config.document import MAX_BYTES, Document
 from trainer.errors import BadInput, Problem
+from tunestack.importing.reasons import reason
 
 T = TypeVar("T")
 EXPECTED = {
@@ -87,11 +87,11 @@ class ToolConfig:
         self.values.pop(key, None)
         self.note(key, f"not carried over: {why}")
 
-    def leave_the_rest(self, why: Callable[[str], str]) -> None:
+    def leave_the_rest(self) -> None:
         for key in list(self.values):
-            self.leave(key, why(key))
+            self.leave(key, reason(key))
         for block in self._blocks:
-            block.leave_the_rest(why)
+            block.leave_the_rest()
         if not self._prefix:
             for key in self.document.lines.keys() - self.document.values.keys():
                 if "." not in key:
@@ -118,7 +118,12 @@ class Launch:
 
 
 def read_documents(path: Path) -> list[Document]:
-    documents = list(_documents(read_text(path, MAX_BYTES), str(path)))
+    text = re.sub(r"(?m)^%YAML.*", "", read_text(path, MAX_BYTES))
+    documents, lines_above = [], 0
+    for part in re.split(r"(?m)^---(?=\s|$)", text):
+        if any(line.partition("#")[0].strip() for line in part.splitlines()):
+            documents.append(parse_document("\n" * lines_above + part, str(path)))
+        lines_above += part.count("\n")
     if not documents:
         raise BadInput(Problem("is empty", file=str(path)))
     return documents
@@ -143,11 +148,3 @@ def parse_document(text: str, file: str) -> Document:
     if document.problems:
         raise BadInput(*document.problems)
     return document
-
-
-def _documents(text: str, file: str) -> Iterator[Document]:
-    above = 0
-    for part in re.split(r"(?m)^---(?=\s|$)", re.sub(r"(?m)^%YAML.*", "", text)):
-        if any(line.partition("#")[0].strip() for line in part.splitlines()):
-            yield parse_document("\n" * above + part, file)
-        above += part.count("\n")

@@ -17,6 +17,7 @@ SCHEDULES = {
     "linear": "linear",
 }
 PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+NO_HELD_OUT_ROWS = "there is nothing to evaluate on; set data.eval or data.eval_fraction"
 
 
 def convert(launch: Launch, draft: Draft, learning_rate: float) -> None:
@@ -35,18 +36,15 @@ def convert(launch: Launch, draft: Draft, learning_rate: float) -> None:
             "train.epochs", int(epochs) if epochs == int(epochs) else epochs, config, "num_train_epochs"
         )
     _batch_size(launch, draft)
-    draft.set(
-        "train.learning_rate", config.take("learning_rate", float, learning_rate), config, "learning_rate"
-    )
+    draft.carry("train.learning_rate", config, "learning_rate", float, learning_rate)
     _schedule(config, draft, steps)
     _optimizer(config, draft)
     _precision(config, draft)
-    draft.set("train.seed", config.take("seed", int, 42), config, "seed")
+    draft.carry("train.seed", config, "seed", int, 42)
     _evaluation(config, draft)
     _stopping(config, draft)
     _checkpoints(config, draft)
-    recompute = config.maybe("gradient_checkpointing", bool)
-    draft.set("compute.gradient_checkpointing", recompute, config, "gradient_checkpointing")
+    draft.carry("compute.gradient_checkpointing", config, "gradient_checkpointing", bool)
     sharding.from_deepspeed(launch, draft)
     trackers = [name for name in config.names("report_to") if name != "none"]
     pass_on("report_to", trackers or None, config, draft)
@@ -79,7 +77,7 @@ def _model(config: ToolConfig, draft: Draft) -> None:
     model = draft.location(config.take("model_name_or_path", str, ""))
     revision = config.take("model_revision", str, "main")
     draft.set("model", model if revision == "main" else f"{model}@{revision}", config, "model_name_or_path")
-    draft.set("trust_remote_code", config.maybe("trust_remote_code", bool), config, "trust_remote_code")
+    draft.carry("trust_remote_code", config, "trust_remote_code", bool)
     if model.startswith("/") and not draft.find(model):
         config.note("model_name_or_path", "is not on this machine; name its gs:// or nfs:// location")
 
@@ -146,10 +144,10 @@ def _precision(config: ToolConfig, draft: Draft) -> None:
 
 def _evaluation(config: ToolConfig, draft: Draft) -> None:
     keys = ("do_eval", "eval_strategy", "evaluation_strategy", "eval_steps")
-    if not (draft.get("data.eval") or draft.get("data.eval_fraction")):
+    if not draft.has_held_out_rows:
         for key in config.values.keys() & keys:
             if str(config.values.pop(key)).lower() not in ("no", "false"):
-                config.leave(key, "there is nothing to evaluate on; set data.eval or data.eval_fraction")
+                config.leave(key, NO_HELD_OUT_ROWS)
         return
     config.maybe("do_eval", bool)
     strategy = config.take("eval_strategy", str, config.take("evaluation_strategy", str, "steps"))
@@ -163,8 +161,8 @@ def _stopping(config: ToolConfig, draft: Draft) -> None:
     ours = REWARD if draft.get("task") == "grpo" else LOSS
     higher = config.take("greater_is_better", bool, metric == REWARD)
     why = ""
-    if not (draft.get("data.eval") or draft.get("data.eval_fraction")):
-        why = "there is nothing to evaluate on; set data.eval or data.eval_fraction"
+    if not draft.has_held_out_rows:
+        why = NO_HELD_OUT_ROWS
     elif (metric, higher) != (ours, ours == REWARD):
         why = f"it goes by '{metric}'; set eval.best to {ours} or a score, and eval.patience to stop early"
     for key, name, value in (keys[0], "best", best and ours), (keys[1], "patience", patience):
@@ -184,7 +182,7 @@ def _checkpoints(config: ToolConfig, draft: Draft) -> None:
     elif strategy != "steps":
         config.leave("save_strategy", "a checkpoint is written every ten minutes, to resume from")
     _interval("checkpoint", "save_steps", strategy, config, draft)
-    draft.set("checkpoint.keep", config.maybe("save_total_limit", int), config, "save_total_limit")
+    draft.carry("checkpoint.keep", config, "save_total_limit", int)
 
 
 def _interval(block: str, key: str, strategy: str, config: ToolConfig, draft: Draft) -> None:
@@ -199,26 +197,22 @@ def _interval(block: str, key: str, strategy: str, config: ToolConfig, draft: Dr
         draft.set(f"{block}.every_steps", int(steps), config, key)
 
 
-def options(config: ToolConfig, draft: Draft, dora: str, rslora: str, modules_to_save: str) -> None:
+def lora_options(config: ToolConfig, draft: Draft, dora: str, rslora: str, modules_to_save: str) -> None:
     """The last three arguments are the tool's keys."""
     draft.set("lora.dora", config.maybe(dora, bool) or None, config, dora)
     draft.set("lora.rslora", config.maybe(rslora, bool) or None, config, rslora)
     draft.set("lora.modules_to_save", config.names(modules_to_save) or None, config, modules_to_save)
 
 
-def targets(config: ToolConfig, modules: list[str]) -> list[str]:
+def lora_targets(config: ToolConfig, modules: list[str]) -> list[str]:
     """Adds the fused experts, which PEFT lists apart. `all-linear` has them already."""
     experts = config.names("lora_target_parameters")
     return modules if modules == ["all-linear"] else modules + experts
 
 
-def tokens(config: ToolConfig, draft: Draft, key: str, commas: bool = False) -> None:
+def add_tokens(config: ToolConfig, draft: Draft, key: str, commas: bool = False) -> None:
     """Adds a key's tokens to `special_tokens`. Without `commas`, a comma is part of a token."""
     listed = config.names(key) if commas else [str(each) for each in config.take(key, list, [])]
     if listed:
-        draft.set(
-            "special_tokens",
-            list(dict.fromkeys([*(draft.get("special_tokens") or ()), *listed])),
-            config,
-            key,
-        )
+        tokens = dict.fromkeys([*(draft.get("special_tokens") or ()), *listed])
+        draft.set("special_tokens", list(tokens), config, key)

@@ -1,7 +1,6 @@
 """Converts the YAML of TRL's command line, and the alignment handbook's recipes, which extend it."""
 
 from tunestack.importing import training_arguments
-from tunestack.importing import training_arguments as adapters
 from tunestack.importing.draft import Draft, carry_variable
 from tunestack.importing.entries import Entry, hub_location, set_entries, set_system
 from tunestack.importing.tool_config import Launch, ToolConfig
@@ -25,12 +24,8 @@ def convert(launch: Launch, draft: Draft) -> None:
         elif template:
             draft.set_template(template, config, key)
     _length(config, draft)
-    draft.set(
-        "train.shuffle",
-        config.maybe("shuffle_dataset", bool) if task == "grpo" else None,
-        config,
-        "shuffle_dataset",
-    )
+    if task == "grpo":
+        draft.carry("train.shuffle", config, "shuffle_dataset", bool)
     if task == "sft":
         _trained_tokens(config, draft)
     set_system(config.maybe("system_prompt", str), "system_prompt", config, draft)
@@ -69,25 +64,24 @@ def _length(config: ToolConfig, draft: Draft) -> None:
 def _method(config: ToolConfig, draft: Draft) -> None:
     if not config.take("use_peft", bool, False):
         draft.set("method", "full", config, "use_peft")
-        for key in [
-            key for key in config.values if key.startswith(("lora_", "load_in_", "use_dora", "use_rslora"))
-        ]:
+        of_adapters = "lora_", "load_in_", "use_dora", "use_rslora"
+        for key in [key for key in config.values if key.startswith(of_adapters)]:
             config.leave(key, "use_peft is off, so all weights are trained")
         return
     draft.set("method", "qlora" if config.take("load_in_4bit", bool, False) else "lora", config, "use_peft")
     if draft.get("task") == "reward":  # whose adapter is always one for a classifier
         config.values.pop("lora_task_type", None)
-    draft.set("lora.rank", config.take("lora_r", int, 16), config, "lora_r")
-    draft.set("lora.alpha", config.take("lora_alpha", float, 32), config, "lora_alpha")
-    draft.set("lora.dropout", config.take("lora_dropout", float, 0.05), config, "lora_dropout")
-    targets = adapters.targets(config, config.names("lora_target_modules"))
+    draft.carry("lora.rank", config, "lora_r", int, 16)
+    draft.carry("lora.alpha", config, "lora_alpha", float, 32)
+    draft.carry("lora.dropout", config, "lora_dropout", float, 0.05)
+    targets = training_arguments.lora_targets(config, config.names("lora_target_modules"))
     if not targets:
         config.note(
             "lora_target_modules", "is omitted, so PEFT chose a few layers; lora.targets is all-linear"
         )
     listed = "all-linear" if targets in ([], ["all-linear"]) else targets
     draft.set("lora.targets", listed, config, "lora_target_modules")
-    adapters.options(config, draft, "use_dora", "use_rslora", "lora_modules_to_save")
+    training_arguments.lora_options(config, draft, "use_dora", "use_rslora", "lora_modules_to_save")
 
 
 def _data(config: ToolConfig, draft: Draft) -> None:
@@ -114,12 +108,11 @@ def _data(config: ToolConfig, draft: Draft) -> None:
         split = config.take("dataset_train_split", str, "train")
         train = [{"path": _location(name, subset, split, "train", draft)}]
         if evaluates:
-            held_out = [
-                _location(name, subset, config.take("dataset_test_split", str, "test"), "eval", draft)
-            ]
+            test_split = config.take("dataset_test_split", str, "test")
+            held_out = [_location(name, subset, test_split, "eval", draft)]
     entries = {"train": train, "eval": [{"path": location} for location in held_out]}
     set_entries(entries, dict.fromkeys(entries, "dataset_name"), config, draft)
-    draft.set("data.max_rows", config.maybe("max_train_samples", int), config, "max_train_samples")
+    draft.carry("data.max_rows", config, "max_train_samples", int)
 
 
 def _weight(config: ToolConfig, key: str) -> Entry:
