@@ -20,7 +20,7 @@ from stacks.workloads import checks, cost
 from trainer.errors import BadInput, Problem, suggest
 from trainer.location import experiment_in
 
-_SUFFIXES = (".yaml", ".yml")
+SUFFIXES = (".yaml", ".yml")
 _EXPERIMENT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 LONGEST_PIPELINE = 100  # experiments, each the parent of the next; they are read by recursion
 
@@ -72,6 +72,9 @@ class Workspace:
         """Returns the names of the environments whose files have no mistake."""
         return [name for name in self._selected() if not self._read_environment(name)[1]]
 
+    def experiment_names(self) -> list[str]:
+        return sorted(self._files("experiments"))
+
     def environment(self, name: str) -> Environment:
         """Returns one environment, whatever the state of the other files."""
         environment, problems = self._read_environment(name)
@@ -97,7 +100,7 @@ class Workspace:
         files = self._files("experiments")
         path = files[name][0] if name in files else Path(name)
         problems = list(self._read_environment(environment)[1]) if environment else []
-        if name not in files and path.suffix not in _SUFFIXES:
+        if name not in files and path.suffix not in SUFFIXES:
             raise BadInput(*problems, f"there is no experiment '{name}'; {suggest(name, files)}")
         read = self._read_experiment(path, overrides, lambda _: [environment] if environment else [])
         if problems := problems + read.problems:
@@ -119,7 +122,7 @@ class Workspace:
     def _files(self, folder: str) -> dict[str, list[Path]]:
         files: dict[str, list[Path]] = {}
         for path in sorted((self.root / folder).glob("[!.]*")):
-            if path.suffix.lower() in _SUFFIXES:
+            if path.suffix.lower() in SUFFIXES:
                 files.setdefault(path.stem, []).append(path)
         return files
 
@@ -128,7 +131,7 @@ class Workspace:
 
     def _document(self, path: Path) -> Document:
         document = Document.read(path, self._shown(path))
-        if all(path.with_suffix(suffix).exists() for suffix in _SUFFIXES):
+        if all(path.with_suffix(suffix).exists() for suffix in SUFFIXES):
             document.problems.append(Problem("exists as .yaml and as .yml; keep one", file=document.file))
         return document
 

@@ -1,1 +1,1 @@
-"""Holds one thin module for each command, which parses its arguments and has the work done elsewhere."""
+"""Holds the commands, by subject. Each parses its arguments and has the work done elsewhere."""

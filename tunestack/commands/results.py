@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,9 +11,6 @@ from trainer.errors import BadInput, Problem
 from trainer.runs.folder import MERGED
 from tunestack.commands.options import AcceptWorse, MovedBase, RunName, require_train_extra
 from tunestack.runs.find import local_folders
-
-if TYPE_CHECKING:
-    from trainer.local.finished import FinishedRun
 
 
 def merge(
@@ -40,8 +37,12 @@ def merge(
     problems: list[Problem] = []
     for folder in folders:
         try:
-            merges.append((FinishedRun.at(folder), output or folder / MERGED))
-            _require_mergeable(*merges[-1])
+            finished, target = FinishedRun.at(folder), output or folder / MERGED
+            if not finished.is_adapter:
+                message = "is a whole model, with no adapter to merge; use it as it is"
+                raise BadInput(Problem(message, file=str(finished.folder.model)))
+            finished.require_free(target)
+            merges.append((finished, target))
         except BadInput as error:
             problems += error.problems
     if problems:
@@ -52,13 +53,6 @@ def merge(
         print(serving_hint(target), file=sys.stderr)
 
 
-def _require_mergeable(run: "FinishedRun", target: Path) -> None:
-    if not run.is_adapter:
-        message = "is a whole model, with no adapter to merge; use it as it is"
-        raise BadInput(Problem(message, file=str(run.folder.model)))
-    run.require_free(target)
-
-
 def chat(
     run: RunName,
     prompt: Annotated[
@@ -67,9 +61,7 @@ def chat(
     base: Annotated[
         bool, typer.Option("--base", help="Talk to the model as it was before training, to compare.")
     ] = False,
-    base_model: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The base model, if it has moved.")
-    ] = None,
+    base_model: MovedBase = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 512,
     temperature: Annotated[
         float, typer.Option(min=0, max=10, help="0 answers greedily, as scoring does.")
@@ -132,7 +124,7 @@ def export(
     if base:
         finished.require_adapter_for("--base")
     outputs = Outputs.choose(finished, output, quantize)
-    {"gguf": export_run}[format](finished, outputs, quantize, base, max_rows)
+    export_run(finished, outputs, quantize, base, max_rows)
     print(outputs.model)
 
 

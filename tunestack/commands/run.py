@@ -47,7 +47,7 @@ def run(
     ancestors = unfinished_ancestors(workspace, runs, as_env)
     if any(each.experiment.uses_trainer for each in ancestors):
         require_train_extra()
-    if code := run_first(workspace, ancestors, as_env, ssh):
+    if code := run_first(ancestors, target, ssh):
         raise typer.Exit(code)
 
     failure, folders = 0, []

@@ -11,6 +11,12 @@ import typer
 from trainer.errors import BadInput, Problem
 from trainer.runs.folder import run_path
 from tunestack.commands.options import RUN_HELP, EnvironmentName, Json, RunName, RunNames, Where
+from tunestack.runs.find import find, find_with_claim
+from tunestack.runs.site import RunSite
+from tunestack.runs.status import needs_folder
+from tunestack.runs.sweeps import overview
+from tunestack.runs.table import markdown, table
+from tunestack.runs.until_ended import exit_code, until_ended
 
 
 def status(
@@ -27,17 +33,10 @@ def status(
     ] = False,
 ) -> None:
     """Show each run's state, progress, held-out results, verdict and cost, and why it waits. Rank sweeps."""
-    from tunestack.runs.find import find_with_claim
-    from tunestack.runs.site import RunSite
-    from tunestack.runs.status import needs_folder
-    from tunestack.runs.sweeps import overview
-    from tunestack.runs.table import markdown, table
-    from tunestack.runs.until_ended import exit_code, until_ended
-
     if as_json and as_markdown:
         raise BadInput("--json and --markdown are two formats; choose one")
     if wait:
-        shown = until_ended(Path.cwd(), env, runs or (), overview)
+        shown = until_ended(Path.cwd(), env, runs or ())
         site = shown.runs[0].site
     else:
         with RunSite(Path.cwd(), env) as site:
@@ -63,7 +62,7 @@ def status(
         print(table(shown.statuses, shown.sweeps))
     shown.require_undamaged()
     if wait:
-        raise typer.Exit(exit_code(list(zip(shown.runs, (now.state for now in shown.statuses), strict=True))))
+        raise typer.Exit(exit_code(shown))
 
 
 def fetch(
@@ -79,8 +78,6 @@ def fetch(
 ) -> None:
     """Copy a run's folder from the bucket or the claim to this machine, and print its path."""
     from tunestack.runs.fetch import RunDownload
-    from tunestack.runs.find import find_with_claim
-    from tunestack.runs.site import RunSite
 
     with RunSite(Path.cwd(), env, ask_cluster=False) as site:
         runs, fetches = find_with_claim(site, [run]), []
@@ -102,9 +99,6 @@ def report(
 ) -> None:
     """Write one self-contained HTML page that compares runs, and print its path."""
     from tunestack.results.report.page import page
-    from tunestack.runs.find import find_with_claim
-    from tunestack.runs.site import RunSite
-    from tunestack.runs.sweeps import overview
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"--output: '{output}' isn't a page's name; end it in .html")
@@ -126,9 +120,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run is over.")] = False,
 ) -> None:
     """Print the output of all ranks: from the pods, or from the run folder once they are gone."""
-    from tunestack.runs.find import find_with_claim
     from tunestack.runs.logs import logs
-    from tunestack.runs.site import RunSite
 
     with RunSite(Path.cwd(), env) as site:
         found = find_with_claim(site, [run], useful=lambda _: True)
@@ -141,9 +133,6 @@ def logs(
 
 def stop(runs: RunNames, env: EnvironmentName) -> None:
     """Let a run's ranks save, and end it. It stays stopped until compute.attempt is raised."""
-    from tunestack.runs.find import find
-    from tunestack.runs.site import RunSite
-
     found = find(RunSite(Path.cwd(), env), runs)
 
     from tunestack.runs.stop import stop

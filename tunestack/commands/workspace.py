@@ -95,9 +95,7 @@ def ci(
             raise BadInput(f"{name} has no identities for the workflows; add a github block, and run `up`")
         if github and (github.nightly_down or not nightly):
             pool = f"projects/{github.project_number}/locations/global/workloadIdentityPools/{target.prefix}"
-            accounts = {
-                who: target.account_email(role) for who, role in (("planner", "plan"), ("deployer", "deploy"))
-            }
+            accounts = {"planner": target.account_email("plan"), "deployer": target.account_email("deploy")}
             listed.append(
                 {"name": name, "branch": github.branch, "provider": f"{pool}/providers/github", **accounts}
             )

@@ -124,9 +124,8 @@ def unfinished_ancestors(workspace: Workspace, runs: Sequence[Run], environment:
     return unfinished
 
 
-def run_first(workspace: Workspace, ancestors: Sequence[Run], environment: str | None, real_ssh: bool) -> int:
+def run_first(ancestors: Sequence[Run], target: Target | None, real_ssh: bool) -> int:
     """Runs each in its usual folder, and returns the exit code of the first that doesn't finish, or 0."""
-    target = workspace.target(environment) if environment else None
     for run in ancestors:
         print(" ".join(filter(None, ["First its parent,", run.id, run.swept_text])), file=sys.stderr)
         if code := rehearse(run, run_folder(run), target, real_ssh=real_ssh):

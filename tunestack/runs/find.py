@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from stacks.workspace import SUFFIXES
 from trainer.errors import BadInput, Problem, suggest
 from trainer.runs.folder import RUNS, is_run_folder
 from trainer.runs.record import LocalFiles, RunRecord
 from tunestack.runs.handle import RunHandle
 from tunestack.runs.site import RunSite
-
-_YAML = ".yaml", ".yml"
 
 
 def find(
@@ -65,7 +64,7 @@ def local_folders(name: str) -> list[Path]:
 def _all(site: RunSite) -> list[RunHandle]:
     """Returns every run that has left a trace there, or that the workspace deploys there."""
     ids = {*site.deployed, *site.stored}
-    for name in _experiments(site) if site.target else ():
+    for name in site.workspace.experiment_names() if site.target else ():
         ids |= _to_deploy(site, name)
         if isinstance(site.experiment(name), BadInput):
             site.warn(f"the experiment {name} has mistakes; see `tunestack check`")
@@ -76,7 +75,7 @@ def _named(site: RunSite, name: str, elsewhere: str) -> list[RunHandle]:
     if is_run_folder(Path(name)):
         return _in_folders(site, [Path(name)])
     experiment, _, hash = name.removeprefix(f"{RUNS}/").rstrip("/").partition("/")
-    if Path(name).suffix.lower() in _YAML and name not in _experiments(site):
+    if Path(name).suffix.lower() in SUFFIXES and name not in site.workspace.experiment_names():
         experiment, hash = name, ""
     known = {*site.deployed, *site.stored, *_to_deploy(site, experiment)}
     if hash:
@@ -98,9 +97,9 @@ def _unknown(site: RunSite, name: str, experiment: str, known: set[str], elsewhe
         what = f"no run of {name} with its present settings" if name == experiment else f"no run '{name}'"
         return BadInput(f"there is {what} {where}; choose from {', '.join(others)}")
     if isinstance(error := site.experiment(experiment), BadInput):
-        if experiment in _experiments(site) or Path(experiment).suffix == ".yaml":
+        if experiment in site.workspace.experiment_names() or Path(experiment).suffix == ".yaml":
             return error
-        choices = {id.partition("/")[0] for id in known} | set(_experiments(site))
+        choices = {id.partition("/")[0] for id in known} | set(site.workspace.experiment_names())
         return BadInput(f"there is no run '{name}' {where}; {suggest(experiment, choices)}")
     if site.target:
         fix = f"add {site.target.name} to its `environments`, and run `tunestack up`"
@@ -127,8 +126,3 @@ def _to_deploy(site: RunSite, experiment: str) -> set[str]:
     """Returns the ids of the experiment's runs, if it lists the site among its environments."""
     runs = site.current(experiment)
     return {run.id for run in runs if site.target and site.target.name in run.experiment.environments}
-
-
-def _experiments(site: RunSite) -> list[str]:
-    files = site.workspace.root.glob("experiments/[!.]*")
-    return sorted({file.stem for file in files if file.suffix.lower() in _YAML})

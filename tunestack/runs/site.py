@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from stacks.cloud.errors import CloudError
 from stacks.config.run import Run
-from stacks.config.target import Target
 from stacks.workspace import Workspace
 from trainer.errors import BadInput
 from trainer.runs.folder import ANY_RUN, is_run_folder
@@ -34,7 +33,7 @@ class RunSite(ExitStack):
     def __init__(self, root: Path, env: str | None, *, ask_cluster: bool = True) -> None:
         super().__init__()
         self.workspace, self.ask_cluster = Workspace(root), ask_cluster
-        self.target = Target(env, self.workspace.environment(env)) if env else None
+        self.target = self.workspace.target(env) if env else None
         self.claim: ClaimSession | None = None
         self.on_claim: set[str] = set()
         self._experiments: dict[str, list[Run] | BadInput] = {}

@@ -1,10 +1,9 @@
 """Waits until runs have ended, and turns their outcome into an exit code."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic, sleep
-from typing import TypeVar
 
 from stacks.cloud.errors import CloudError
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
@@ -12,8 +11,7 @@ from tunestack.runs.find import find_with_claim
 from tunestack.runs.handle import RunHandle
 from tunestack.runs.site import RunSite
 from tunestack.runs.status import needs_folder
-
-T = TypeVar("T")
+from tunestack.runs.sweeps import Overview, overview
 
 POLL_SECONDS, LOCAL_POLL_SECONDS = 10, 1
 # How long the cluster or the bucket may keep failing: before it has ever answered, and after.
@@ -23,8 +21,8 @@ ACTIVE = "waiting", "running", "stopping"
 IDLE = {"not deployed": EXIT_BAD_INPUT, "not started": EXIT_BAD_INPUT, "interrupted": EXIT_INTERRUPTED}
 
 
-def until_ended(root: Path, env: str | None, names: Sequence[str], read: Callable[[list[RunHandle]], T]) -> T:
-    """Returns what `read` makes of the runs once none is active. They are those that the names mean now."""
+def until_ended(root: Path, env: str | None, names: Sequence[str]) -> Overview:
+    """Returns the runs' overview once none is active. They are those that the names mean now."""
     runs: list[RunHandle] = []
     said, answered_at, gap_ends = "", monotonic(), 0.0
 
@@ -47,7 +45,7 @@ def until_ended(root: Path, env: str | None, names: Sequence[str], read: Callabl
                     gap_ends = monotonic() + GAP_SECONDS
                 may_go_on = unread or any(name in IDLE for _, name, _ in states)
                 if not (active or (may_go_on and monotonic() < gap_ends)):
-                    return read(runs)
+                    return overview(runs)
             answered_at = monotonic()
             say(_progress(active))
         except CloudError as error:
@@ -57,9 +55,9 @@ def until_ended(root: Path, env: str | None, names: Sequence[str], read: Callabl
         sleep(POLL_SECONDS if env else LOCAL_POLL_SECONDS)
 
 
-def exit_code(ended: Sequence[tuple[RunHandle, str]]) -> int:
-    """Returns 0 if every run, given with its state, has finished, and else the gravest one's code."""
-    codes = {_code(found, name) for found, name in ended}
+def exit_code(ended: Overview) -> int:
+    """Returns 0 if every run has finished, and else the gravest one's code."""
+    codes = {_code(found, now.state) for found, now in zip(ended.runs, ended.statuses, strict=True)}
     return next((code for code in (EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED) if code in codes), 0)
 
 
