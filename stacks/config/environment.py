@@ -210,11 +210,8 @@ class Environment(Section):
     def deploy_problems(self) -> Iterator[Problem]:
         """Yields what stops a deploy, and no other command. The environment must be valid."""
         for name, pool in self.pools.items():
-            if (
-                "flex-start" in pool.capacities[:-1]
-                and self.region
-                and len(zones := pool.zones_in(self.region)) > 1
-            ):
+            falls_back_from_flex = "flex-start" in pool.capacities[:-1]
+            if falls_back_from_flex and self.region and len(zones := pool.zones_in(self.region)) > 1:
                 fix = f"put it last, or give the pool `zones: [{zones[0]}]`"
                 message = f"flex-start waits in each zone in turn, so it may not fall back for hours; {fix}"
                 yield Problem(message, f"pools.{name}.capacity")
@@ -270,9 +267,8 @@ class Environment(Section):
             yield from _name_problems("bucket", bucket, "readable_buckets")
         for key, value in self.network or ():
             if value is not None:
-                yield from _name_problems(
-                    "project" if key == "project" else "network", value, f"network.{key}"
-                )
+                kind = "project" if key == "project" else "network"
+                yield from _name_problems(kind, value, f"network.{key}")
         if self.network and self.network.pods_range == self.network.services_range:
             yield Problem("is the pods' range too; name another, or leave it out", "network.services_range")
         region = self.region if re.fullmatch(NAMES["region"][0], self.region or "") else None
@@ -280,9 +276,8 @@ class Environment(Section):
             yield from _in_pool(pool_name, pool.problems_on_gke(region, autopilot=self.autopilot))
             if pool_name in (SYSTEM_POOL, "default-pool"):
                 yield Problem("the cluster uses this name itself; choose another", f"pools.{pool_name}")
-            for taken in self.pools.keys() & {each for each, _, _ in self.node_pools(pool_name)} - {
-                pool_name
-            }:
+            derived = {each for each, _, _ in self.node_pools(pool_name) if each != pool_name}
+            for taken in self.pools.keys() & derived:
                 yield Problem(f"{pool_name} uses this name for a capacity; choose another", f"pools.{taken}")
             if pool.needs_queue and "kueue" not in self.operators:
                 yield Problem(

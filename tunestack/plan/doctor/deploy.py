@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from stacks.cloud import buckets, google_api
 from stacks.cloud.errors import CloudError
-from stacks.cloud.kubernetes_api import connect
+from stacks.cloud.kubernetes_api import Cluster, connect
 from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.lifecycle import endings
@@ -48,6 +48,12 @@ class Deploy:
             raise CloudError(f"{service} answered 404 for {path}", 404)
         return found
 
+    def cluster(self) -> Cluster:
+        """Returns the client of an existing cluster, which is never down."""
+        cluster = self.once("cluster", lambda: connect(self.target))
+        assert cluster
+        return cluster
+
     def stands(self, part: str) -> bool:
         """Tells whether an earlier deploy made that stack's main resource, as far as the caller may see."""
         target = self.target
@@ -77,9 +83,7 @@ class Deploy:
 
     def _over_in_cluster(self) -> set[str]:
         """Returns the finished runs. A failed one is pending, as this deploy may be its next attempt."""
-        cluster = connect(self.target)
-        assert cluster
-        return {name for name, state in cluster.workloads().items() if state == "finished"}
+        return {name for name, state in self.cluster().workloads().items() if state == "finished"}
 
 
 def named(workloads: Sequence[Workload]) -> str:

@@ -20,8 +20,8 @@ SECONDS = 11  # With the start of the program, within 15.
 def examine(target: Target, runs: Sequence[Run], *, permissions: bool = True) -> list[Finding]:
     """Runs the checks. A reviewer, who isn't the one that deploys, leaves out `permissions`."""
     deploy, deadline = Deploy(target, runs), time.monotonic() + SECONDS
-    first = {"credentials": project.access} if target.on_gke else {"context": existing.context}
-    findings = gather({name: partial(check, deploy) for name, check in first.items()}, deadline)
+    first, check = ("credentials", project.access) if target.on_gke else ("context", existing.context)
+    findings = gather({first: partial(check, deploy)}, deadline)
     if failures(findings) or time.monotonic() >= deadline:
         return findings
     checks = _on_gke(deploy, permissions) if target.on_gke else _on_existing_cluster(deploy)

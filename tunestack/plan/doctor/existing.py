@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kubernetes.utils import parse_quantity
 
 from stacks.cloud.errors import CloudError
-from stacks.cloud.kubernetes_api import CLAIMS, NODES, Cluster, connect, request
+from stacks.cloud.kubernetes_api import CLAIMS, NODES, request
 from stacks.config.operators import APIS, Operator
 from stacks.lifecycle import installation
 from stacks.workloads.checks import OPERATORS
@@ -16,31 +16,23 @@ from tunestack.plan.doctor.deploy import Deploy, named
 from tunestack.plan.doctor.findings import Finding, failed_if
 
 
-def _cluster(deploy: Deploy) -> Cluster:
-    cluster = deploy.once("cluster", lambda: connect(deploy.target))
-    assert cluster
-    return cluster
-
-
 def context(deploy: Deploy) -> Iterator[Finding]:
     """Checks that the cluster answers. If this fails, nothing else is asked."""
     try:
-        cluster = _cluster(deploy)
-    except BadInput as error:
-        yield Finding("context", "failed", error.problems[0].message)
-        return
-    try:
+        cluster = deploy.cluster()
         with cluster.translate_errors():
             request(cluster.api, "GET", "apis")
+    except BadInput as error:
+        yield Finding("context", "failed", error.problems[0].message)
     except CloudError as error:
         yield Finding("context", "failed", str(error))
-        return
-    yield Finding("context", "passed", f"the cluster at {cluster.api.configuration.host} answers")
+    else:
+        yield Finding("context", "passed", f"the cluster at {cluster.api.configuration.host} answers")
 
 
 def claim(deploy: Deploy) -> Iterator[Finding]:
     name, namespace = str(deploy.target.claim), deploy.target.namespace
-    found = _cluster(deploy).get(CLAIMS, name, namespace)
+    found = deploy.cluster().get(CLAIMS, name, namespace)
     stops = deploy.pending()
     if found is None:
         fix = "create it, or correct existing_cluster.namespace and volume_claim"
@@ -60,7 +52,7 @@ def claim(deploy: Deploy) -> Iterator[Finding]:
 
 
 def operator(deploy: Deploy, name: Operator) -> Iterator[Finding]:
-    check, cluster, (group, version, plural) = f"operator {name}", _cluster(deploy), APIS[name].resource
+    check, cluster, (group, version, plural) = f"operator {name}", deploy.cluster(), APIS[name].resource
     installs = name in deploy.environment.operators_to_install
     stops = name == "kueue" or any(OPERATORS.get(run.kind) == name for run in deploy.pending())
     try:
@@ -91,7 +83,7 @@ def operator(deploy: Deploy, name: Operator) -> Iterator[Finding]:
 
 def nodes(deploy: Deploy, name: str) -> Iterator[Finding]:
     """Checks that a pool has enough nodes. It never fails, since an autoscaler may add some."""
-    cluster, pool, wanted = _cluster(deploy), deploy.environment.pools[name], deploy.environment.node(name)
+    cluster, pool, wanted = deploy.cluster(), deploy.environment.pools[name], deploy.environment.node(name)
     selector = ",".join(f"{label}={value}" for label, value in pool.node_selector.items())
     labelled = cluster.listed(NODES, selector, namespace="")
     needs = {"cpu": wanted.cpus, "memory": wanted.memory_gb * 2**30, GPU: wanted.gpus}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from stacks.cloud.kubernetes_api import connect
 from stacks.cloud.runs_bucket import RunsBucket
 from stacks.config.run import Parent, Run
 from stacks.workloads.workload import Workload
@@ -22,9 +21,10 @@ def earlier_run(deploy: Deploy, run: Run, location: str) -> Iterator[Finding]:
     check, earlier, name = f"model {location}", RunResult(location).path, RunResult(location).experiment
     fix = f"correct it, or write run://{name} to wait for that experiment's current run"
     result = _result(deploy, earlier) if target.on_gke else None
+    finished = result is not None if target.on_gke else _finished_in_cluster(deploy, earlier)
     if result and (finding := _worse(deploy, run, location, earlier, result)):
         yield finding
-    elif result is not None if target.on_gke else _finished_in_cluster(deploy, earlier):
+    elif finished:
         yield Finding(check, "passed", "that run has finished")
     elif any(each.run.id == earlier for each in deploy.pending()):
         yield Finding(check, "warning", f"that run may not have finished, and {run.name} doesn't wait", fix)
@@ -78,10 +78,8 @@ def _result(deploy: Deploy, run: str) -> TrainingResult | None:
 
 
 def _finished_in_cluster(deploy: Deploy, run: str) -> bool:
-    cluster = connect(deploy.target)
-    assert cluster
     return any(
         workload["metadata"].get("annotations", {}).get(objects.RUN_ID) == run
         and objects.outcome(workload) == "finished"
-        for _, workload in cluster.run_workloads()
+        for _, workload in deploy.cluster().run_workloads()
     )

@@ -30,7 +30,7 @@ def warnings(target: Target, forecasts: Sequence[Forecast]) -> list[Problem]:
         run = forecast.workload.run
         found += [replace(each, file=f"experiment {run.name}") for each in checks.warnings(target, run)]
         found += forecast.work.warnings if forecast.work else ()
-        found += [_placed(forecast, each) for each in (*_close_calls(forecast), *slips(forecast))]
+        found += [_placed(forecast, each) for each in (*_close_calls(forecast), *_likely_mistakes(forecast))]
     return list(dict.fromkeys(found))
 
 
@@ -111,7 +111,7 @@ def _placed(forecast: Forecast, problem: Problem) -> Problem:
     return replace(problem, file=f"experiment {workload.run.name} in {workload.target.name}")
 
 
-def slips(forecast: Forecast) -> Iterator[Problem]:
+def _likely_mistakes(forecast: Forecast) -> Iterator[Problem]:
     experiment, work = forecast.workload.run.experiment, forecast.work
     if not experiment.uses_trainer:
         return

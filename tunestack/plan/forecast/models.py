@@ -54,9 +54,8 @@ class ModelFinder:
         self._hub, self._google = RemoteService("the hub", offline), RemoteService("Google", offline)
         self._runs = {f"run://{run.id}": run for run in runs}
         self._found: dict[str, SizedModel | NoForecast] = {}
-        self._buckets: list[
-            BucketModelFiles
-        ] = []  # each keeps its copies of small files for as long as it lives
+        # Each keeps its copies of small files for as long as it lives.
+        self._buckets: list[BucketModelFiles] = []
 
     def of(self, run: Run, target: Target | None = None) -> SizedModel:
         """Returns the run's model. A child's is its pipeline's base model, or the largest that it may be."""
@@ -126,13 +125,12 @@ class ModelFinder:
 
     def _read(self, files: ModelFiles, name: str) -> SizedModel:
         if (config := _json(files, "config.json")) is not None:
-            model = SizedModel(
-                *measure(config, files), None, VisionTower.of(config) if config.get("vision_config") else None
-            )
+            shape, stored_bytes = measure(config, files)
+            tower = VisionTower.of(config) if config.get("vision_config") else None
             hub_id = files.model if isinstance(files, HubModelFiles) else None
             # transformers fills in an omitted size, but the pod doesn't look for one named `d_model`.
-            width = width_of(config) or (None if "d_model" in config else model.shape.hidden)
-            model = replace(model, hub_id=hub_id, positions=positions_of(config), width=width)
+            width = width_of(config) or (None if "d_model" in config else shape.hidden)
+            model = SizedModel(shape, stored_bytes, None, tower, {}, hub_id, positions_of(config), width)
         elif adapter := _json(files, "adapter_config.json"):
             base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
             model = self._stored(base, base)

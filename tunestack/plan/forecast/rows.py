@@ -196,9 +196,8 @@ class _Surveyor:
         ceiling = max(size.longest for size in (*found, *sizes))
         for size, copies in counts.items():
             tokens = min(ceiling, max(1, round(usual + slope * (size - characters))))
-            found[RowSize((tokens,) * len(sizes[0].sequences), sizes[0].is_text, None)] += round(
-                copies * each
-            )
+            estimated = RowSize((tokens,) * len(sizes[0].sequences), sizes[0].is_text, None)
+            found[estimated] += round(copies * each)
         return +found
 
     def _examples(self, file: DataFile, record: str | Row | BrokenRow) -> Iterator[Example]:
