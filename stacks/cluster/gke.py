@@ -41,10 +41,10 @@ class Gke(Construct):
     def __init__(self, stack: Stack, node_account: str, *, after: Dependencies) -> None:
         super().__init__(stack, "gke")
         target = stack.target
-        mode = _autopilot if target.environment.autopilot else _standard
+        mode = _autopilot(node_account) if target.environment.autopilot else _standard(target, node_account)
+        has_trainer = "kubeflow-trainer" in target.environment.operators
         # Unless it is told otherwise, GKE allows both. Trainer's chart lets `system:authenticated` read the
         # ConfigMap with its version, and has no switch for that. IAM still decides who reaches the cluster.
-        has_trainer = "kubeflow-trainer" in target.environment.operators
         bindings = {
             "enable_insecure_binding_system_authenticated": has_trainer,
             "enable_insecure_binding_system_unauthenticated": False,
@@ -71,7 +71,7 @@ class Gke(Construct):
             },
             depends_on=after,
             **_network(target),
-            **mode(target, node_account),
+            **mode,
         )
         always_on = {"CKV_GCP_69": "Autopilot always runs the metadata server, and takes no setting for it"}
         waive(
@@ -103,7 +103,7 @@ def _network(target: Target) -> dict[str, Any]:
     }
 
 
-def _autopilot(target: Target, node_account: str) -> dict[str, Any]:
+def _autopilot(node_account: str) -> dict[str, Any]:
     """Returns Autopilot's few settings; most of what Standard must ask for is always on there."""
     # That is Dataplane V2, shielded nodes, Workload Identity, image streaming and GCS FUSE.
     defaults = {"service_account": node_account, "oauth_scopes": hardened(node_account)["oauth_scopes"]}

@@ -47,10 +47,6 @@ class Input:
         return bool(self.images) or (self.holds_rows and len(self.named) > MOST_FILES)
 
     @cached_property
-    def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files)
-
-    @cached_property
     def digest(self) -> str:
         """The hash of the files' content."""
         return digest_of(self.path, self.named)
@@ -96,7 +92,7 @@ def _local_problem(key: str, location: str, found: Input) -> str | None:
         return f"'{location}' is a folder; name a Python file"
     if key == "requirements" and not found.path.is_file():
         return f"'{location}' is a folder; name a file that lists packages, as requirements.txt does"
-    if not found.size:
+    if not any(file.stat().st_size for file in found.files):
         return f"'{location}' is empty"
     if unreadable := [file for file in found.files if not os.access(file, os.R_OK)]:
         return f"'{unreadable[0]}' can't be read; check its permissions"

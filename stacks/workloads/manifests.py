@@ -36,8 +36,11 @@ def manifests(target: Target, run: Run) -> list[Manifest]:
 def _hold(workload: Manifest, run: Run) -> None:
     """Suspends the workload, and notes on it what it waits for and which queue it then joins."""
     labels, annotations = (workload["metadata"][key] for key in ("labels", "annotations"))
-    parents = [each for _, parent in run.parents for each in parent.runs]
-    awaited = [AwaitedRun(p.id, release_name(p.id), p.experiment.compute.attempt) for p in parents]
+    awaited = [
+        AwaitedRun(each.id, release_name(each.id), each.experiment.compute.attempt)
+        for _, parent in run.parents
+        for each in parent.runs
+    ]
     annotations[WAITS_FOR] = json.dumps([asdict(each) for each in awaited])
     if run.experiment.accept_worse:
         annotations[ACCEPTS_WORSE] = "true"

@@ -125,12 +125,13 @@ class ModelFinder:
 
     def _read(self, files: ModelFiles, name: str) -> SizedModel:
         if (config := _json(files, "config.json")) is not None:
-            shape, stored_bytes = measure(config, files)
+            shape, stored = measure(config, files)
             tower = VisionTower.of(config) if config.get("vision_config") else None
             hub_id = files.model if isinstance(files, HubModelFiles) else None
             # transformers fills in an omitted size, but the pod doesn't look for one named `d_model`.
             width = width_of(config) or (None if "d_model" in config else shape.hidden)
-            model = SizedModel(shape, stored_bytes, None, tower, {}, hub_id, positions_of(config), width)
+            positions = positions_of(config)
+            model = SizedModel(shape, stored, None, tower, hub_id=hub_id, positions=positions, width=width)
         elif adapter := _json(files, "adapter_config.json"):
             base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
             model = self._stored(base, base)
