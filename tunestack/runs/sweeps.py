@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from stacks.config.document import flattened as flattened
+from stacks.config.document import flattened
 from trainer.datasets.rows import counted
 from trainer.errors import BadInput
 from trainer.runs.noise import PairedTest, difference

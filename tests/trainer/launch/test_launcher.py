@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from stacks.workloads import launcher_source
+from stacks.workloads.mounted_source import LAUNCHER
 from tests.fixtures.cluster import eventually
 from trainer.launch.attempt import AttemptFolder, StartRecorder
 from trainer.launch.options import combined_exit_code
@@ -285,7 +285,7 @@ def test_the_other_nodes_wait_for_a_node_zero_that_starts_last(pod):
 
 
 def test_the_files_that_are_shipped_to_other_images_are_all_that_it_needs(tmp_path):
-    for name, text in launcher_source.files().items():
+    for name, text in LAUNCHER.files().items():
         ast.parse(text if name.endswith(".py") else "", feature_version=(3, 10))
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from stacks.config.document import flattened
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.runs.ending import of_attempt
 from trainer.runs.ranking import block, metric_of
@@ -18,7 +19,7 @@ from tunestack.results.report.plots import MOST_POINTS, Plot, Point, plot, stret
 from tunestack.runs.handle import RunHandle
 from tunestack.runs.same_rows import OTHER_ROWS, groups
 from tunestack.runs.status import DAMAGED, RunStatus
-from tunestack.runs.sweeps import Overview, flattened, swept_text
+from tunestack.runs.sweeps import Overview, swept_text
 from tunestack.runs.table import (
     UNKNOWN,
     cells,
