@@ -13,10 +13,19 @@ from pydantic import ValidationError
 
 from trainer.card import vllm
 from trainer.card.results import results_section
-from trainer.card.saved import ADAPTER_CONFIG, Adapter, Prompting, SavedModel
+from trainer.card.saved import Adapter, Prompting, SavedModel
 from trainer.card.snippet import snippet
 from trainer.location import Location
-from trainer.runs.folder import MODEL, RESULT_JSON, ROWS, RUN_JSON, TRAINED_BY_US, Description, read_json
+from trainer.runs.folder import (
+    ADAPTER_CONFIG,
+    MODEL,
+    RESULT_JSON,
+    ROWS,
+    RUN_JSON,
+    TRAINED_BY_US,
+    Description,
+    read_json,
+)
 from trainer.spec import Recipe, Settings
 
 SETTINGS = "## Settings, apart from the defaults"

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.runs.folder import read_json
+from trainer.runs.folder import FACTS, QUESTIONS, read_json
 from trainer.spec import Settings
 
-ADAPTER_CONFIG = "adapter_config.json"
 # Not chat_template.json, which would win over the template that was trained.
 PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
 
@@ -43,12 +42,12 @@ class Prompting:
     @classmethod
     def of(cls, recipe: Settings, rows: Path) -> "Prompting":
         """`rows` is the folder of the run's prepared rows, which a script's run doesn't have."""
-        file = rows / "questions.json"
+        file = rows / QUESTIONS
         questions = json.loads(file.read_bytes()) if file.is_file() else []
         first, *others = [question.get("options", {}) for question in questions] or [{}]
         shared = {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
         stated: Any = recipe.trl.get("chat_template_kwargs") or {}
-        images = bool((read_json(rows / "facts.json") or {}).get("images"))
+        images = bool((read_json(rows / FACTS) or {}).get("images"))
         return cls(stated | shared, images, any(question.get("tools") for question in questions))
 
 

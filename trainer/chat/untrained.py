@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from trainer.errors import BadInput
+from trainer.runs.folder import ADAPTER_CONFIG
 from trainer.sources.locations import ModelSource, resolve_model
 
 # The last two are those of a model with tied embeddings.
@@ -57,7 +58,7 @@ def json_of(source: ModelSource, name: str) -> dict[str, Any]:
 
 def config_of(source: ModelSource) -> dict[str, Any]:
     """Returns the config.json of the model or of an adapter's base, or {} if that is out of reach."""
-    adapter = json_of(source, "adapter_config.json")
+    adapter = json_of(source, ADAPTER_CONFIG)
     if base := adapter.get("base_model_name_or_path"):
         with suppress(BadInput):
             source = resolve_model(base, adapter.get("revision"))

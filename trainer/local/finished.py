@@ -15,6 +15,7 @@ from trainer.errors import BadInput, Problem
 from trainer.local.staging import remove_abandoned
 from trainer.runs import integrity
 from trainer.runs.folder import (
+    ADAPTER_CONFIG,
     EXPORT,
     MERGED,
     MODEL_CARD,
@@ -99,7 +100,7 @@ class FinishedRun:
 
     @property
     def is_adapter(self) -> bool:
-        return (self.folder.model / "adapter_config.json").is_file()
+        return (self.folder.model / ADAPTER_CONFIG).is_file()
 
     def require_model(self) -> None:
         if not (self.is_adapter or (self.folder.model / "config.json").is_file()):

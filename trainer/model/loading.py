@@ -23,13 +23,13 @@ from trainer.model.classes import adapter_for, loader_for, towers
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
+from trainer.runs.folder import ADAPTER_WEIGHTS
 from trainer.sizing.model_shape import UNPACKED
 from trainer.sources.hub import hub_errors
 from trainer.sources.hub_cache import fetch_weights
 from trainer.spec import Lora, Recipe
 from trainer.spec.training import ALL_LINEAR, OUTPUT_LAYERS, reaches
 
-ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 # Where a model's classes, with and without a vision tower, keep the same layers.
 DECODERS = "model", "model.language_model", "language_model.model"
 
@@ -113,8 +113,8 @@ def load_adapter(model: Any, origin: StartingModel, **options: Any) -> Any:
     """Loads all of the adapter's weights, or refuses it."""
     source = origin.source
     name = source.name or source.path
-    if not source.revision and not any(Path(source.path, file).is_file() for file in ADAPTER_FILES):
-        raise BadInput(Problem(f"'{name}' has no {ADAPTER_FILES[0]}; save or fetch it again", "model"))
+    if not source.revision and not any(Path(source.path, file).is_file() for file in ADAPTER_WEIGHTS):
+        raise BadInput(Problem(f"'{name}' has no {ADAPTER_WEIGHTS[0]}; save or fetch it again", "model"))
     if origin.adapter.trainable_token_indices or origin.adapter.modules_to_save:  # as AutoPeftModel does
         grow(model, vocabulary_size(source))
     if origin.loading > 1:

@@ -13,12 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainer import activity
-from trainer.runs.folder import read_json
+from trainer.runs.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_WEIGHTS, read_json
 
 WEIGHTS, INPUTS = "weights", "inputs"  # the keys of run.json
-# In the order in which the loaders prefer them.
-ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-MODEL_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 WHOLE_MODEL_BYTES = 2**29
 WHOLE_DATA_BYTES = 2**32
 MOST_DATA_FILES = 10_000  # that are read. Smaller ones than these count by name and size.
@@ -31,7 +28,7 @@ _AT_ONCE = 16
 
 def weight_files(find: Callable[[str], Path | None]) -> list[Path]:
     """Returns the files of weights that a loader would read. `find` gives a file by name, if it exists."""
-    for name in ADAPTER_WEIGHTS if find("adapter_config.json") else MODEL_WEIGHTS:
+    for name in ADAPTER_WEIGHTS if find(ADAPTER_CONFIG) else MODEL_WEIGHTS:
         if single := find(name):
             return [single]
         if index := find(f"{name}.index.json"):

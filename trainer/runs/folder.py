@@ -32,6 +32,11 @@ RESUMING = CHECKPOINTS, f"{ROWS}/{TOKENS}"  # the folders that a finished run ca
 MODEL_CARD = "README.md"  # in the model's folder
 TRAINED_BY_US = "Trained with tunestack"  # as that card says
 PROMPTS = "prompts.npz"  # in ROWS and in the model's folder: the hashes of the prompts that shaped the model
+FACTS, QUESTIONS = "facts.json", "questions.json"  # in ROWS
+ADAPTER_CONFIG = "adapter_config.json"  # in an adapter's folder
+# In the order in which the loaders prefer them.
+ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+MODEL_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 MERGED, EXPORT = "merged", "export"  # what `tunestack merge` and `tunestack export` write
 PREDICTIONS_JSONL = "predictions.jsonl"
 WORKING = "working"  # what the run's programs wrote to their working directory

@@ -14,6 +14,8 @@ from trainer.errors import BadInput, Problem
 from trainer.location import names_a_run
 from trainer.runs import fingerprints, schema
 from trainer.runs.folder import (
+    ADAPTER_CONFIG,
+    FACTS,
     MARKER,
     MODEL_CARD,
     RESTORE,
@@ -28,7 +30,7 @@ from trainer.runs.folder import (
 from trainer.runs.record import RunRecord
 
 MODEL_FILES = "model_files"  # the key of run.json
-ADAPTER_CONFIG, TEMPLATE = "adapter_config.json", "chat_template.jinja"
+TEMPLATE = "chat_template.jinja"
 # Where the base model is, which may be corrected after a move. Its weights have their own fingerprint.
 _PLACE_OF_BASE = "base_model_name_or_path", "revision"
 # Files that a loader would take in place of the run's own, or on top of them.
@@ -135,7 +137,7 @@ def _lost_files(model: Path, description: Description) -> list[str]:
     else:
         shards = (read_json(model / "model.safetensors.index.json") or {}).get("weight_map")
         needed += ["config.json", *(shards.values() if isinstance(shards, dict) else ["model.safetensors"])]
-    if (read_json(model.with_name(ROWS) / "facts.json") or {}).get("chat_template"):
+    if (read_json(model.with_name(ROWS) / FACTS) or {}).get("chat_template"):
         needed.append(TEMPLATE)
     return [name for name in dict.fromkeys(map(str, needed)) if not (model / name).is_file()]
 

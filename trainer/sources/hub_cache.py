@@ -23,7 +23,8 @@ from huggingface_hub.file_download import repo_folder_name
 
 from trainer import variables
 from trainer.location import BucketPath
-from trainer.sources import hub_cache, scratch
+from trainer.runs.folder import MODEL_WEIGHTS
+from trainer.sources import scratch
 from trainer.sources.locations import ModelSource
 from trainer.storage import client
 from trainer.storage.client import PERSISTENTLY, open_bucket, retry_if_damaged
@@ -119,19 +120,16 @@ class _File:
                 self.bucket.delete_blob(self.lease, **PERSISTENTLY)
 
 
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers prefers them
-
-
 def fetch_weights(source: ModelSource) -> None:
     if not (source.revision and os.environ.get(variables.HUB_CACHE_URL)):
         return
     exists = HfApi().file_exists
-    for single in WEIGHTS:
+    for single in MODEL_WEIGHTS:
         if exists(source.path, single, revision=source.revision):
-            hub_cache.fetch(source.path, source.revision, [single])
+            fetch(source.path, source.revision, [single])
             return
         if exists(source.path, f"{single}.index.json", revision=source.revision):
             index = Path(hf_hub_download(source.path, f"{single}.index.json", revision=source.revision))
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            hub_cache.fetch(source.path, source.revision, shards)
+            fetch(source.path, source.revision, shards)
             return

@@ -6,6 +6,7 @@ from pathlib import Path
 from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.location import Location
+from trainer.runs.folder import ADAPTER_CONFIG
 from trainer.sources import archives
 from trainer.sources.hub import hub_errors
 
@@ -39,7 +40,7 @@ def resolve_model(model: str, revision: str | None = None) -> ModelSource:
     on_hub = Location.parse(model).hub_model
     if not on_hub or variables.mounted(model) or Path(model).is_dir():
         folder = local_path(model)
-        if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+        if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
             raise BadInput(Problem(f"'{model}' has no config.json; name a saved model's folder", "model"))
         return ModelSource(str(folder), None, model)
 
@@ -50,5 +51,5 @@ def resolve_model(model: str, revision: str | None = None) -> ModelSource:
         try:
             config = hf_hub_download(hub_id, "config.json", revision=revision)
         except errors.RemoteEntryNotFoundError:
-            config = hf_hub_download(hub_id, "adapter_config.json", revision=revision)
+            config = hf_hub_download(hub_id, ADAPTER_CONFIG, revision=revision)
     return ModelSource(hub_id, Path(config).parent.name, model)  # the cache's snapshots/COMMIT/

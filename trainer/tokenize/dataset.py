@@ -16,12 +16,12 @@ from transformers import PreTrainedTokenizerBase
 from trainer.datasets.kinds import RowKind
 from trainer.datasets.reader import RowCounts
 from trainer.errors import BadInput, Problem
-from trainer.runs.folder import TOKENS
+from trainer.runs.folder import FACTS, QUESTIONS, TOKENS
 from trainer.spec import Recipe
 from trainer.tokenize.image_encoder import ImageEncoder
 from trainer.tokenize.questions import Question, of_first_rows, question_count
 
-FACTS, QUESTIONS, IMAGES, INDICES = "facts.json", "questions.json", "images.zip", f"{TOKENS}/indices.npz"
+IMAGES, INDICES = "images.zip", f"{TOKENS}/indices.npz"
 
 
 def arrow_file(key: str) -> str:

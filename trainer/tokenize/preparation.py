@@ -18,13 +18,13 @@ from trainer.chat.parser import ResponseParser
 from trainer.chat.tokenizer import has_stand_in_template
 from trainer.datasets.files import DataFile, listing
 from trainer.errors import BadInput, Problem
-from trainer.runs.folder import ROWS, TOKENS
+from trainer.runs.folder import FACTS, QUESTIONS, ROWS, TOKENS
 from trainer.sources import scratch
 from trainer.sources.locations import ModelSource, resolve_model
 from trainer.spec import Recipe
 from trainer.spec.training import Images
 from trainer.tokenize import selection
-from trainer.tokenize.dataset import FACTS, IMAGES, INDICES, QUESTIONS, TokenizedDataset, arrow_file
+from trainer.tokenize.dataset import IMAGES, INDICES, TokenizedDataset, arrow_file
 from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.held_out import HeldOutRows
 from trainer.tokenize.image_encoder import HasImages, ImageEncoder, stored_state

@@ -11,10 +11,10 @@ from huggingface_hub import ModelCard
 
 from trainer.card import snippet, vllm
 from trainer.card.card import A_PLACE, SETTINGS, card_of_run, saved_in, settings_block, snippet_block
-from trainer.card.saved import ADAPTER_CONFIG, PROCESSOR_FILES
+from trainer.card.saved import PROCESSOR_FILES
 from trainer.errors import BadInput, Problem
 from trainer.local.finished import FinishedRun
-from trainer.runs.folder import MODEL_CARD, PROMPTS, read_json
+from trainer.runs.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CARD, MODEL_WEIGHTS, PROMPTS, read_json
 from trainer.spec import Recipe
 
 CONFIGS = ADAPTER_CONFIG, "config.json", "generation_config.json", "tokenizer_config.json", *PROCESSOR_FILES
@@ -24,14 +24,7 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json"),
 )
 LICENCES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt"
-# In the order in which the libraries look for them.
-ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+WEIGHTS = [name for single in MODEL_WEIGHTS for name in (single, f"{single}.index.json")]
 NAMES_A_PLACE = re.compile(r"name_or_path|_(path|file|dir)$")  # a config's key
 UNPUBLISHED_BASE = "BASE_MODEL"
 # The snippet of releases that loaded and asked every model alike.

@@ -16,19 +16,18 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
-from trainer.card.saved import ADAPTER_CONFIG
 from trainer.errors import BadInput, Problem
 from trainer.local.finished import FinishedRun
 from trainer.local.staging import scratch_in
 from trainer.location import Location
-from trainer.runs.folder import PROMPTS, read_json
+from trainer.runs.folder import ADAPTER_CONFIG, PROMPTS, read_json
 from trainer.sources.hub import hub_errors
 from tunestack.results.published import Base, published
 from tunestack.results.whole_model import merge_run
 
 # What an earlier model may have left in the repository, and a loader would take for part of this one.
 MODEL_FILES = (
-    *("adapter_config.json", "adapter_model.*", "config.json", "generation_config.json"),
+    *(ADAPTER_CONFIG, "adapter_model.*", "config.json", "generation_config.json"),
     *("model*.safetensors", "model.safetensors.index.json", "pytorch_model*", "chat_template.*"),
     *("additional_chat_templates/*", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     "*processor_config.json",

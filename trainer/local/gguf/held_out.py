@@ -23,12 +23,12 @@ from trainer.local.gguf.check import text_of
 from trainer.local.gguf.prompts import Prompt
 from trainer.local.gguf.server import LlamaServer, Rejected
 from trainer.runs.changes import values_of
-from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, ROWS, parse_json
+from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, QUESTIONS, ROWS, parse_json
 from trainer.runs.integrity import require_rows_intact
 from trainer.runs.schema import number
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
-from trainer.tokenize.dataset import IMAGES, QUESTIONS
+from trainer.tokenize.dataset import IMAGES
 from trainer.tokenize.questions import Question
 
 Line = dict[str, Any]  # of predictions.jsonl
