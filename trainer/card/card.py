@@ -3,8 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +31,6 @@ SETTINGS = "## Settings, apart from the defaults"
 LEAST_ROOM = 512  # tokens for the snippet's answer, unless the run sets a limit
 WITHHELD = "(not published)"
 A_PLACE = re.compile(r"(\.{0,2}|~)/|(?!hf:)\w+://")
-ParsersFor = Callable[
-    [Mapping[str, Any]], list[str]
-]  # gives vLLM's parser options for a template's arguments
 
 
 def card_for(saved: SavedModel, steps: int | None, result: Mapping[str, Any] | None = None) -> ModelCard:
@@ -100,37 +96,19 @@ def settings_of(description: Description) -> Settings:
         return Settings.model_validate({key: stated[key] for key in known if key in stated})
 
 
-def saved_in(
-    model: Path,
-    hub_id: str | None,
-    chat: bool,
-    merged: bool,
-    vision: bool,
-    parsers_for: ParsersFor | None = None,
-) -> SavedModel:
+def saved_in(model: Path, hub_id: str | None, chat: bool, merged: bool, vision: bool = False) -> SavedModel:
     """Describes the folder `model` by what its run records, or its merged form. It may belong to no run."""
     described = Description(_of_run(model, RUN_JSON))
     recipe, config = settings_of(described), None if merged else read_json(model / ADAPTER_CONFIG)
     prompting = Prompting.of(recipe, model.with_name(ROWS) if described else model / ROWS)
-    parsers = parsers_for(prompting.template_arguments) if parsers_for else []
     adapter = Adapter(config) if config else None
-    return SavedModel(recipe, described.precision, hub_id, adapter, prompting, chat, vision, parsers)
+    return SavedModel(recipe, described.precision, hub_id, adapter, prompting, chat, vision)
 
 
-def card_of_run(
-    model: Path,
-    hub_id: str | None,
-    chat: bool,
-    merged: bool,
-    vision: bool = False,
-    parsers_for: ParsersFor | None = None,
-    precision: str | None = None,
-) -> ModelCard:
-    """`precision` is that of the merged weights, if it isn't the run's."""
+def card_of_run(model: Path, saved: SavedModel) -> ModelCard:
+    """Returns the card of `saved`, with the results of the run that the folder `model` belongs to."""
     result = _of_run(model, RESULT_JSON)
-    steps = result.get("best", {}).get("step") or result.get("steps")
-    saved = saved_in(model, hub_id, chat, merged, vision, parsers_for)
-    return card_for(replace(saved, precision=precision or saved.precision), steps, result)
+    return card_for(saved, result.get("best", {}).get("step") or result.get("steps"), result)
 
 
 def _of_run(model: Path, name: str) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Merges an adapter into its base model, and checks the result against the adapter's logits."""
 
 import shutil
-import tempfile
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer.card.card import card_of_run
+from trainer.card.card import card_of_run, saved_in
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.local.merge_streamed import StreamedMerge
@@ -27,7 +26,8 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # as a share of the log
 def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: str | None = None) -> float:
     """Writes the merged model to `target`, which is new, and returns its logits' relative error.
 
-    All is computed in fp32, so that the check before rounding can be strict.
+    All is computed in fp32, so that the check before rounding can be strict. A failure may leave
+    files in `target`, so a command gives it a place in `scratch_in`.
     """
     origin = find_origin(str(adapter.absolute()), recipe.trust_remote_code, base=base)
     tokenizer = saved_tokenizer(origin, recipe.trust_remote_code)
@@ -36,8 +36,8 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
     ranks.say(f"merging the adapter into {origin.base.name}")
     expected = _logits(merger.with_adapter, probe)
 
-    def checked(merged: Any, tolerance: float) -> float:
-        error = float((_logits(merged, probe) - expected).norm() / expected.norm())
+    def checked(model: Any, tolerance: float) -> float:
+        error = float((_logits(model, probe) - expected).norm() / expected.norm())
         if not error <= tolerance:
             raise SystemExit(
                 f"error: the merged logits are {error:.1%} off the adapter's; nothing was written"
@@ -48,31 +48,19 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
     if precision != "fp32":  # or else the check of the files is the same one
         checked(model, TOLERANCES["fp32"])
     set_up_generation(model, tokenizer)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".merging-", dir=target.parent) as scratch:
-        staging = Path(scratch) / "model"
-        staging.mkdir()
-        merger.save(staging, DTYPES[precision])
-        tokenizer.save_pretrained(staging)
-        copy_processor(origin, staging)
-        card = card_of_run(
-            adapter,
-            origin.hub_id,
-            bool(tokenizer.chat_template),
-            True,
-            origin.vision,
-            partial(parser_options, tokenizer),
-            precision,
-        )
-        card.save(staging / MODEL_CARD)
-        if (adapter / PROMPTS).is_file():
-            shutil.copyfile(adapter / PROMPTS, staging / PROMPTS)
-        for file in staging.glob("*.safetensors"):  # which only their owner could read
-            shutil.copymode(staging / MODEL_CARD, file)
-        ranks.say("checking the saved files")
-        error = checked(merger.reopen(staging), TOLERANCES[precision])
-        staging.rename(target)
-    return error
+    target.mkdir(parents=True)
+    merger.save(target, DTYPES[precision])
+    tokenizer.save_pretrained(target)
+    copy_processor(origin, target)
+    saved = saved_in(adapter, origin.hub_id, bool(tokenizer.chat_template), merged=True, vision=origin.vision)
+    parsers = parser_options(tokenizer, saved.prompting.template_arguments)
+    card_of_run(adapter, replace(saved, precision=precision, parsers=parsers)).save(target / MODEL_CARD)
+    if (adapter / PROMPTS).is_file():
+        shutil.copyfile(adapter / PROMPTS, target / PROMPTS)
+    for file in target.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(target / MODEL_CARD, file)
+    ranks.say("checking the saved files")
+    return checked(merger.reopen(target), TOLERANCES[precision])
 
 
 def _merger(origin: StartingModel, recipe: Settings) -> StreamedMerge | WholeMerge:

@@ -118,7 +118,8 @@ def _card(run: FinishedRun, folder: Path, repository: str, base: Base | None) ->
     vision = any((folder / name).is_file() for name in PROCESSOR_FILES)
     card = run.card if folder == run.folder.model else ModelCard.load(folder / MODEL_CARD)
     if not card:
-        card = card_of_run(run.folder.model, base.hub_id if base else None, chat, not adapter, vision)
+        saved = saved_in(run.folder.model, base.hub_id if base else None, chat, not adapter, vision)
+        card = card_of_run(run.folder.model, saved)
     hub_id = base.hub_id if base else None if adapter else card.data.get("base_model")
     if isinstance(hub_id, str) and A_PLACE.match(hub_id):  # which a script's card may have
         hub_id = None
