@@ -11,10 +11,11 @@ from trainer.card.card import card_of_run, saved_in
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.local.merge_streamed import StreamedMerge
-from trainer.local.merge_whole import WholeMerge
 from trainer.local.on_disk import CannotStream
+from trainer.model.loading import load_adapter, load_base, quantisation
 from trainer.model.origin import StartingModel, copy_processor, find_origin
 from trainer.model.plan import DTYPES
+from trainer.model.tokens import merged
 from trainer.model.trained import saved_tokenizer, set_up_generation
 from trainer.runs.folder import MODEL_CARD, PROMPTS
 from trainer.spec import Settings
@@ -61,6 +62,31 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
         shutil.copymode(target / MODEL_CARD, file)
     ranks.say("checking the saved files")
     return checked(merger.reopen(target), TOLERANCES[precision])
+
+
+class WholeMerge:
+    """A merge of an adapter into its base with the whole model in memory, where it can't be streamed."""
+
+    def __init__(self, origin: StartingModel, recipe: Settings) -> None:
+        self.remote, self.loader = recipe.trust_remote_code, origin.loader
+        options: dict[str, Any] = {"dtype": torch.float32}
+        if recipe.method == "qlora":  # The adapter has learnt on rounded weights, so it is added to those.
+            options |= {"quantization_config": quantisation(torch.float32), "device_map": {"": "cpu"}}
+            base = load_base(origin, self.remote, **options).dequantize()
+        else:
+            base = load_base(origin, self.remote, **options)
+        self.with_adapter = load_adapter(base, origin)
+
+    def merge(self) -> Any:
+        self.model = merged(self.with_adapter)
+        return self.model
+
+    def save(self, folder: Path, dtype: torch.dtype) -> None:
+        self.model.to(dtype).save_pretrained(folder)
+        self.model.to("meta")  # makes room for the saved one
+
+    def reopen(self, folder: Path) -> Any:
+        return self.loader.from_pretrained(folder, dtype=torch.float32, trust_remote_code=self.remote)
 
 
 def _merger(origin: StartingModel, recipe: Settings) -> StreamedMerge | WholeMerge:

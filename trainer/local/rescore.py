@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from trainer.card.results import with_results
+from trainer.card.card import with_results
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.fixtures.finished import finished_run, plain_answer, user
 from trainer.errors import BadInput
 from trainer.local import merge_streamed
+from trainer.local.merge import WholeMerge
 from trainer.local.merge import merge as merge_adapter
-from trainer.local.merge_whole import WholeMerge
 from trainer.model.origin import find_origin
 from trainer.spec import Settings
 from tunestack.commands.results import merge
