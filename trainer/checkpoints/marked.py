@@ -8,8 +8,8 @@ from typing import Any
 from trainer import activity
 from trainer.distributed import ranks
 from trainer.runs import schema
-from trainer.runs.folder import MARKER, read_json, write_json
-from trainer.storage.base import RunStorage, files_in, in_parallel
+from trainer.runs.folder import MARKER, files_in, in_parallel, read_json, write_json
+from trainer.storage.base import RunStorage
 
 _ALWAYS_CHOSEN = {"recipe", "chosen", "chooses", "steps", "warmup_offset", "loading", "data_fingerprint"}
 

@@ -11,6 +11,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,7 @@ RESTORE = "restore it from a copy, as `tunestack fetch` does"  # the fix for a d
 NO_OBJECT = "is cut off, or holds no JSON object"
 
 HEARTBEAT_TIMEOUT_SECONDS = 45  # after which a start that never recorded its end counts as dead
+AT_ONCE = 8  # files that are hashed or transferred
 STALE_PAUSES_SECONDS = (0.05, 0.2, 1)
 _LOG_NAME = re.compile(rf"{LOGS}/attempt-\d+-(?P<began>\d{{8}}T\d{{6}}Z)-node-(?P<node>\d+)-")
 _WRITTEN_BEFORE_RUN_JSON = {LOGS, ENDED_JSON, ROWS, TORCHTUNE, WORKING}
@@ -203,6 +205,16 @@ def is_run_folder(path: Path) -> bool:
     return os.path.isfile(path / RUN_JSON) or (  # noqa: PTH113 (Path's raises if the name is too long)
         os.path.isdir(path) and any(path.glob(f"{START_PREFIX}*.json"))  # noqa: PTH112
     )
+
+
+def in_parallel(work: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
+    names = list(names)
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        return dict(zip(names, pool.map(work, names), strict=True))
+
+
+def files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
 def storage_fault(error: Exception) -> bool:

@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,8 @@ from trainer.runs.folder import (
     TOKENS,
     Description,
     RunFolder,
+    files_in,
+    in_parallel,
     read_json,
 )
 from trainer.runs.record import RunRecord
@@ -38,7 +39,6 @@ _LOADED = (
     *(ADAPTER_CONFIG, TEMPLATE, "chat_template.json", "config.json", "generation_config.json"),
     *("model.safetensors", "adapter_model.safetensors", "added_tokens.json", "special_tokens_map.json"),
 )
-_AT_ONCE = 8
 
 Checksums = dict[str, dict[str, Any]]
 Input = tuple[str, str, str]  # its key, its location and the fingerprint that the run recorded
@@ -47,8 +47,8 @@ PathOf = Callable[[str], Path | None]  # gives a location's path, unless it has 
 
 def checksums(model: Path) -> Checksums:
     """Returns each file's size and hash. The card is left out, since `score` and people rewrite it."""
-    names = (file.relative_to(model).as_posix() for file in model.rglob("*") if file.is_file())
-    return _entries(model, sorted(name for name in names if name != MODEL_CARD and "/." not in f"/{name}"))
+    names = [name for name in files_in(model) if name != MODEL_CARD and "/." not in f"/{name}"]
+    return _entries(model, sorted(names))
 
 
 def require_finished_intact(folder: RunFolder) -> None:
@@ -150,9 +150,7 @@ def _differences(folder: Path, recorded: Mapping[str, Any], fix: str) -> Iterato
 
 
 def _entries(folder: Path, names: Iterable[str]) -> Checksums:
-    names = list(names)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return dict(zip(names, pool.map(_entry, [folder / name for name in names]), strict=True))
+    return in_parallel(lambda name: _entry(folder / name), names)
 
 
 def _entry(file: Path) -> dict[str, Any]:

@@ -4,27 +4,11 @@ import io
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from trainer import activity
-from trainer.runs.folder import RunFolder
-
-T = TypeVar("T")
-
-AT_ONCE = 8
-
-
-def in_parallel(work: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
-    names = list(names)
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        return dict(zip(names, pool.map(work, names), strict=True))
-
-
-def files_in(folder: Path) -> list[str]:
-    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+from trainer.runs.folder import RunFolder, files_in, in_parallel
 
 
 class RunStorage(ABC):

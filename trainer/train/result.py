@@ -15,11 +15,10 @@ from trainer.datasets.rows import counted
 from trainer.inference.scoring.scores import Comparison
 from trainer.runs import folder as run_folder
 from trainer.runs.causes import curve_of
-from trainer.runs.folder import RunFolder, write_json
+from trainer.runs.folder import RunFolder, files_in, write_json
 from trainer.runs.noise import difference
 from trainer.runs.ranking import FLATTERED, LOSS, block, caveats, is_flattered, metric_of
 from trainer.runs.verdict import Verdict, with_verdict, worse
-from trainer.storage.base import files_in
 from trainer.supervisor.objects import ENDED_WORSE
 from trainer.tasks.state import History, TrainingState
 from trainer.tokenize import TokenizedDataset
