@@ -22,13 +22,13 @@ from trainer.runs.ending import Ending, Reason, of_attempt
 from trainer.runs.folder import (
     ENDED_JSON,
     LOG_SUFFIX,
+    LOGS,
     RESULT_JSON,
     RunFolder,
     StartRecord,
     complete_steps,
     log_stem,
     read_json,
-    script_done_name,
     start_name,
 )
 
@@ -67,7 +67,7 @@ class AttemptFolder(RunFolder):
 
     def script_node(self, node: int) -> str:
         """Returns the name of the file that says that the script has succeeded on one node."""
-        return script_done_name(self.attempt, node)
+        return f"{LOGS}/done-{self.attempt}-node-{node}"
 
     def finish_script(self, node: int, nodes: int) -> None:
         """Records this node's success. The last node to succeed writes the result."""

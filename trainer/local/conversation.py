@@ -23,7 +23,9 @@ from trainer.errors import BadInput, Problem
 from trainer.local.finished import FinishedRun
 from trainer.model.origin import StartingModel, find_origin
 from trainer.model.trained import load_to_generate, saved_tokenizer, set_up_generation
+from trainer.model.weights import require_same_weights
 from trainer.runs.folder import ROWS
+from trainer.sizing.lengths import UNLIMITED
 from trainer.tokenize.image_encoder import ImageEncoder
 
 
@@ -46,7 +48,7 @@ class Conversation:
         self.parser = ResponseParser(tokenizer)
         self.history: list[Message] = []
         self.image_encoder, self.attached = image_encoder, list[RowImage]()
-        self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
         self.new_tokens = new_tokens
         self.stops = model.generation_config.eos_token_id
         self.sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
@@ -58,11 +60,11 @@ class Conversation:
         if not file.is_file():
             raise BadInput(Problem("there is no such file", file=str(file)))
         try:
-            picture = RowImage(str(file), RowImage(str(file), file=file).read())
-            self.image_encoder.keep(picture)
+            image = RowImage(str(file), RowImage(str(file), file=file).read())
+            self.image_encoder.keep(image)
         except BrokenRow as error:
             raise BadInput(str(error)) from None
-        self.attached.append(picture)
+        self.attached.append(image)
 
     def answer(self, text: str, show: Callable[[Answer], None]) -> Answer:
         """Passes to `show` as much of the answer as is certain, after each token."""
@@ -82,19 +84,17 @@ class Conversation:
         )
         streamer = _Streamer(lambda ids: show(self.parser.so_far(prompt, ids)), self.stops)
         tokens = torch.tensor([prompt], device=ranks.device())
-        pictures = _pictures([*self.history, asked])
-        seen = (
-            self.image_encoder.inputs(tokens, [[self.image_encoder.keep(each)[0] for each in pictures]])
-            if self.image_encoder and pictures
-            else {}
-        )
+        pixels = {}
+        if self.image_encoder and (images := _images([*self.history, asked])):
+            hashes = [self.image_encoder.keep(each)[0] for each in images]
+            pixels = self.image_encoder.inputs(tokens, [hashes])
         with torch.no_grad():
             self.model.generate(
                 input_ids=tokens,
                 attention_mask=torch.ones_like(tokens),
                 generation_config=config,
                 streamer=streamer,
-                **BatchFeature(seen).to(ranks.device(), dtype=self.model.dtype),
+                **BatchFeature(pixels).to(ranks.device(), dtype=self.model.dtype),
             )
         answer = self.parser.parse(prompt, streamer.ids, streamer.stopped)
         if self.template:
@@ -120,8 +120,8 @@ class Conversation:
             try:
                 turns = [{key: turn[key] for key in ("role", "content")} for turn in [*self.history, asked]]
                 text = self.template.write(turns, [], self.options, prompt=True).text
-                if self.image_encoder and (pictures := _pictures([*self.history, asked])):
-                    text = self.image_encoder.expand(text, pictures).text
+                if self.image_encoder and (images := _images([*self.history, asked])):
+                    text = self.image_encoder.expand(text, images).text
             except (TemplateRefusal, BrokenRow) as error:
                 raise BadInput(f"the chat template can't write this turn: {error}; reword it") from None
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -130,8 +130,8 @@ class Conversation:
         return [bos, *tokens] if lacks_bos else tokens
 
 
-def _pictures(turns: list[Message]) -> list[RowImage]:
-    return [picture for turn in turns for picture in turn.get("images", ())]
+def _images(turns: list[Message]) -> list[RowImage]:
+    return [image for turn in turns for image in turn.get("images", ())]
 
 
 class _Streamer(BaseStreamer):
@@ -160,7 +160,7 @@ def conversation_with(
     trained = _origin(run, str(run.folder.model.absolute()), None, moved)
     origin = _before_training(run, trained, moved) if before else trained
     if before:
-        run.require_start(origin.source)
+        require_same_weights(run.description, "model", origin.source)
     print(f"Loading {origin.source.name if before else run.name}")
     tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)
     model = load_to_generate(origin, run.settings, run.description.precision)

@@ -28,7 +28,7 @@ from trainer.runs.folder import (
 from trainer.runs.record import RunRecord, TrainingResult
 from trainer.runs.schema import RESULT
 from trainer.runs.verdict import worse
-from trainer.sources.locations import ModelSource, resolve_model
+from trainer.sources.locations import resolve_model
 from trainer.spec import Settings
 from trainer.spec.stored import recipe_in, unreadable
 
@@ -106,12 +106,6 @@ class FinishedRun:
         if not (self.is_adapter or (self.folder.model / "config.json").is_file()):
             message = "holds no model in transformers' format; save one there, or fetch the run again"
             raise BadInput(Problem(message, file=str(self.folder.model)))
-
-    def require_start(self, source: ModelSource) -> None:
-        """Refuses a model that hasn't the weights that the run began with."""
-        from trainer.model.weights import require_same_weights
-
-        require_same_weights(self.description, "model", source)
 
     def require_base(self, model: str) -> None:
         """Refuses a model that hasn't the weights that the adapter was trained on."""

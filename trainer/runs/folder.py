@@ -196,10 +196,6 @@ def log_origin(name: str) -> tuple[str, int]:
     return (parts["began"], int(parts["node"])) if parts else ("", 0)
 
 
-def script_done_name(attempt: int, node: int) -> str:
-    return f"{LOGS}/done-{attempt}-node-{node}"
-
-
 def is_run_folder(path: Path) -> bool:
     """Tells whether a run has begun there. One that fails to load its model has logs, but no run.json."""
     return os.path.isfile(path / RUN_JSON) or (  # noqa: PTH113 (Path's raises if the name is too long)
@@ -345,9 +341,6 @@ class RunFolder:
 
     def add_to_description(self, keys: Mapping[str, Any]) -> None:
         self.describe({**self.description(), **keys})
-
-    def write_metrics(self, lines: Iterable[Mapping[str, float]]) -> None:
-        self.write_lines(METRICS_JSONL, lines)
 
     def write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(line) + "\n" for line in lines)

@@ -12,6 +12,11 @@ from trainer.spec.families import Family
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS
 
+if TYPE_CHECKING:
+    from trainer.sizing.memory import Footprint
+
+WORTH_IT = 0.95  # a later sharding is taken only if its step is shorter than this share
+SPOT_SECONDS = 3  # for a micro-batch, since a run can stop only between two, and Spot gives 15
 # These arguments of TRL count on padded rows, or on transformers' own layers.
 PLAIN_ARGUMENTS = "activation_offloading", "neftune_noise_alpha", "router_aux_loss_coef", "torch_compile"
 
@@ -31,19 +36,12 @@ def why_plain(settings: Settings, family: Family, images: bool = False) -> str |
         return "the fast path doesn't know a reward model's head"
     if settings.trust_remote_code:
         return "the fast path doesn't know a model's own code"
-    if why := family.why_plain():
-        return why
+    if not family.fast:
+        return f"the fast path doesn't know {family} models"
     for name, value in settings.trl_arguments.items():
         if value and name.startswith(PLAIN_ARGUMENTS):
             return f"trl.{name} needs it"
     return None
-
-
-if TYPE_CHECKING:
-    from trainer.sizing.memory import Footprint
-
-WORTH_IT = 0.95  # a later sharding is taken only if its step is shorter than this share
-SPOT_SECONDS = 3  # for a micro-batch, since a run can stop only between two, and Spot gives 15
 
 
 @dataclass(frozen=True)

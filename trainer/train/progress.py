@@ -9,7 +9,7 @@ import torch
 
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import METRICS_JSONL, RunFolder
 from trainer.runs.progress_line import figures, format_line
 from trainer.runs.ranking import metric_of
 from trainer.tasks.state import TrainingState
@@ -28,7 +28,7 @@ class ProgressLogger:
 
     def write(self) -> None:
         began = time.monotonic()
-        self.folder.write_metrics(self.history.steps)
+        self.folder.write_lines(METRICS_JSONL, self.history.steps)
         self.write_at = began + max(QUIET_SECONDS, (time.monotonic() - began) / WRITING_SHARE)
 
     def begin_step(self) -> None:

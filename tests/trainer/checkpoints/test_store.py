@@ -121,7 +121,8 @@ def test_nothing_changes_once_a_later_start_has_taken_over(store, save):
     save(2, finish=False)
     before = store.steps()
     write_json(store.storage.folder.logs / "start-00002.json", {})
-    for change in lambda: save(3), store.remove_unfinished, lambda: store.storage.folder.write_metrics([]):
+    folder = store.storage.folder
+    for change in lambda: save(3), store.remove_unfinished, lambda: folder.write_lines("metrics.jsonl", []):
         with pytest.raises(Superseded):
             change()
     assert store.steps() == before

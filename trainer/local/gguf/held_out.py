@@ -24,7 +24,6 @@ from trainer.local.gguf.prompts import Prompt
 from trainer.local.gguf.server import LlamaServer, Rejected
 from trainer.runs.changes import values_of
 from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, QUESTIONS, ROWS, parse_json
-from trainer.runs.integrity import require_rows_intact
 from trainer.runs.schema import number
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
@@ -41,7 +40,6 @@ class StoredQuestions:
         self.run, self.folder = run, run.folder.path / ROWS
         self.questions: list[Question] = []
         if (self.folder / MARKER).is_file():
-            require_rows_intact(run.folder)
             self.questions = [Question(**each) for each in json.loads((self.folder / QUESTIONS).read_bytes())]
 
     @cached_property
