@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from typing import Any
 
 from trainer.chat.probes import ASK
@@ -21,17 +22,24 @@ IN_THE_FIRST_TURN = (
 )
 
 
+def with_templates(tokenizer: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of the tokenizer with its chat template changed, or each one if it has several."""
+    changed, own = copy.copy(tokenizer), tokenizer.chat_template
+    if isinstance(own, dict):
+        changed.chat_template = {name: change(source) for name, source in own.items()}
+    else:
+        changed.chat_template = change(own)
+    return changed
+
+
 def with_default_system(tokenizer: Any, system: str | None) -> Any:
     """Returns the tokenizer to save. It writes the system prompt, and any date, as training did."""
-    if not (own := tokenizer.chat_template):
+    if not tokenizer.chat_template:
         return tokenizer
-    template, saved = ChatTemplate(tokenizer), copy.copy(tokenizer)
+    template = ChatTemplate(tokenizer)
     form = AS_A_TURN if template.takes_system else IN_THE_FIRST_TURN
     opening = form.replace("TEXT", json.dumps(system, ensure_ascii=False)) if system else ""
-    if isinstance(own, dict):
-        saved.chat_template = {name: opening + with_fixed_day(source) for name, source in own.items()}
-    else:
-        saved.chat_template = opening + with_fixed_day(own)
+    saved = with_templates(tokenizer, lambda source: opening + with_fixed_day(source))
     if not system:
         return saved
     trained = template.write([{"role": "system", "content": system}, ASK], [], {}, prompt=True).text

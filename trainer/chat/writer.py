@@ -8,7 +8,6 @@ from itertools import combinations, islice
 from typing import Any
 
 from trainer.chat import accounting, reasoning, rewriting
-from trainer.chat import rewriting as insertions
 from trainer.chat.accounting import LostContent, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
@@ -162,12 +161,12 @@ class ChatWriter:
             messages = rewrite(messages)
 
         def whole(messages: list[Message], prompt: bool) -> str:
-            render: insertions.Render = partial(template.render, tools=tools, prompt=prompt, options=options)
+            render: rewriting.Render = partial(template.render, tools=tools, prompt=prompt, options=options)
             if "text inserted" in form:
-                render = partial(insertions.text_inserted, self._call_opening, render)
+                render = partial(rewriting.text_inserted, self._call_opening, render)
             if "tags hidden" in form:
-                render = partial(insertions.closing_tags, render)
-            return insertions.last_reasoning(render, messages)
+                render = partial(rewriting.closing_tags, render)
+            return rewriting.last_reasoning(render, messages)
 
         def as_asked(messages: list[Message], prompt: bool) -> str:
             """The last turn follows the very prompt that the model would be given for it."""
@@ -237,7 +236,7 @@ class ChatTemplate(Renderer):
         options: dict[str, Any],
         prompt: bool = False,
     ) -> RenderedChat:
-        """Rewrites what the template would drop or refuse. If that can't be done, `Refused` says why."""
+        """Rewrites what the template would drop or refuse. If that can't be done, TemplateRefusal says why."""
         return self.writer.write([(messages, prompt)], tools, options)[0]
 
     def last_turn(

@@ -1,11 +1,10 @@
 """Writes the chat template of a GGUF file: the trained one, with all that training did around it."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.chat import ChatTemplate, Message
-from trainer.chat.default_system import AS_A_TURN
+from trainer.chat.default_system import AS_A_TURN, with_templates
 from trainer.chat.probes import ASK, MARK, REPLY
 from trainer.chat.renderer import FIXED_DAY, with_fixed_day
 from trainer.datasets.messages import IMAGE, to_json
@@ -97,7 +96,7 @@ def as_trained(saved: Any, system: str | None) -> tuple[Any, str | None]:
     first_line = saved.get_chat_template().partition("\n")[0] if saved.chat_template else ""
     if not system or to_json(system) not in first_line:  # A script may save any tokenizer.
         return saved, None
-    return _with_templates(saved, lambda text: text.partition("\n")[2]), system
+    return with_templates(saved, lambda text: text.partition("\n")[2]), system
 
 
 def served_tokenizer(
@@ -133,16 +132,8 @@ def served_tokenizer(
         opening += IMAGES_AS_PARTS.replace("MEDIA", repr(MEDIA))
         if placeholder := _placeholder(template):
             marker = MEDIA.join(image_padding)
-            tokenizer = _with_templates(tokenizer, lambda text: text.replace(placeholder, marker))
-    return _with_templates(tokenizer, lambda text: opening + _in_common_jinja(text))
-
-
-def _with_templates(tokenizer: Any, change: Callable[[str], str]) -> Any:
-    changed, own = copy.copy(tokenizer), tokenizer.chat_template
-    changed.chat_template = (
-        {n: change(text) for n, text in own.items()} if isinstance(own, dict) else change(own)
-    )
-    return changed
+            tokenizer = with_templates(tokenizer, lambda text: text.replace(placeholder, marker))
+    return with_templates(tokenizer, lambda text: opening + _in_common_jinja(text))
 
 
 def request_arguments(served: Any, own: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.chat import ChatTemplate, Message, reasoning, shared_length, to_json
+from trainer.chat.probes import SCHEMA
 from trainer.local.gguf.chat_template import MEDIA
 
 START, END = "start", "end"
@@ -247,12 +248,5 @@ def _conversation(letters: str) -> list[Message]:
 
 
 def _tool(number: int) -> Message:
-    schema = {
-        "type": "object",
-        "properties": {"x": {"type": "string", "description": "x"}},
-        "required": ["x"],
-    }
-    return {
-        "type": "function",
-        "function": {"name": f"QzTool{number}Qz", "description": "y", "parameters": schema},
-    }
+    function = {"name": f"QzTool{number}Qz", "description": "y", "parameters": SCHEMA}
+    return {"type": "function", "function": function}
