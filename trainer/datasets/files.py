@@ -75,10 +75,8 @@ class DataFile:
                 raise
             yield 0, UnreadableFile(0, "is damaged, or has a batch too large for memory; save it again")
         except _DAMAGE as error:
-            yield (
-                0,
-                UnreadableFile(0, f"can't be read as {self.format}{'.gz' if self._zipped else ''}: {error}"),
-            )
+            suffix = f"{self.format}.gz" if self._zipped else self.format
+            yield 0, UnreadableFile(0, f"can't be read as {suffix}: {error}")
         except OSError as error:
             if error.errno:  # the disk or the mount, which a restart may mend
                 raise

@@ -58,9 +58,8 @@ class RowReader:
         self._ignored = {column_name(name): name for name in data.ignore_columns}
         self._has_rewards = TASKS[task].samples
         self._turn_keys: dict[str, None] = {}
-        self._unheeded: dict[
-            str, tuple[IneffectiveField, str, int]
-        ] = {}  # by column, with the first file and line
+        self._unheeded: dict[str, tuple[IneffectiveField, str, int]] = {}
+        """By column, with the first file and line."""
         self._labels = LabelDetector()
         self._broken = self._plain = 0
         self.read = [0] * len(self._sources)

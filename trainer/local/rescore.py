@@ -49,7 +49,6 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
         rows = RunRows(first.source, first.config.to_dict(), first.processors, tokenizer, Path(cache))
         data = _own_rows(rows, folder, recipe) if own_rows else rows.held_out_only(recipe, folder.path)
         scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
-
         asked = len({question.row for question in data.questions})
 
         def scored(origin: StartingModel, when: str) -> ScoredAnswers:
@@ -57,11 +56,10 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
             model = load_to_generate(origin, recipe, described.precision)
             set_up_generation(model, tokenizer)
             room = TokenBudget.of(recipe, data.questions)
-            found = scorer.score(
-                generate_answers(
-                    model, scorer.parser, data.questions, room, BATCH_TOKENS, image_encoder=data.image_encoder
-                )
+            answers = generate_answers(
+                model, scorer.parser, data.questions, room, BATCH_TOKENS, image_encoder=data.image_encoder
             )
+            found = scorer.score(answers)
             found.require_complete()
             return found
 

@@ -184,9 +184,8 @@ class RunRecord:
     @property
     def run(self) -> str | None:
         """The id of the run that the folder belongs to, whatever its format."""
-        return folder.Description(self._object(RUN_JSON) or {}).run or next(
-            (s.run for s in self.starts), None
-        )
+        stated = folder.Description(self._object(RUN_JSON) or {}).run
+        return stated or next((start.run for start in self.starts), None)
 
     @property
     def alive(self) -> bool:

@@ -98,10 +98,8 @@ def _matrices(weights: Weights, hidden: int) -> tuple[Matrix, ...]:
     found: Counter[tuple[str, int, int, int]] = Counter()
     for name, sizes in _with_fused_experts(weights).items():
         short = ".".join(part for part in name.removesuffix(".weight").split(".")[-2:] if not part.isdigit())
-        if (
-            EXPERTS.search(name) and len(sizes) > 2 and sizes[0]
-        ):  # Families order the other sizes differently.
-            inner = math.prod(sizes[1:]) // hidden
+        if EXPERTS.search(name) and len(sizes) > 2 and sizes[0]:
+            inner = math.prod(sizes[1:]) // hidden  # Families order the other sizes differently.
             inputs, outputs = (inner, hidden) if name.endswith("down_proj") else (hidden, inner)
             found[short, inputs, outputs, sizes[0]] += sizes[0]
         elif name.endswith(".weight") and len(sizes) == 2:

@@ -155,11 +155,8 @@ class Recipe(Settings):
         yield from wrong_arguments or self._trl_problems()
 
     def _row_problems(self) -> Iterator[Problem]:
-        kind, data, no_effect = (
-            self.task_spec.kind,
-            self.data,
-            f"has no effect with task: {self.task}; remove it",
-        )
+        kind, data = self.task_spec.kind, self.data
+        no_effect = f"has no effect with task: {self.task}; remove it"
         mappings = [data.columns_of(source) for source in (*data.sources("train"), *data.sources("eval"))]
         named = {part for each in (data.columns, *mappings) for part, name in each if name}
         if data.train_on != "all" and not kind.trains_each_turn:

@@ -113,9 +113,9 @@ class Checkpointer:
 
     def _best_until(self, step: int) -> int | None:
         recipe = self.state.recipe
-        return (
-            best_step(self.state.history.steps, recipe.stopping_criterion, step) if recipe.eval.best else None
-        )
+        if not recipe.eval.best:
+            return None
+        return best_step(self.state.history.steps, recipe.stopping_criterion, step)
 
     def _save(self, extra: int = 0) -> None:
         """Keeps `extra` more checkpoints than the recipe asks for."""

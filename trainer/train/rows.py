@@ -90,8 +90,7 @@ class RunRows:
         if recipe := choices.recipe:  # A script's run has none.
             with suppress(BadInput):
                 then = replace(self, tokenizer=load_tokenizer(recipe, self.source))
-                data, same = then._prepare(
-                    RowRules(recipe, self._positions, choices.chooses, inherited), choices
-                )
+                rules = RowRules(recipe, self._positions, choices.chooses, inherited)
+                data, same = then._prepare(rules, choices)
                 return replace(Lineage.load(data.folder), complete=same and inherited.complete)
         return replace(inherited, complete=False)

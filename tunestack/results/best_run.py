@@ -5,9 +5,7 @@ from pathlib import Path
 
 from trainer.errors import BadInput
 from trainer.local.finished import FinishedRun
-from trainer.runs.folder import (
-    RESULT_JSON,
-)
+from trainer.runs.folder import RESULT_JSON
 from trainer.runs.ranking import has_choosing_rows, is_flattered, ranked, value_of
 from tunestack.runs.find import local_runs
 from tunestack.runs.handle import RunHandle

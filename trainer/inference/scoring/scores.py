@@ -151,6 +151,7 @@ class Comparison:
     after: ScoredAnswers
 
     def texts(self) -> list[dict[str, str]]:
+        rows = zip(self.scorer.questions, self.before.answers, self.after.answers, strict=True)
         return [
             {
                 "prompt": asked.prompt_text,
@@ -158,9 +159,7 @@ class Comparison:
                 "before": first.text,
                 "after": last.text,
             }
-            for asked, first, last in zip(
-                self.scorer.questions, self.before.answers, self.after.answers, strict=True
-            )
+            for asked, first, last in rows
         ]
 
     def predictions(self) -> list[dict[str, Any]]:

@@ -40,7 +40,7 @@ def text_of(server: LlamaServer, prompt: Prompt) -> str:
 
 def _difference(server: LlamaServer, tokenizer: Any, prompt: Prompt) -> str | None:
     if not prompt.messages:
-        return _parting(tokenizer, prompt.tokens, server.tokenize(prompt.text, prompt.adds_bos))
+        return _first_mismatch(tokenizer, prompt.tokens, server.tokenize(prompt.text, prompt.adds_bos))
     try:
         first, *others = text_of(server, prompt).split(MEDIA)
     except Rejected as error:
@@ -49,15 +49,14 @@ def _difference(server: LlamaServer, tokenizer: Any, prompt: Prompt) -> str | No
         return f"its template places {len(others)} of the {len(prompt.images)} images"
     tokens = server.tokenize(first, add_special=True)
     if not others:
-        return _parting(tokenizer, prompt.tokens, tokens)
+        return _first_mismatch(tokenizer, prompt.tokens, tokens)
     # llama.cpp encodes each image by itself, so the text around the images is what can be compared.
     last = server.tokenize(others[-1], add_special=False)
-    return _parting(tokenizer, prompt.tokens[: len(tokens)], tokens) or _parting(
-        tokenizer, prompt.tokens[len(prompt.tokens) - len(last) :], last
-    )
+    start, end = prompt.tokens[: len(tokens)], prompt.tokens[len(prompt.tokens) - len(last) :]
+    return _first_mismatch(tokenizer, start, tokens) or _first_mismatch(tokenizer, end, last)
 
 
-def _parting(tokenizer: Any, trained: list[int], served: list[int]) -> str | None:
+def _first_mismatch(tokenizer: Any, trained: list[int], served: list[int]) -> str | None:
     if trained == served:
         return None
     at = shared_length(trained, served)

@@ -100,9 +100,8 @@ def _start_of(run: FinishedRun, base: str | None) -> ModelSource | None:
     """Returns an adapter's base, or the model that a whole one began as, if that is still there."""
     with suppress(BadInput, OSError):
         if run.is_adapter:
-            return find_origin(
-                str(run.folder.model.absolute()), run.settings.trust_remote_code, base=base
-            ).base
+            adapter = str(run.folder.model.absolute())
+            return find_origin(adapter, run.settings.trust_remote_code, base=base).base
         if first := run.description.recipe.get("model"):
             return resolve_model(first, run.description.model_revision)
     return None

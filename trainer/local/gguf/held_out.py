@@ -22,15 +22,13 @@ from trainer.local.finished import FinishedRun
 from trainer.local.gguf.check import text_of
 from trainer.local.gguf.prompts import Prompt
 from trainer.local.gguf.server import LlamaServer, Rejected
-from trainer.runs.changes import values_of
+from trainer.runs.changes import Line, values_of
 from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, QUESTIONS, ROWS, parse_json
 from trainer.runs.schema import number
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
 from trainer.tokenize.dataset import IMAGES
 from trainer.tokenize.questions import Question
-
-Line = dict[str, Any]  # of predictions.jsonl
 
 
 class StoredQuestions:
@@ -62,9 +60,8 @@ class StoredQuestions:
             return []
         questions, lines = [self.questions[index] for index in scored], list(scored.values())
         scorer, unscored = self._scorer(questions, tokenizer)
-        print(
-            f"Answering {counted(len({question.row for question in questions}), 'scored row')} with the file"
-        )
+        rows = len({question.row for question in questions})
+        print(f"Answering {counted(rows, 'scored row')} with the file")
         completions, lengths, shown = [], [], time.monotonic()
         for index in scored:
             try:
@@ -74,10 +71,8 @@ class StoredQuestions:
             except Rejected as error:
                 return [f"The file has no score, since llama-server refused {prompts[index].name}: {error}"]
             lengths.append((reply["tokens_evaluated"], len(self.questions[index].prompt_ids)))
-            stopped = reply["stop_type"] == "eos"
-            completions.append(
-                [*reply["tokens"][:-1], scorer.parser.stop_ids[0]] if stopped else reply["tokens"]
-            )
+            tokens, stopped = reply["tokens"], reply["stop_type"] == "eos"
+            completions.append([*tokens[:-1], scorer.parser.stop_ids[0]] if stopped else tokens)
             if time.monotonic() - shown > PROGRESS_SECONDS:
                 print(f"answered {len(completions):,} of {len(scored):,}")
                 shown = time.monotonic()

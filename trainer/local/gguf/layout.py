@@ -65,10 +65,8 @@ class TemplateLayout:
             SYSTEM: FORMS[self.forms.get("system", "plain")](system),
             TOOLS: self.between_tools.join(map(self.tool_text, tools)),
         }
-        text, last = (
-            "".join(filled.get(piece, piece) for piece in self.openings[bool(system), bool(tools)]),
-            START,
-        )
+        text = "".join(filled.get(piece, piece) for piece in self.openings[bool(system), bool(tools)])
+        last = START
         for kind, written in _parts(_as_ollama_collates(messages), self.has("thinking")):
             if kind == "arguments":
                 text += self.before_arguments + written
@@ -94,14 +92,13 @@ class LayoutProber:
                 layout.forms[kind] = self._form(kind, letters, listed)
         layout.forms["picture"] = layout.forms["user"]
         if pictures:
-            openings = {kind: self._opening(layout, kind[0], []) for kind in ("user", "picture")}
+            openings = {kind: self._opening(kind[0], []) for kind in ("user", "picture")}
             shared = openings["user"][: shared_length(*openings.values())]
             layout.gaps |= {(START, kind): text.removeprefix(shared) for kind, text in openings.items()}
         for given in ([], listed) if tools else ([],):
             for letters in "u", "su":
-                opening = self._opening(layout, letters, given).removesuffix(
-                    layout.gaps.get((START, "user"), "")
-                )
+                first_gap = layout.gaps.get((START, "user"), "")
+                opening = self._opening(letters, given).removesuffix(first_gap)
                 opening = _with_place_for_tools(layout, opening, given) if given else opening
                 layout.openings[letters == "su", bool(given)] = re.split(f"({SYSTEM}|{TOOLS})", opening)
         for letters in *needed, *(RARER_CALLS if tools else ()):
@@ -140,7 +137,7 @@ class LayoutProber:
             return "json"
         return "plain" if content.lstrip() in text and content.rstrip() in text else "trimmed"
 
-    def _opening(self, layout: TemplateLayout, letters: str, tools: list[Message]) -> str:
+    def _opening(self, letters: str, tools: list[Message]) -> str:
         turns = _conversation(letters)
         opening, found, _ = self._written(turns, tools).partition(turns[-1]["content"])
         if not found:

@@ -44,15 +44,15 @@ def _sentencepiece(source: ModelSource) -> Path | None:
             if file := file_of(source, SENTENCEPIECE):
                 return file
             described = description_beside(source)
-            if first := described.get("recipe", {}).get("model"):
-                source = resolve_model(first, described.get("model_revision"))
+            if first := described.recipe.get("model"):
+                source = resolve_model(first, described.model_revision)
     return None
 
 
 def stops_of(model: Path, tokenizer: Any) -> list[int]:
     """Returns the tokens at which scoring stopped: those that training taught, then the base model's."""
     own = (read_json(model / "generation_config.json") or {}).get("eos_token_id")
-    inherited = own if isinstance(own, list) else [] if own is None else [own]
+    inherited = [own] if isinstance(own, int) else own or []
     return list(dict.fromkeys([*stop_token_ids(tokenizer), *inherited]))
 
 
@@ -99,8 +99,6 @@ def model_name(name: str, tokenizer: Any) -> str:
     """llama.cpp strips the space after special tokens if, and only if, a model's name has "phi-3" in it."""
     name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
     strips = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
-    return (
-        f"{name} (phi-3)"
-        if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= tokenizer.get_vocab().keys()
-        else name
-    )
+    if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= tokenizer.get_vocab().keys():
+        return f"{name} (phi-3)"
+    return name
