@@ -236,7 +236,7 @@ class ChatTemplate(Renderer):
         options: dict[str, Any],
         prompt: bool = False,
     ) -> RenderedChat:
-        """Rewrites what the template would drop or refuse. If that can't be done, TemplateRefusal says why."""
+        """Rewrites what the template would drop or refuse. Raises TemplateRefusal if that can't be done."""
         return self.writer.write([(messages, prompt)], tools, options)[0]
 
     def last_turn(

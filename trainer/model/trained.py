@@ -47,13 +47,13 @@ def saved_model(
     adapter, prompting = None, Prompting.of(recipe, rows)
     if isinstance(model, PeftModel):
         config = model.peft_config["default"].to_dict()
-        adapter = Adapter(config, origin.config.to_dict(), _stops_beyond_base(origin, model, tokenizer))
+        adapter = Adapter(config, origin.config.to_dict(), _stops_beyond_base(origin, model))
     parsers = parser_options(tokenizer, prompting.template_arguments)
     chat = bool(tokenizer.chat_template)
     return SavedModel(recipe, precision, origin.hub_id, adapter, prompting, chat, origin.vision, parsers)
 
 
-def _stops_beyond_base(origin: StartingModel, model: Any, tokenizer: Any) -> list[int]:
+def _stops_beyond_base(origin: StartingModel, model: Any) -> list[int]:
     """Returns all of the model's stop tokens if its base lacks one of them, and else none."""
     if not model.can_generate():
         return []

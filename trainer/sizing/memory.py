@@ -109,7 +109,7 @@ class Footprint:
         tokens = self.tokens_at_once(layout, longest)
         length = self.row_tokens(longest) // self.settings.task_spec.sequences
         parts, offloaded = self._states(layout)
-        parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(layout, length))
+        parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(length))
         parts["loss"] = 0 if self.settings.task_spec.is_reward_model else self._loss(layout, tokens)
         if tower := self.shape.tower:
             trained, recomputed = self.settings.images.train_tower, layout.gradient_checkpointing
@@ -277,7 +277,7 @@ class Footprint:
         recomputed = layout.recomputed(shape.layers)
         return tokens * (recomputed * inputs + (max(1, shape.layers - recomputed) + 0.5) * layer)
 
-    def _sampling(self, layout: Layout, length: int) -> float:
+    def _sampling(self, length: int) -> float:
         """Sizes one group of completions. More are sampled at a time where there is room."""
         if not self.settings.task_spec.samples:
             return 0
