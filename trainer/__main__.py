@@ -5,12 +5,17 @@ import os
 import sys
 import tempfile
 import traceback
+from collections.abc import MutableMapping
 from pathlib import Path
 
 from trainer import quiet, variables
-from trainer.distributed import cuda, interruption
+from trainer.distributed import interruption
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.runs.folder import RunFolder, Superseded, storage_fault
+
+# Micro-batches differ in size, which would fragment fixed segments. And pinned blocks, as offload takes,
+# would be rounded up to powers of two.
+ALLOCATOR = "expandable_segments:True,pinned_max_round_threshold_mb:128"
 
 
 def main() -> int:
@@ -19,7 +24,7 @@ def main() -> int:
     interruption.listen(output)
     if sys.platform == "linux":
         environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch puts large tensors in large pages
-    cuda.set_variables(environ)
+    set_cuda_variables(environ)
     quiet.no_chatter()
     quiet.no_progress_bars()
     try:
@@ -30,6 +35,16 @@ def main() -> int:
     except Exception as error:
         interruption.leave(*_ending(error))
     return 0
+
+
+def set_cuda_variables(environ: MutableMapping[str, str]) -> None:
+    """Sets those that CUDA, NCCL and torch's allocator read, before any of them has started."""
+    if "PYTORCH_ALLOC_CONF" not in environ:
+        environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", ALLOCATOR)
+    if int(environ.get("WORLD_SIZE", 1)) == 1:  # or transformers would use them all, with DataParallel
+        environ["CUDA_VISIBLE_DEVICES"] = environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    # torch would abort a rank whose peer is lost, which counts as a failure. Our watchdog ends it instead.
+    environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
 def _train(folder: RunFolder) -> None:

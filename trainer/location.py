@@ -18,7 +18,7 @@ _DATA_KEYS = "data.train", "data.eval"
 
 
 class Mounts(Protocol):
-    """The storage that a pod, or this machine, has as folders. Each method returns a path there."""
+    """An interface that gives the path, in a pod or locally, of a bucket, the share or a run's model."""
 
     def in_bucket(self, bucket: str, path: str) -> str | None: ...
 
@@ -140,7 +140,7 @@ class NfsPath(Location):
 
 
 class HubPath(Location):
-    """A data set on the Hugging Face Hub. An adapter may name its base model in this way too."""
+    """An `hf://` location: a data set on the Hugging Face Hub, or an adapter's base model there."""
 
     scheme, form, pattern = "hf", "hf://ORG/NAME", r"[^/]+/.+"
     keys = _DATA_KEYS
@@ -152,8 +152,8 @@ class HubPath(Location):
         return _id_and_revision(self.path)
 
 
-class RunResult(Location):
-    """The model that an earlier run has trained."""
+class RunModelPath(Location):
+    """A `run://` location: the model that an earlier run has trained."""
 
     scheme, form, pattern = "run", "run://NAME or run://NAME/HASH", r"[\w.-]+(/[0-9a-f]+)?"
     keys = _MODEL_KEYS
@@ -168,13 +168,13 @@ class RunResult(Location):
 
 
 def names_a_run(location: str) -> bool:
-    return isinstance(Location.parse(location), RunResult)
+    return isinstance(Location.parse(location), RunModelPath)
 
 
 def experiment_in(location: str) -> str | None:
     """Returns the NAME of `run://NAME`, which stands for that experiment's current run."""
     found = Location.parse(location)
-    return found.path if isinstance(found, RunResult) and re.fullmatch(r"[\w.-]+", found.path) else None
+    return found.path if isinstance(found, RunModelPath) and re.fullmatch(r"[\w.-]+", found.path) else None
 
 
 def _id_and_revision(text: str) -> tuple[str, str | None]:

@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class RowOrder:
-    """A run's schedule: each step's rows, and its share of the learning rate."""
+class StepSchedule:
+    """A run's schedule: each step's rows, and how warm-up and decay scale its learning rate."""
 
     rows: int
     train: Train

@@ -115,7 +115,7 @@ def _fingerprint(key: str, location: str, path: Path | None, environ: Mapping[st
             return None
         is_model = key == "model" or names_a_run(location)
         return fingerprints.of_model(path) if is_model else fingerprints.of_data(path)
-    command = [sys.executable, "-m", "trainer.sources", key, location]  # which has the clients
+    command = [sys.executable, "-m", "trainer.sources.remote_inputs", key, location]
     done = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]

@@ -36,8 +36,8 @@ def why_plain(settings: Settings, family: Family, images: bool = False) -> str |
         return "the fast path doesn't know a reward model's head"
     if settings.trust_remote_code:
         return "the fast path doesn't know a model's own code"
-    if not family.fast:
-        return f"the fast path doesn't know {family} models"
+    if why := family.why_plain():
+        return why
     for name, value in settings.trl_arguments.items():
         if value and name.startswith(PLAIN_ARGUMENTS):
             return f"trl.{name} needs it"

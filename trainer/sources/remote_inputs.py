@@ -1,7 +1,9 @@
 """Fingerprints the inputs that a run's id counts by name alone, and finds those that have changed."""
 
+import sys
 from collections.abc import Collection, Mapping
 
+from trainer.errors import BadInput
 from trainer.location import Location, names_a_run
 from trainer.runs import fingerprints
 from trainer.sources.locations import local_path
@@ -33,3 +35,10 @@ def changed(recorded: Mapping[str, Mapping[str, str]], keys: Collection[str]) ->
         for location, fingerprint in recorded.get(key, {}).items()
         if fingerprint_of(key, location) != fingerprint
     ]
+
+
+if __name__ == "__main__":  # for the launcher, which has no clients
+    try:
+        print(fingerprint_of(*sys.argv[1:]))
+    except BadInput as error:
+        sys.exit(error.problems[0].message)

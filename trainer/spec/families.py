@@ -63,6 +63,9 @@ class Family:
     def __str__(self) -> str:
         return self.name
 
+    def why_plain(self) -> str | None:
+        return None if self.fast else f"the fast path doesn't know {self} models"
+
     def bias_parameters(self, config: Mapping[str, Any], qkv: int, hidden: int, inner: int) -> int:
         """Counts those of one layer that is built like Llama's."""
         sizes = {"qkv": qkv, "attention_bias": qkv + hidden, "mlp_bias": 2 * inner + hidden}

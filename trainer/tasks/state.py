@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from trainer.distributed import ranks
-from trainer.distributed.batches import RowOrder
+from trainer.distributed.batches import StepSchedule
 from trainer.model.plan import ExecutionPlan
 from trainer.spec import Recipe
 
@@ -66,7 +66,7 @@ class TrainingState:
 
     recipe: Recipe
     plan: ExecutionPlan
-    order: RowOrder
+    order: StepSchedule
     history: History
     step: int
     """The number of steps done, with those of earlier starts."""

@@ -11,7 +11,7 @@ from trainer.chat.default_system import with_default_system
 from trainer.checkpoints.marked import RowStore
 from trainer.checkpoints.store import CheckpointStore
 from trainer.distributed import interruption, out_of_memory, ranks, watchdog
-from trainer.distributed.batches import RowOrder
+from trainer.distributed.batches import StepSchedule
 from trainer.errors import BadInput
 from trainer.inference.scoring.scores import Scorer
 from trainer.internals.transformers import attention_of
@@ -79,7 +79,7 @@ def _set_up(
     )
     if not inputs.is_stored:
         rows.put(data.folder, choices.to_json())
-    order = RowOrder(len(data.train), recipe.train, choices.steps, choices.warmup_offset)
+    order = StepSchedule(len(data.train), recipe.train, choices.steps, choices.warmup_offset)
     state = TrainingState(recipe, plan, order, resume.history(choices.rows_changed_after_step), resume.step)
     wandb_id = ranks.on_first(lambda: tracking.wandb_run_id(folder, resume.description))
     trackers = tracking.prepare(recipe, folder, scratch, wandb_id)

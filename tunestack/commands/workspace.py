@@ -103,7 +103,7 @@ def ci(
 
 
 class _ManifestDumper(yaml.SafeDumper):
-    """A YAML dumper for manifests, which writes no aliases."""
+    """A YAML dumper for manifests, which writes no aliases and quotes what Kubernetes would misread."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True

@@ -8,7 +8,7 @@ from pathlib import Path
 import trainer
 from stacks.config.run import Run
 from trainer.errors import BadInput
-from trainer.location import Location, RunResult
+from trainer.location import Location, RunModelPath
 from trainer.runs.folder import MODEL, RESULT_JSON, RunFolder, run_path
 from trainer.runs.parents import ParentCandidates, began_with
 
@@ -103,7 +103,7 @@ def _parent_model(candidates: ParentCandidates, child: Path) -> Path:
 
 def _missing(location: str, path: Path) -> str:
     parsed = Location.parse(location)
-    if not isinstance(parsed, RunResult):
+    if not isinstance(parsed, RunModelPath):
         return f"{location} is read from {path} on this machine, which doesn't exist; copy the data there"
     fix = f"run `tunestack run {parsed.experiment}` first, or `tunestack fetch {parsed.path} --env ENV`"
     return f"{location} hasn't finished on this machine ({path} doesn't exist); {fix}"

@@ -3,21 +3,21 @@ from itertools import product
 
 import pytest
 
-from trainer.distributed.batches import RowOrder, split_packed, split_padded
+from trainer.distributed.batches import StepSchedule, split_packed, split_padded
 from trainer.spec import Train
 
 
 def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
-    steps = list(RowOrder(10, Train(epochs=2, global_batch_size=4)).after(0))
+    steps = list(StepSchedule(10, Train(epochs=2, global_batch_size=4)).after(0))
     assert [len(rows) for rows in steps] == [4, 4, 2, 4, 4, 2]
     first, second = ([row for rows in epoch for row in rows] for epoch in (steps[:3], steps[3:]))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
-    assert steps != list(RowOrder(10, Train(epochs=2, global_batch_size=4, seed=1)).after(0))
+    assert steps != list(StepSchedule(10, Train(epochs=2, global_batch_size=4, seed=1)).after(0))
 
 
 def test_a_resumed_run_takes_the_rows_that_are_left():
-    order = RowOrder(10, Train(max_steps=8, global_batch_size=4))
+    order = StepSchedule(10, Train(max_steps=8, global_batch_size=4))
     for done in range(9):
         assert list(order.after(done)) == list(order.after(0))[done:]
 
@@ -26,7 +26,7 @@ def test_a_resumed_run_takes_the_rows_that_are_left():
     ("train", "steps"), [({"epochs": 1.1}, 55), ({"epochs": 1e-9}, 1), ({"epochs": 9, "max_steps": 3}, 3)]
 )
 def test_the_number_of_steps(train, steps):
-    assert RowOrder(50, Train(global_batch_size=1, **train)).steps == steps
+    assert StepSchedule(50, Train(global_batch_size=1, **train)).steps == steps
 
 
 def test_any_rows_are_taken_once_and_in_equal_micro_batches_to_any_ranks():
@@ -76,7 +76,7 @@ def test_ranks_get_equal_tokens_in_few_rounds():
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
 def test_no_step_has_a_learning_rate_of_zero(schedule):
     for steps, ratio in product((1, 2, 10, 100), (0, 0.03, 0.99)):
-        order = RowOrder(1, Train(max_steps=steps, warmup_ratio=ratio, schedule=schedule))
+        order = StepSchedule(1, Train(max_steps=steps, warmup_ratio=ratio, schedule=schedule))
         shares = [order.rate_share(done) for done in range(steps)]
         assert min(shares) > 0 and max(shares) == 1
 
@@ -84,7 +84,7 @@ def test_no_step_has_a_learning_rate_of_zero(schedule):
 def test_after_the_warm_up_the_schedules_are_those_of_transformers():
     train = {"max_steps": 6, "warmup_ratio": 0.3}
     shares = {
-        name: list(map(RowOrder(1, Train(schedule=name, **train)).rate_share, range(6)))
+        name: list(map(StepSchedule(1, Train(schedule=name, **train)).rate_share, range(6)))
         for name in ("linear", "cosine")
     }
     assert shares["linear"] == pytest.approx([1 / 3, 2 / 3, 1, 0.75, 0.5, 0.25])

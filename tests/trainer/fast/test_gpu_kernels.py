@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 from trl.kernels import chunked_logprob
 
 from tests.fixtures.triton_kernels import ARCHITECTURES
-from trainer.distributed import cuda
+from trainer.__main__ import set_cuda_variables
 from trainer.fast import attention, check
 from trainer.inference.sampling.replay import CudaGraphRunner
 from trainer.model.kernels import prove_kernels
@@ -98,13 +98,13 @@ def test_a_kernel_that_is_off_or_fails_is_replaced_at_start_up(monkeypatch, caps
     ],
 )
 def test_a_lone_rank_sees_one_gpu(given, shown):
-    cuda.set_variables(environ := dict(given))
+    set_cuda_variables(environ := dict(given))
     assert environ.get("CUDA_VISIBLE_DEVICES") == shown
 
 
 def test_the_users_settings_for_the_allocator_win():
     for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
-        cuda.set_variables(environ := {name: "backend:native"})
+        set_cuda_variables(environ := {name: "backend:native"})
         assert [value for key, value in environ.items() if "ALLOC" in key] == ["backend:native"]
 
 

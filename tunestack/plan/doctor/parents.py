@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stacks.cloud.runs_bucket import RunsBucket
 from stacks.config.run import Parent, Run
 from stacks.workloads.workload import Workload
-from trainer.location import RunResult
+from trainer.location import RunModelPath
 from trainer.runs.folder import RESULT_JSON
 from trainer.runs.ranking import ranked, value_of
 from trainer.runs.record import RunRecord, TrainingResult
@@ -18,7 +18,7 @@ from tunestack.plan.doctor.findings import Finding, failed_if
 def earlier_run(deploy: Deploy, run: Run, location: str) -> Iterator[Finding]:
     """Checks `run://NAME/HASH`, which starts without waiting for that run."""
     target = deploy.target
-    check, earlier, name = f"model {location}", RunResult(location).path, RunResult(location).experiment
+    check, earlier, name = f"model {location}", RunModelPath(location).path, RunModelPath(location).experiment
     fix = f"correct it, or write run://{name} to wait for that experiment's current run"
     result = _result(deploy, earlier) if target.on_gke else None
     finished = result is not None if target.on_gke else _finished_in_cluster(deploy, earlier)

@@ -11,7 +11,7 @@ from stacks.config.run import Parent, Run
 from stacks.config.target import Target
 from stacks.workloads.volumes import BUCKETS
 from trainer.errors import Problem
-from trainer.location import BucketPath, Location, RunResult
+from trainer.location import BucketPath, Location, RunModelPath
 from trainer.runs.folder import MODEL, run_path
 from trainer.sizing.images import VisionTower
 from trainer.sizing.lengths import UNLIMITED, positions_of, width_of
@@ -86,7 +86,7 @@ class ModelFinder:
         """Returns a folder's absolute path, a gs:// URL or a hub id."""
         if name in run.inputs:
             return str(run.inputs[name].path.absolute())
-        if isinstance(parsed := Location.parse(name), RunResult):
+        if isinstance(parsed := Location.parse(name), RunModelPath):
             folder = f"{run_path(parsed.path)}/{MODEL}"
             if (run.root / folder).is_dir():
                 return str((run.root / folder).absolute())
