@@ -6,6 +6,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import MutableMapping
+from importlib.metadata import version
 from pathlib import Path
 
 from trainer import quiet, variables
@@ -13,9 +14,8 @@ from trainer.distributed import interruption
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
 from trainer.runs.folder import RunFolder, Superseded, storage_fault
 
-# Micro-batches differ in size, which would fragment fixed segments. And pinned blocks, as offload takes,
-# would be rounded up to powers of two.
-ALLOCATOR = "expandable_segments:True,pinned_max_round_threshold_mb:128"
+EXPANDABLE = "expandable_segments:True"  # Micro-batches differ in size, which would fragment fixed segments.
+EXACT_PINNED = "pinned_max_round_threshold_mb:128"  # or offload's blocks are rounded up to powers of two
 
 
 def main() -> int:
@@ -40,7 +40,10 @@ def main() -> int:
 def set_cuda_variables(environ: MutableMapping[str, str]) -> None:
     """Sets those that CUDA, NCCL and torch's allocator read, before any of them has started."""
     if "PYTORCH_ALLOC_CONF" not in environ:
-        environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", ALLOCATOR)
+        is_recent = tuple(map(int, version("torch").split(".")[:2])) >= (2, 13)  # 2.11 refuses the second
+        environ.setdefault(
+            "PYTORCH_CUDA_ALLOC_CONF", f"{EXPANDABLE},{EXACT_PINNED}" if is_recent else EXPANDABLE
+        )
     if int(environ.get("WORLD_SIZE", 1)) == 1:  # or transformers would use them all, with DataParallel
         environ["CUDA_VISIBLE_DEVICES"] = environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     # torch would abort a rank whose peer is lost, which counts as a failure. Our watchdog ends it instead.

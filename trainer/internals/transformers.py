@@ -99,6 +99,24 @@ def to_device(trainer: Any, inputs: dict[str, Any]) -> Any:
     return Trainer._prepare_inputs(trainer, inputs)
 
 
+def as_model_inputs(trainer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Moves tensors that the model takes, such as pixels. Under ZeRO, floats get the weights' type."""
+    from transformers import Trainer
+
+    return {name: Trainer._prepare_input(trainer, tensor) for name, tensor in tensors.items()}
+
+
+class KeepsPrecision:
+    """A mixin that has `Trainer` move a batch as it is. Under ZeRO it would round the loss's own inputs."""
+
+    args: Any
+
+    def _prepare_input(self, data: Any) -> Any:
+        if hasattr(data, "is_floating_point"):
+            return data.to(self.args.device)
+        return super()._prepare_input(data)  # type: ignore[misc]
+
+
 class StartsAtStep:
     """A mixin that has `Trainer` start its count of steps at `steps_done`."""
 

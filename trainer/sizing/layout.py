@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainer.sizing.parameters import can_shard
 from trainer.sizing.speed import Throughput, step_time, token_seconds
-from trainer.spec import Settings
+from trainer.spec import Settings, Train
 from trainer.spec.families import Family
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS
@@ -74,6 +74,10 @@ class Layout:
 
     def recomputed(self, layers: int) -> int:
         return (self.checkpointed_layers or layers) * self.gradient_checkpointing
+
+    def has_8bit_moments(self, train: Train) -> bool:
+        """On the host, 8-bit AdamW takes more memory than the fused one, and is some fifty times slower."""
+        return train.optimizer == "adamw-8bit" and not self.offload
 
     @property
     def shards_optimizer(self) -> bool:

@@ -216,7 +216,7 @@ class Footprint:
     def _states(self, layout: Layout) -> tuple[dict[str, float], float]:
         """Sizes the weights, gradients and optimizer state on the device, and what is offloaded."""
         shape, trained, width, ranks = self.shape, self.trained, self.width, self.ranks
-        moments = trained * (2 if self.settings.train.optimizer == "adamw-8bit" else 8)
+        moments = trained * (2 if layout.has_8bit_moments(self.settings.train) else 8)
         # The head's gradient is summed in fp32 apart, and that of the embeddings is made whole.
         head = shape.vocabulary * shape.hidden * 4 if self.settings.method == "full" else 0
         if not layout.shards_optimizer:  # trained in fp32, with autocast's copy, and DDP's buckets

@@ -103,6 +103,7 @@ class Train(Section):
     learning_rate: PositiveFloat | None = None
     """Omitted: chosen from the task, the method, the model and the number of rows."""
     optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    """`adamw-8bit` saves the device's memory. Offloaded moments take none of that, and keep 32 bits."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     warmup_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.03
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"

@@ -58,11 +58,13 @@ def make_task(
 
 
 def _set_precision_of_updates(task: Task) -> None:
-    if task.recipe.train.optimizer == "adamw-8bit":
+    if task.plan.layout.has_8bit_moments(task.recipe.train):
         from bitsandbytes.optim import AdamW8bit
 
         _, options = task.get_optimizer_cls_and_kwargs(task.args)
         task.optimizer_cls_and_kwargs = AdamW8bit, {key: options[key] for key in ("lr", "betas", "eps")}
+    elif task.recipe.train.optimizer == "adamw-8bit":
+        ranks.say("AdamW's moments are offloaded, so they keep 32 bits")
     if task.recipe.method != "full" and not task.plan.layout.shards_optimizer:
         for parameter in task.model.parameters():
             if parameter.requires_grad:  # in 16 bits, whole layers and QLoRA's would lose small updates

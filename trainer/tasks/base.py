@@ -15,7 +15,7 @@ from trl.models import unwrap_model_for_generation
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import MicroBatchRows, split_packed, split_padded
 from trainer.distributed.sharding import strategy_for
-from trainer.internals.transformers import StartsAtStep, to_device
+from trainer.internals.transformers import KeepsPrecision, StartsAtStep, to_device
 from trainer.internals.trl import TrlTrainer
 from trainer.model.loading import load_whole
 from trainer.model.origin import StartingModel
@@ -55,7 +55,7 @@ class StepLoader:
             yield {"rows": rows}
 
 
-class Task(StartsAtStep, TrlTrainer):  # type: ignore[misc]
+class Task(KeepsPrecision, StartsAtStep, TrlTrainer):  # type: ignore[misc]
     """A TRL trainer whose steps run in micro-batches, each weighted by its share of the whole step.
 
     A subclass names it before one of TRL's trainers among its bases.

@@ -12,7 +12,7 @@ from trl import SFTConfig, SFTTrainer
 from trainer.datasets.rows import IGNORED
 from trainer.distributed import ranks
 from trainer.fast.forward import pack_for
-from trainer.internals.transformers import to_device
+from trainer.internals.transformers import as_model_inputs
 from trainer.model.classes import towers
 from trainer.model.origin import StartingModel
 from trainer.spec import Recipe
@@ -106,4 +106,4 @@ class SftWithImages(Sft):
     def compute_loss(self, model: torch.nn.Module, inputs: Row, num_items_in_batch: object = None) -> Any:
         """Decodes the images only now, so that a step never holds more than a micro-batch's pixels."""
         pixels = self.image_encoder.inputs(inputs["input_ids"], inputs.pop(HASHES))
-        return super().compute_loss(model, to_device(self, inputs | pixels))
+        return super().compute_loss(model, inputs | as_model_inputs(self, pixels))

@@ -24,6 +24,7 @@ CALLED = {
     },
     "torch": {"torch.cpu:_is_avx512_bf16_supported": [], "torch.cpu:_is_amx_tile_supported": []},
     "transformers": {
+        f"{TRAINER}._prepare_input": ["self", "data"],
         f"{TRAINER}._prepare_inputs": ["self", "inputs"],
         "transformers:GenerationConfig._get_default_generation_params": [],
         "transformers:GenerationMixin._get_logits_processor": ["self", "config"],
@@ -59,7 +60,7 @@ MENTIONED = {
         "deepspeed.utils.tensor_fragment": ["lp_fragment_address", "hp_fragment_address"],
     },
     "transformers": {
-        TRAINER: ["self._init_training_state(", "self._prepare_inputs("],
+        TRAINER: ["self._init_training_state(", "self._prepare_inputs(", "self._prepare_input(inputs)"],
         "transformers:PreTrainedConfig": ["def _attn_implementation("],
         "transformers.core_model_loading": [
             "model._weight_conversions =",

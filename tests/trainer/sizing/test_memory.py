@@ -106,6 +106,8 @@ def test_offload_moves_the_optimizer_to_the_host():
     kept, moved = (run.need(Layout("zero3", offload, True, 1)) for offload in (False, True))
     assert "optimizer" not in moved.parts
     assert moved.host - kept.host >= kept.device - moved.device > 12 * run.trained / 2
+    eight_bits = footprint(ranks=2, method="full", train={"optimizer": "adamw-8bit"})
+    assert eight_bits.need(Layout("zero3", True, True, 1)).host == moved.host
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 
+from tests.fixtures import faults
 from tests.fixtures.training import assert_same_run, start, write_rows
 from trainer.errors import BadInput
 from trainer.inference.scoring.user_functions import load_rewards
@@ -99,3 +102,13 @@ def test_a_reward_file_that_does_not_import_is_bad_input(tmp_path):
     (tmp_path / "broken.py").write_text("import no_such_package\n")
     with pytest.raises(BadInput, match=r"broken\.py: rewards: can't be imported.*no_such_package"):
         load_rewards([f"{tmp_path}/broken.py:reward"])
+
+
+@pytest.mark.slow
+def test_zero_does_not_round_the_advantages_to_16_bits(recipe, tmp_path):
+    keys = {"train": {"max_steps": 1, "precision": "bf16"}, "compute": {"sharding": "zero2"}}
+    fault = partial(faults.show_types_of, "advantages", "ref_per_token_logps")
+    said = start(tmp_path / "run", recipe, fault=fault, trl={"beta": 0.1}, **keys).succeeded().output
+    assert {line for line in said.splitlines() if "the loss gets" in line} == {
+        "the loss gets torch.float32 torch.float32"
+    }

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 from datasets import Dataset
 from trl import KTOConfig, KTOTrainer
 
+from tests.fixtures import faults
 from tests.fixtures.stock import (
     TRAIN,
     assert_matches_stock,
@@ -53,3 +56,11 @@ def test_any_layout_gives_stock_trls_losses(recipe, marked, tmp_path, method):
     config, adapter = stock_config(KTOConfig, tmp_path, **TRL), stock_adapter(method)
     assert_matches_stock(alone, KTOTrainer(recipe["model"], None, config, None, marked, peft_config=adapter))
     assert_same_under_zero3_and_resumed(alone, recipe, tmp_path)
+
+
+@pytest.mark.slow
+def test_zero_does_not_round_the_kl_term_to_16_bits(recipe, tmp_path):
+    keys = {"train": {"max_steps": 1, "precision": "bf16"}, "compute": {"sharding": "zero2"}}
+    fault = partial(faults.show_types_of, "kl")
+    said = start(tmp_path / "run", recipe, fault=fault, **keys).succeeded().output
+    assert {line for line in said.splitlines() if "the loss gets" in line} == {"the loss gets torch.float32"}

@@ -118,6 +118,17 @@ def test_other_kinds_of_run_resume_too(recipe, tmp_path, changes, tolerance):
     assert_same_run(run, whole, tolerance)
 
 
+def test_offloaded_moments_keep_32_bits_whatever_the_optimizer(recipe, tmp_path):
+    offloaded = {"sharding": "zero2", "offload": True}
+    plain, asked = (
+        start(
+            tmp_path / name, recipe, compute=offloaded, train={"max_steps": 3, "optimizer": name}
+        ).succeeded()
+        for name in ("adamw", "adamw-8bit")
+    )
+    assert asked.column("loss") == plain.column("loss") and "so they keep 32 bits" in asked.output
+
+
 def test_other_settings_are_refused_and_nothing_is_lost(recipe, tmp_path):
     recipe = recipe | {
         "data": {"train": write_rows(tmp_path / "rows.jsonl", chats(4))},
