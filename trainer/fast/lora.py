@@ -35,7 +35,7 @@ def fuse_adapters(model: torch.nn.Module, native: bool) -> None:
         for layer in layers.values():
             layer.forward = partial(_forward, layer, native, _Siblings([layer]))
             if is_partitioned(layer.base_layer.weight):
-                _gather_together(layer)
+                gather_together(layer)
         for names in SIBLINGS:
             siblings = _Siblings([layers[name] for name in names if name in layers])
             for layer in siblings.layers:
@@ -54,7 +54,7 @@ def _is_adapted_linear(layer: Any) -> bool:
     return all(type(each).__name__ in ("Linear", "Linear4bit") for each in (layer, base))
 
 
-def _gather_together(layer: Any) -> None:
+def gather_together(layer: Any) -> None:
     """ZeRO-3 gathers a weight when its own module is called, which a fused layer doesn't do."""
     from deepspeed import zero
 

@@ -64,6 +64,38 @@ def wrap_rotary_embedding(attention: Any, wrapper: Callable[..., Any]) -> None:
         attention.forward = MethodType(FunctionType(own.__code__, names, None, own.__defaults__), attention)
 
 
+def has_standard_experts(layer: Any) -> bool:
+    """Tells whether a layer is two projections around a gate, which transformers' `ExpertsInterface` runs."""
+    from transformers.integrations import moe
+
+    code = getattr(type(layer).forward, "__code__", None)
+    if not code or code.co_filename != moe.__file__ or "forward" in vars(layer):
+        return False
+    names = {"gate_up_proj" if layer.has_gate else "up_proj", "down_proj"}
+    names |= {f"{name}_bias" for name in names if layer.has_bias}
+    has_no_others = {name for name, _ in layer.named_parameters()} == names  # such as the scales of FP8
+    return has_no_others and not layer.has_post_expert_norm and not layer._is_expert_parallel
+
+
+def experts_activation(experts: Any) -> Any:
+    """Returns the function between the two projections, which knows how gate and value are laid out."""
+    return experts._apply_gate if experts.has_gate else experts.act_fn
+
+
+def grouped_product(rows: Any, matrices: Any, ends: Any) -> Any:
+    """Calls torch's `grouped_mm`, or a loop on a device that lacks it."""
+    from transformers.integrations.moe import _grouped_mm
+
+    return _grouped_mm(rows, matrices, ends)
+
+
+def prefers_batched_experts(experts: Any, x: Any, chosen: Any) -> bool:
+    """On a GPU, a copy of its expert for each row is faster for few tokens, and fits in a CUDA graph."""
+    from transformers.integrations.moe import get_best_experts_implementation
+
+    return get_best_experts_implementation(experts, x, chosen) == "batched_mm"
+
+
 @contextmanager
 def loading_whole() -> Iterator[None]:
     """Models loaded within aren't sharded by ZeRO-3, and one rank may load them alone."""

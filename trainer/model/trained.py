@@ -11,6 +11,7 @@ from trainer.chat import ChatTemplate
 from trainer.chat.tokenizer import load_plain_tokenizer, stop_token_ids
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
+from trainer.fast.experts import unfold_experts
 from trainer.model.loading import load_adapter, load_base, quantisation
 from trainer.model.origin import StartingModel
 from trainer.model.plan import DTYPES, has_fast_bf16
@@ -37,6 +38,7 @@ def load_to_generate(origin: StartingModel, recipe: Settings, precision: str) ->
     if are_new(pieces := pieces_of(recipe, origin.source)):  # in the model that the run began with
         model = merged(model) if origin.adapter else model
         add_rows(model, pieces)
+    unfold_experts(model)
     return model
 
 

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 TRAINER, GRPO = "transformers:Trainer", "trl:GRPOTrainer"
+MOE = "transformers.integrations.moe"
 STAGE_2 = "deepspeed.runtime.zero.stage_1_and_2"
 STAGE_3 = "deepspeed.runtime.zero.stage3"
 PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
@@ -37,6 +38,8 @@ CALLED = {
             "prefix",
             "state",
         ],
+        f"{MOE}:_grouped_mm": ["rows", "matrices", "ends"],
+        f"{MOE}:get_best_experts_implementation": ["experts", "x", "chosen"],
         "transformers.utils.chat_template_utils:_compile_jinja_template": ["source"],
         "transformers.models.llama.modeling_llama:apply_rotary_pos_emb": ["q", "k", "cos", "sin"],
     },
@@ -68,6 +71,12 @@ MENTIONED = {
             "def revert_weight_conversion(",
         ],
         "transformers.integrations.deepspeed": ["global _hf_deepspeed_config_weak_ref"],
+        f"{MOE}:use_experts_implementation": [
+            "experts_class.forward = forward",
+            "experts_class._apply_gate =",
+            *("self.has_gate =", "self.has_bias =", "self.is_transposed ="),
+            *("self.has_post_expert_norm =", "self._is_expert_parallel ="),
+        ],
         "transformers.models.llama.modeling_llama:LlamaAttention.forward": ["= apply_rotary_pos_emb("],
     },
     "trl": {

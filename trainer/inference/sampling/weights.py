@@ -14,6 +14,7 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch.nn.functional import linear
 
+from trainer.fast.experts import with_fixed_updates
 from trainer.internals.torch import prepacked_linear
 
 USUAL_ROWS = 32
@@ -44,7 +45,9 @@ def _forward(layer: Any, dtype: torch.dtype, prepack: bool) -> Callable[..., tor
         return prepacked_linear(layer.weight, layer.bias, USUAL_ROWS)
     if type(layer) is torch.nn.Linear and layer.weight.requires_grad and layer.weight.dtype != dtype:
         return partial(linear, weight=layer.weight.to(dtype), bias=layer.bias)
-    if not isinstance(layer, LoraLayer) or isinstance(layer, ParamWrapper):
+    if isinstance(layer, ParamWrapper):
+        return with_fixed_updates(layer)
+    if not isinstance(layer, LoraLayer):
         return None
     adapted: Any = layer
     name, *others = adapted.active_adapters

@@ -1,0 +1,202 @@
+"""Applies the adapters of a mixture's experts beside their weights, with grouped products.
+
+PEFT adds each update to a copy of all the weights in every forward pass. That is slow, and in 16 bits it
+rounds a small update away. So would adding the update's product to the weight's, which is rounded already:
+that sum stays in fp32 until the gate, or the sum over a token's experts, has been applied to it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch.nn.functional import pad
+
+from trainer.fast.lora import gather_together
+from trainer.internals.deepspeed import is_partitioned
+from trainer.internals.transformers import (
+    experts_activation,
+    grouped_product,
+    has_standard_experts,
+    prefers_batched_experts,
+)
+
+ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
+PRECISIONS = torch.float32, torch.bfloat16, torch.float16
+
+
+def unfold_experts(model: torch.nn.Module) -> None:
+    """Patches PEFT's wrappers, and changes no parameter. Routers and unknown layouts stay folded."""
+    wrappers = [layer for layer in model.modules() if isinstance(layer, ParamWrapper)]
+    nested = {layer.base_layer for layer in wrappers}
+    for layer in wrappers:
+        if layer not in nested and _can_unfold(layer):
+            vars(layer)["forward"] = partial(_forward, layer, None)
+            if is_partitioned(layer.get_param()):
+                gather_together(layer)
+
+
+def with_fixed_updates(layer: Any) -> Callable[..., torch.Tensor] | None:
+    """Returns a forward pass that casts and arranges the adapters only once, or None for a folded layer."""
+    is_unfolded = getattr(layer.forward, "func", None) is _forward
+    return partial(_forward, layer, _updates(layer)) if is_unfolded else None
+
+
+def _wrappers(layer: Any) -> list[Any]:
+    """PEFT nests one wrapper for each adapted weight."""
+    return [layer, *_wrappers(layer.base_layer)] if isinstance(layer, ParamWrapper) else []
+
+
+def _projections(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def _can_unfold(layer: Any) -> bool:
+    experts, wrappers = layer.get_base_layer(), _wrappers(layer)
+    if wrappers[-1].base_layer is not experts or not has_standard_experts(experts):
+        return False
+    is_frozen = not any(each.requires_grad for each in experts.parameters())
+    return is_frozen and all(
+        each.parameter_name in _projections(experts)
+        and each.get_param().dtype in PRECISIONS
+        and each.in_features % ALIGNMENT == each.out_features % ALIGNMENT == 0
+        for each in wrappers
+    )
+
+
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """The update of one weight of all experts, `scale * down @ up`, in that weight's precision."""
+
+    down: torch.Tensor
+    """Experts by inputs by rank."""
+    up: torch.Tensor
+    """Experts by rank by outputs."""
+    scale: float
+
+    @classmethod
+    def of(cls, wrapper: Any, adapter: str) -> "LowRankUpdate":
+        left, right, scale = wrapper.get_delta_factors(adapter)
+        down, up = (left, right) if wrapper.get_base_layer().is_transposed else (right.mT, left.mT)
+        if missing := -up.shape[1] % ALIGNMENT:
+            down, up = pad(down, (0, missing)), pad(up, (0, 0, 0, missing))
+        # A view of ZeRO-2's flat buffer may begin at an address that a GPU's grouped product refuses.
+        return cls(down.mT.clone(memory_format=torch.contiguous_format).mT, up.contiguous(), scale)
+
+
+def _updates(layer: Any) -> dict[str, LowRankUpdate]:
+    return {
+        wrapper.parameter_name: LowRankUpdate.of(wrapper, adapter)
+        for wrapper in _wrappers(layer)
+        for adapter in wrapper.active_adapters
+        if adapter in wrapper.lora_A and not wrapper.disable_adapters
+    }
+
+
+class Routing:
+    """The pairs of a token and one of its experts, as rows that are sorted by expert."""
+
+    def __init__(self, experts: Any, x: torch.Tensor, chosen: torch.Tensor) -> None:
+        self.expert_of_row, self.pair_of_row = chosen.flatten().sort(stable=True)
+        self.row_of_pair = self.pair_of_row.argsort()
+        every = torch.arange(experts.num_experts, device=chosen.device)
+        self.ends = torch.searchsorted(self.expert_of_row, every, right=True, out_int32=True)
+        self.is_batched = not torch.is_grad_enabled() and prefers_batched_experts(experts, x, chosen)
+
+    def product(self, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        """Multiplies each row by its expert's matrix."""
+        if self.is_batched:
+            return torch.bmm(rows[:, None], matrices[self.expert_of_row])[:, 0]
+        product: torch.Tensor = grouped_product(rows, matrices, self.ends)
+        return product
+
+
+def _forward(layer: Any, fixed: dict[str, LowRankUpdate] | None, *inputs: Any, **named: Any) -> Any:
+    """A disabled adapter comes this way too, so that a reference is rounded as the trained model is."""
+    if named or any(each.merged or len(each.active_adapters) > 1 for each in _wrappers(layer)):
+        return type(layer).forward(layer, *inputs, **named)
+    x, chosen, shares = inputs
+    experts, updates = layer.get_base_layer(), fixed or _updates(layer)
+    routing, (first, second) = Routing(experts, x, chosen), _projections(experts)
+
+    def project(rows: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        base = FrozenProduct.apply(rows, experts, name, routing)
+        if not (update := updates.get(name)):
+            return base, None
+        return base, routing.product(routing.product(rows, update.down) * update.scale, update.up)
+
+    pairs = x.to(experts.down_proj.dtype).repeat_interleave(chosen.shape[1], dim=0)
+    rows = pairs.index_select(0, routing.pair_of_row)
+    del pairs
+    rows = Activation.apply(*project(rows, first), experts_activation(experts))
+    return WeightedSum.apply(*project(rows, second), shares, routing).to(x.dtype)
+
+
+def _matrices(experts: Any, name: str) -> Any:
+    """Returns a weight as experts by inputs by outputs."""
+    weight = getattr(experts, name)
+    return weight if experts.is_transposed else weight.mT
+
+
+def _sum_in_fp32(base: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
+    total = base.to(torch.float32, copy=True)
+    return total if update is None else total.add_(update)
+
+
+class FrozenProduct(torch.autograd.Function):
+    """The experts' own projection. It reads the weight anew in the backward pass, so ZeRO-3 can free it."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, experts: Any, name: str, routing: Routing) -> torch.Tensor:
+        ctx.experts, ctx.weight_name, ctx.routing = experts, name, routing
+        output = routing.product(rows, _matrices(experts, name))
+        if experts.has_bias:
+            output += getattr(experts, f"{name}_bias")[routing.expert_of_row]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        d_rows = ctx.routing.product(d_output.contiguous(), _matrices(ctx.experts, ctx.weight_name).mT)
+        return d_rows, None, None, None
+
+
+class Activation(torch.autograd.Function):
+    """The experts' gate, on a product and its update. It works in fp32, but keeps only their rounded sum."""
+
+    @staticmethod
+    def forward(ctx: Any, base: torch.Tensor, update: torch.Tensor | None, activate: Any) -> Any:
+        total, ctx.activate = _sum_in_fp32(base, update), activate
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(total.to(base.dtype))
+        return activate(total).to(base.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        total = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = ctx.activate(total)
+        d_total = torch.autograd.grad(output, total, d_output)[0].contiguous()
+        return d_total, d_total if ctx.needs_input_grad[1] else None, None
+
+
+class WeightedSum(torch.autograd.Function):
+    """The sum over each token's experts of a product and its update, likewise in fp32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, base: torch.Tensor, update: torch.Tensor | None, shares: torch.Tensor, routing: Routing
+    ) -> Any:
+        total = _sum_in_fp32(base, update).index_select(0, routing.row_of_pair).unflatten(0, shares.shape)
+        ctx.routing, ctx.dtype = routing, base.dtype
+        ctx.save_for_backward(shares, total.to(base.dtype, copy=True) if ctx.needs_input_grad[2] else None)
+        return total.mul_(shares[..., None]).sum(dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        (shares, total), d_output = ctx.saved_tensors, d_output.to(ctx.dtype)[:, None]
+        d_shares = None if total is None else (total * d_output).sum(dim=-1, dtype=shares.dtype)
+        d_pairs = (d_output * shares.to(ctx.dtype)[..., None]).flatten(0, 1)
+        d_rows = d_pairs.index_select(0, ctx.routing.pair_of_row)
+        return d_rows, d_rows if ctx.needs_input_grad[1] else None, d_shares, None
