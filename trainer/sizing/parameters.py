@@ -10,6 +10,7 @@ from trainer.spec.training import ALL_LINEAR, reaches
 
 SCALES = 1.032  # what 4-bit weights take with their scales, for each bit of their own
 ROUTERS = "gate", "router"
+FOLDED_EXPERTS = "llama4", "llama4_text"  # families whose experts `fast/experts.py` leaves to PEFT
 
 
 def with_adapter(shape: ModelShape, adapter: Mapping[str, Any]) -> ModelShape:
@@ -68,15 +69,19 @@ def adapted(settings: Settings, shape: ModelShape) -> list[Matrix]:
 def trained_parameters(settings: Settings, shape: ModelShape) -> int:
     if settings.method == "full":
         return shape.parameters - (0 if settings.images.train_tower else shape.tower_parameters)
-    lora, family = shape.adapter or settings.lora, shape.family
+    lora = shape.adapter or settings.lora
     count = shape.tower.adapter_parameters(lora.rank) if shape.tower and settings.images.train_tower else 0
     for each in adapted(settings, shape):
-        doubled = each.name == "experts.gate_up_proj" and family.architecture.adapts_routers
-        count += each.copies * lora.rank * (2 if doubled else 1) * (each.inputs + each.outputs)
+        count += _adapter_parameters(each, lora, shape)
         count += each.copies * each.outputs * lora.dora
     count += sum(each.copies * each.inputs * each.outputs for each in _saved(lora, shape))
     rows = [shape.vocabulary if each else token_rows(settings, shape) for each in lora.saves_tables]
     return count + (max(rows) if shape.tied else sum(rows)) * shape.hidden
+
+
+def _adapter_parameters(matrix: Matrix, lora: Lora, shape: ModelShape) -> int:
+    doubled = matrix.name == "experts.gate_up_proj" and shape.family.architecture.adapts_routers
+    return matrix.copies * lora.rank * (2 if doubled else 1) * (matrix.inputs + matrix.outputs)
 
 
 def _saved(lora: Lora, shape: ModelShape) -> set[Matrix]:
@@ -96,12 +101,16 @@ def frozen_bytes(settings: Settings, shape: ModelShape, width: int) -> float:
 
 
 def copied_parameters(settings: Settings, shape: ModelShape, recomputed: int) -> int:
-    """Counts PEFT's copies of adapted experts and of tables with trained rows: each weight with its update.
+    """Counts the copies that a forward pass makes: of the experts' adapters, and of tables with trained rows.
 
+    Where PEFT folds an adapter into the experts, it copies their weights instead.
     The backward pass keeps those of the layers that aren't `recomputed`, and makes a gradient of one's size.
     """
     stacked = [each for each in adapted(settings, shape) if each.experts]
-    experts = sum(each.copies * each.inputs * each.outputs for each in stacked)
+    if shape.family.name in FOLDED_EXPERTS:
+        experts = sum(each.copies * each.inputs * each.outputs for each in stacked)
+    else:
+        experts = sum(_adapter_parameters(each, shape.adapter or settings.lora, shape) for each in stacked)
     layers = max((each.copies // each.experts for each in shape.matrices if each.experts), default=1)
     kept = max(1, layers * (shape.layers - recomputed) // shape.layers)
     tables = 3 * shape.vocabulary * shape.hidden if token_rows(settings, shape) else 0

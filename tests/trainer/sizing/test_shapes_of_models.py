@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from trainer.model.adapters import new_adapter
 from trainer.model.classes import towers
 from trainer.model.plan import shape_in_pod
 from trainer.sizing.layout import why_plain
-from trainer.sizing.parameters import trained_parameters
+from trainer.sizing.parameters import copied_parameters, trained_parameters
 from trainer.spec import Settings, families
 from trainer.spec.families import Family
 from tunestack.plan.forecast.model_files import FolderModelFiles, measure
@@ -80,6 +81,14 @@ def test_the_forecast_counts_a_familys_parameters_exactly(family, tmp_path):
             empty = built(family)
             count, _ = get_peft_model(empty, new_adapter(settings.lora, empty)).get_nb_trainable_parameters()
         assert [trained_parameters(settings, each) for each in (shape, in_pod)] == [count, count], lora
+
+
+@pytest.mark.parametrize(("family", "copied"), [("mixtral", "adapters"), ("llama4", "weights")])
+def test_experts_weights_are_copied_only_where_peft_folds(family, copied):
+    settings = Settings(lora={"targets": ["experts.down_proj"], "rank": 2})
+    shape = replace(shape_in_pod(family_config("mixtral", 401), False), family=Family.of(family))
+    layer = {"adapters": 4 * 2 * (64 + 64), "weights": 4 * 64 * 64}[copied]
+    assert [copied_parameters(settings, shape, recomputed) for recomputed in (0, 2)] == [3 * layer, 2 * layer]
 
 
 def test_the_manuals_table_says_what_each_tested_family_has():
