@@ -10,7 +10,6 @@ from trainer.spec.training import ALL_LINEAR, reaches
 
 SCALES = 1.032  # what 4-bit weights take with their scales, for each bit of their own
 ROUTERS = "gate", "router"
-FOLDED_EXPERTS = "llama4", "llama4_text"  # families whose experts `fast/experts.py` leaves to PEFT
 
 
 def with_adapter(shape: ModelShape, adapter: Mapping[str, Any]) -> ModelShape:
@@ -107,7 +106,7 @@ def copied_parameters(settings: Settings, shape: ModelShape, recomputed: int) ->
     The backward pass keeps those of the layers that aren't `recomputed`, and makes a gradient of one's size.
     """
     stacked = [each for each in adapted(settings, shape) if each.experts]
-    if shape.family.name in FOLDED_EXPERTS:
+    if shape.family.architecture.folds_experts:
         experts = sum(each.copies * each.inputs * each.outputs for each in stacked)
     else:
         experts = sum(_adapter_parameters(each, shape.adapter or settings.lora, shape) for each in stacked)

@@ -15,6 +15,8 @@ class Architecture:
     """In a layer. With four, the results of attention and of the MLP have theirs too."""
     adapts_routers: bool = True
     """In most mixtures PEFT also adapts the routers, and doubles the rank of `gate_up_proj`."""
+    folds_experts: bool = False
+    """Whether its experts lack transformers' interface, so that PEFT adds their adapters to the weights."""
     rotates_together: bool = True
     """Whether one call applies the rotary embedding to queries and keys, so that it can be fused."""
 
@@ -99,7 +101,7 @@ FAMILIES = {
         replace(_LLAMA, name="granite", architecture=_PLAIN_EXPERTS, biases=_BOTH_BIASES),
         Family("idefics3", fast=True),
         replace(_LLAMA, biases=_BOTH_BIASES),
-        Family("llama4", _PLAIN_EXPERTS),
+        Family("llama4", replace(_PLAIN_EXPERTS, folds_experts=True)),
         Family("ministral3", fast=True),
         replace(_LLAMA, name="mistral", biases=()),
         Family("mistral3", fast=True),

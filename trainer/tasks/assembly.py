@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from trainer.distributed import ranks
 from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
+from trainer.fast.experts import unfold_experts
 from trainer.fast.forward import keep_freed_memory, speed_up
 from trainer.model.loading import load_for_training
 from trainer.model.origin import StartingModel
@@ -52,6 +53,7 @@ def make_task(
             raise
         raise BadInput(Problem(str(error), "trl")) from None
     _set_precision_of_updates(task)
+    unfold_experts(task.model)
     _take_fast_path(task)
     origin.name_base_of(task.model)
     return task

@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.fixtures import training
+from tests.fixtures import faults, training
 from tests.fixtures.training import (
     assert_same_run,
     chats,
@@ -85,10 +85,23 @@ def test_a_family_trains_and_plain_libraries_agree(trained, recipe, tmp_path, fa
     assert (f"the fast path doesn't know {family} models" not in run.output) == known
 
 
+def without_folding():
+    """Fails a rank that folds an adapter into experts, and has it gather each weight for every use."""
+    from peft.tuners.lora import ParamWrapper
+
+    def only_routers(layer, adapters, fold=ParamWrapper._activate_lora):
+        assert layer.num_experts == 1
+        return fold(layer, adapters)
+
+    ParamWrapper._activate_lora = only_routers
+    faults.keep_nothing_gathered()
+
+
 def test_a_mixture_of_experts_gives_the_same_under_zero3(trained, recipe, tmp_path):
     folder, alone = trained("mixtral", "lora")
     recipe = recipe | {"model": str(folder)}
-    assert_same_run(start(tmp_path / "two", recipe, 2, compute={"sharding": "zero3"}).succeeded(), alone)
+    two = start(tmp_path / "two", recipe, 2, fault=without_folding, compute={"sharding": "zero3"})
+    assert_same_run(two.succeeded(), alone)
 
 
 def test_qlora_trains_on_four_bit_weights(recipe, make_model, tmp_path):
