@@ -118,8 +118,7 @@ def test_the_result_keeps_the_processors_settings_and_chat_and_score_see_as_the_
 
     conversation, said = chat.begin(FinishedRun.at(run.folder), False, None, 4, 0), []
     conversation.attach(tmp_path / picture_rows(tmp_path, 1)[0]["images"][0])
-    conversation.answer("Describe thing. So", said.append)
-    assert "".join(said) == expected[0]["after"]
+    assert conversation.answer("Describe thing. So", said.append).text == expected[0]["after"]
     conversation.answer("And now?", said.append)  # with the image in its history
 
     monkeypatch.setenv("TUNESTACK_PATHS", "{}")  # which scoring sets
