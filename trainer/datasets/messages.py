@@ -12,7 +12,7 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 class Arguments(dict[str, Any]):
-    """A call's arguments that the row holds as JSON text, which some templates write as it is."""
+    """A tool call's arguments as a dict, with the row's own JSON text for templates that want text."""
 
     spelling: str
 

@@ -79,7 +79,7 @@ def quotas(deploy: Deploy) -> Iterator[Finding]:
 
 
 class QuotaReader:
-    """A reader of a project's quotas: the older ones from Compute, and the newer from Cloud Quotas."""
+    """A finder of the project's quotas that one node of a pool draws on, and of how much it takes."""
 
     def __init__(self, deploy: Deploy) -> None:
         self.deploy, target = deploy, deploy.target
