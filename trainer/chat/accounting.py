@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from trainer.chat import reasoning
 from trainer.chat.rewriting import owners
-from trainer.datasets.messages import Message, to_json
+from trainer.datasets.messages import REASONING_KEYS, Message, split_reasoning, to_json
 
 MARKS = re.compile(r"Qz(?:why|text|call)\d+x\d+Qz")
 NAMES = re.compile(r"Qzname\d+x\d+Qz")
@@ -45,11 +45,11 @@ def structure_of(messages: list[Message]) -> Structure:
     turns = []
     answered = owners(messages)
     for index, message in enumerate(messages):
-        why, text = reasoning.split(message)
+        why, text = split_reasoning(message)
         if len(message) == 2 and not why and not answered:
             turns.append(TurnStructure(message["role"], bool(text.strip())))
             continue
-        place = "reasoning_content" if any(key in message for key in reasoning.KEYS) else "content"
+        place = "reasoning_content" if any(key in message for key in REASONING_KEYS) else "content"
         calls = tuple("id" in call for call in message.get("tool_calls", ()))
         labels = tuple(key for key in ("name", "tool_call_id") if key in message and index in answered)
         facts = place if why else None, message.get("weight") == 0, calls, answered.get(index), labels
@@ -143,7 +143,7 @@ def require_words(messages: list[Message], text: str, dropped: Iterable[tuple[st
     """Checks that no text was dropped for what it says, as when a template cuts a turn at a tag."""
     at = 0
     for index, message in enumerate(messages):
-        why, answer = reasoning.split(message)
+        why, answer = split_reasoning(message)
         pieces = [("why", why), ("text", answer.strip())]
         if "tool_calls" in message:
             functions = [call["function"] for call in message["tool_calls"]]

@@ -16,7 +16,7 @@ from trainer.chat.renderer import TemplateRefusal
 from trainer.chat.rewriting import calls_as_text
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.chat.writer import ChatTemplate
-from trainer.datasets.messages import Message
+from trainer.datasets.messages import CLOSE, OPEN, Message, split_reasoning
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ ARGUMENTS = {"x": MARK, "y": [1]}, {"x": "it's a \\ \n"}
 class Delimiters:
     """The delimiters that a chat template writes around the assistant's reasoning and text."""
 
-    reasoning_open: str = reasoning.OPEN
-    reasoning_close: str = reasoning.CLOSE
+    reasoning_open: str = OPEN
+    reasoning_close: str = CLOSE
     prompt_opens: bool = False
     """Whether the prompt may open the reasoning, so that the model writes only its end."""
     text_open: str = ""
@@ -141,7 +141,7 @@ class ResponseParser:
         frames, text = self._frames, self._decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
         for start in "<tool_call>", self._call_start:
             text = text.partition(start)[0]
-        pending = [reasoning.OPEN, reasoning.CLOSE, "<tool_call>", self._call_start, frames.separator]
+        pending = [OPEN, CLOSE, "<tool_call>", self._call_start, frames.separator]
         for frame in *pending, frames.reasoning_open, frames.reasoning_close, frames.text_open:
             begun = next((n for n in range(len(frame) - 1, 0, -1) if text.endswith(frame[:n])), 0)
             text = text[: len(text) - begun]
@@ -174,7 +174,7 @@ class ResponseParser:
         frames, start = self._frames, text.lstrip()
         for opening, close in (
             (frames.reasoning_open, frames.reasoning_close),
-            (reasoning.OPEN, reasoning.CLOSE),
+            (OPEN, CLOSE),
         ):
             if start.startswith(opening):
                 why, _, rest = start.removeprefix(opening).partition(close)
@@ -189,7 +189,7 @@ class ResponseParser:
             return why, rest
         if opened and not stopped:  # A model that stops here was trained to answer without reasoning.
             return text, ""
-        return reasoning.split({"role": "assistant", "content": text})
+        return split_reasoning({"role": "assistant", "content": text})
 
     def _split_calls(self, text: str, types: Types) -> tuple[str, list[Message]]:
         text, native = self._read_calls(text)

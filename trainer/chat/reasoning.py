@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.chat.probes import ASK, CALLING, MARK, MARKER, REPLY
-from trainer.datasets import messages
-from trainer.datasets.messages import Message
+from trainer.datasets.messages import CLOSE, OPEN, REASONING_KEYS, Message, split_reasoning
 
-KEYS, OPEN, CLOSE = messages.REASONING_KEYS, messages.OPEN, messages.CLOSE
-split = messages.split_reasoning
 TAGS = f"{OPEN}\n", f"\n{CLOSE}\n\n"
 WHY = "QzWhyQz"
 
@@ -36,7 +33,7 @@ class ReasoningStyle:
         def reply(message: Message, switch: dict[str, Any]) -> str:
             return render(message, switch).rpartition(ASK["content"])[2]
 
-        why = dict.fromkeys(KEYS, WHY)
+        why = dict.fromkeys(REASONING_KEYS, WHY)
         switches: list[dict[str, Any]] = [{}, {"enable_thinking": True}, {"thinking": True}]
         switch = next((each for each in switches if WHY in reply(REPLY | why, each)), {})
         keyed = reply(REPLY | why, switch)
@@ -63,17 +60,19 @@ class ReasoningStyle:
 
     def restated(self, message: Message, last: bool) -> Message:
         """Returns the turn with its reasoning where the template looks for it. `last`: no turn follows."""
-        why, answer = split(message)
+        why, answer = split_reasoning(message)
         if not why:
             return message
-        rest = {key: value for key, value in message.items() if key not in KEYS}
-        in_tags = not any(message.get(key, "").strip() for key in KEYS)
-        keyed = rest | dict.fromkeys(KEYS, why) | {"content": answer}
+        rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        in_tags = not any(message.get(key, "").strip() for key in REASONING_KEYS)
+        keyed = rest | dict.fromkeys(REASONING_KEYS, why) | {"content": answer}
         if last and not (self.takes_key or self.takes_tags or (self.around_calls and "tool_calls" in rest)):
             return keyed | {INSERTED: (self.around_calls or TAGS, why)}
         if not (self.takes_key or self.around_calls):
             return rest if in_tags else rest | {"content": why.join(TAGS) + answer}
         if in_tags:
             return rest if self.takes_tags else keyed
-        only_in_keys = answer == message["content"] and any(why == message.get(k, "").strip() for k in KEYS)
+        only_in_keys = answer == message["content"] and any(
+            why == message.get(k, "").strip() for k in REASONING_KEYS
+        )
         return message if only_in_keys else keyed

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from trainer.chat import probes, reasoning, rewriting
 from trainer.chat.probes import ASK, CALL, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL
-from trainer.datasets.messages import IMAGE, Message, shared_length
+from trainer.datasets.messages import IMAGE, REASONING_KEYS, Message, shared_length, split_reasoning
 from trainer.internals.transformers import compile_chat_template
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Renderer:
 
     def _between_parts(self) -> str:
         """Returns what it writes between a turn's reasoning and its text, and between two calls."""
-        thinking = MARKED | dict.fromkeys(reasoning.KEYS, reasoning.WHY)
+        thinking = MARKED | dict.fromkeys(REASONING_KEYS, reasoning.WHY)
         after_reasoning = self.attempt([ASK, thinking]).partition(reasoning.WHY)[2].rpartition(MARK)[0]
         calls = self.attempt([ASK, CALLING | {"tool_calls": [CALL, NAMED_CALL]}], [TOOL])
         return after_reasoning + calls.partition(MARK)[2].rpartition(MARK)[0]
@@ -168,7 +168,7 @@ class Renderer:
 
     def _end(self, text: str, message: Message, start: int, limit: int) -> int:
         calls, after = message.get("tool_calls", ()), start
-        said = reasoning.split(message)
+        said = split_reasoning(message)
         for written in (*map(str.strip, said), *(call["function"]["name"] for call in calls)):
             if (found := text.find(written, after, limit)) >= 0:
                 after = found + len(written)

@@ -5,9 +5,16 @@ from collections.abc import Callable
 from itertools import count, pairwise
 from typing import Any
 
-from trainer.chat import reasoning
-from trainer.chat.reasoning import CLOSE, INSERTED, KEYS, OPEN
-from trainer.datasets.messages import Arguments, Message, to_json
+from trainer.chat.reasoning import INSERTED
+from trainer.datasets.messages import (
+    CLOSE,
+    OPEN,
+    REASONING_KEYS,
+    Arguments,
+    Message,
+    split_reasoning,
+    to_json,
+)
 
 Render = Callable[[list[Message]], str]
 REASONING_SLOT = "QzThinkSlotQz"
@@ -171,7 +178,7 @@ def last_reasoning(render: Render, messages: list[Message]) -> str:
     """The last turn's reasoning takes the place of the template's empty block."""
     if not messages or INSERTED not in (last := messages[-1]):
         return render(messages)
-    rest = {key: value for key, value in last.items() if key not in KEYS}
+    rest = {key: value for key, value in last.items() if key not in REASONING_KEYS}
     text = render([*messages[:-1], rest | {"content": REASONING_SLOT + last["content"]}])
     frames, why = last[INSERTED]
     opening, closing = (re.escape(frame.strip()) for frame in frames)
@@ -183,7 +190,7 @@ def closing_tags(render: Render, messages: list[Message]) -> str:
     """A template takes any `</think>` for the end of reasoning, even one that the answer speaks of."""
 
     def hidden(message: Message) -> Message:
-        answer = reasoning.split(message)[1]
+        answer = split_reasoning(message)[1]
         return message | {
             "content": message["content"].removesuffix(answer) + answer.replace(CLOSE, TAG_SLOT)
         }

@@ -12,7 +12,7 @@ from trainer.chat.accounting import LostContent, Structure
 from trainer.chat.probes import ASK, CALLING, MARK, MARKED, NAME, NAMED_CALL, REPLY, RESULT, TOOL, TOOL_MARK
 from trainer.chat.reasoning import ReasoningStyle
 from trainer.chat.renderer import RenderedChat, Renderer, TemplateRefusal
-from trainer.datasets.messages import Message
+from trainer.datasets.messages import CLOSE, Message, split_reasoning
 
 Tools = list[dict[str, Any]]
 Form = tuple[str, ...]
@@ -113,8 +113,8 @@ class ChatWriter:
         if not all(prompt for _, prompt in conversations):
             turns = [message for messages, _ in conversations for message in messages]
             edits = {
-                "as asked": any(len(turn) > 2 or reasoning.CLOSE in turn["content"] for turn in turns),
-                "tags hidden": any(reasoning.CLOSE in reasoning.split(turn)[1] for turn in turns),
+                "as asked": any(len(turn) > 2 or CLOSE in turn["content"] for turn in turns),
+                "tags hidden": any(CLOSE in split_reasoning(turn)[1] for turn in turns),
                 "text inserted": any("tool_calls" in turn for turn in turns) and not self._text_is_reasoning,
             }
             # A trained turn that ends before its call would teach the model to stop there.

@@ -35,8 +35,9 @@ class BucketStorage(RunStorage):
     def __init__(self, folder: RunFolder, url: str) -> None:
         super().__init__(folder)
         self.url = url
-        name, self.prefix = BucketPath(url).bucket, BucketPath(url).name
-        self.objects = self._ask(lambda: open_bucket(name))
+        path = BucketPath(url)
+        self.prefix = path.name
+        self.objects = self._ask(lambda: open_bucket(path.bucket))
         google_storage.on_each_response(self.objects, activity.pulse)  # A slow transfer is no hang.
 
     def names(self, prefix: str) -> list[str]:

@@ -16,7 +16,7 @@ from trainer.chat.rewriting import calls_as_text, tools_in_system_turn
 from trainer.chat.tokenizer import adds_bos, has_stand_in_template, stop_token_ids, token_id
 from trainer.chat.writer import REGROUPING, REWRITES
 from trainer.datasets.kinds import AskedTurn
-from trainer.datasets.messages import IMAGE, Message, shared_length
+from trainer.datasets.messages import IMAGE, REASONING_KEYS, Message, shared_length, split_reasoning
 from trainer.datasets.rows import IGNORED, PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
 from trainer.datasets.schemas import Example
 from trainer.sizing.lengths import UNLIMITED
@@ -334,7 +334,7 @@ def _trimmed(answer: list[Message], example: Example) -> list[Message]:
 def _joined(messages: list[Message]) -> str:
     if len(messages) > 1 or any("tool_calls" in message for message in messages):
         raise BrokenRow("a conversation needs a chat template; remove data.chat_template: none")
-    if messages and any(messages[0].get(key) for key in reasoning.KEYS):
-        why, answer = reasoning.split(messages[0])
+    if messages and any(messages[0].get(key) for key in REASONING_KEYS):
+        why, answer = split_reasoning(messages[0])
         return why.join(reasoning.TAGS) + answer
     return str(messages[0]["content"]) if messages else ""

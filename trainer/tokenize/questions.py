@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.chat import TemplateRefusal, reasoning
+from trainer.chat import TemplateRefusal
 from trainer.chat.parser import ResponseParser
 from trainer.chat.rewriting import calls_as_text
 from trainer.datasets.kinds import AskedTurn
-from trainer.datasets.messages import IMAGE, WRITTEN_IMAGE, Message
+from trainer.datasets.messages import IMAGE, WRITTEN_IMAGE, Message, split_reasoning
 from trainer.datasets.rows import Row, columns_of
 from trainer.datasets.schemas import Example
 from trainer.spec import Eval, Recipe
@@ -91,7 +91,7 @@ def questions_of(example: Example, record: Row, encoder: Encoder, parser: Respon
         ids, prompt, answer, options, trained = turn
         if not answer:
             return Question(ids, prompt, columns.get("reference"), 0, columns, options=options)
-        why, reference = reasoning.split(calls_as_text([answer])[0])
+        why, reference = split_reasoning(calls_as_text([answer])[0])
         images = []
         if encoder.image_encoder and not isinstance(prompt, str):
             count = sum(each["content"].count(IMAGE) for each in prompt)

@@ -9,7 +9,17 @@ from typing import Any
 
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.errors import BadInput
-from trainer.runs.folder import MERGED, MODEL, MODEL_CARD, PROMPTS, ROWS, RUN_JSON, TRAINED_BY_US, read_json
+from trainer.runs.folder import (
+    MERGED,
+    MODEL,
+    MODEL_CARD,
+    PROMPTS,
+    ROWS,
+    RUN_JSON,
+    TRAINED_BY_US,
+    Description,
+    read_json,
+)
 from trainer.sizing.lengths import positions_of
 from trainer.sources.locations import ModelSource
 from trainer.spec import Recipe
@@ -85,8 +95,8 @@ class RunRows:
         """Of the model that the run in this folder made. If it stored no rows, its data is read again."""
         if (run / ROWS / PROMPTS).is_file():
             return Lineage.load(run / ROWS)
-        described = read_json(run / RUN_JSON) or {}
-        choices = RunChoices.from_json(described if "data_fingerprint" in described else {})
+        described = Description(read_json(run / RUN_JSON) or {})
+        choices = RunChoices.from_json(described if described.is_by_trainer else {})
         if recipe := choices.recipe:  # A script's run has none.
             with suppress(BadInput):
                 then = replace(self, tokenizer=load_tokenizer(recipe, self.source))

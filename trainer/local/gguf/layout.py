@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.chat import ChatTemplate, Message, reasoning, shared_length, to_json
+from trainer.chat import ChatTemplate, Message, shared_length, to_json
 from trainer.chat.probes import SCHEMA
+from trainer.datasets.messages import CLOSE, REASONING_KEYS
 from trainer.local.gguf.chat_template import MEDIA
 
 START, END = "start", "end"
@@ -84,7 +85,7 @@ class LayoutProber:
         self.template, self.bos = template, bos
 
     def layout(self, pictures: bool, tools: bool) -> TemplateLayout:
-        layout = TemplateLayout(thinks=self.template.reads(reasoning.CLOSE))
+        layout = TemplateLayout(thinks=self.template.reads(CLOSE))
         needed = [*CHATS, *(PICTURES if pictures else ()), *(CALLS if tools else ())]
         listed = [_tool(1), _tool(2)] if tools else []
         for kind, letters in ("system", "su"), ("user", "u"), ("assistant", "uau"), ("tool", "ucr"):
@@ -183,7 +184,7 @@ def _parts(messages: list[Message], with_thinking: bool) -> Iterator[tuple[str, 
     asked = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=0)
     for index, turn in enumerate(messages):
         role, calls = turn["role"], turn.get("tool_calls", ())
-        thought = next((turn[key] for key in reasoning.KEYS if turn.get(key)), None)
+        thought = next((turn[key] for key in REASONING_KEYS if turn.get(key)), None)
         if thought and with_thinking and index > asked:
             yield "thinking", thought
         if role != "system" and (turn["content"] or not calls):

@@ -17,8 +17,8 @@ from tunestack.plan.doctor.findings import Finding, failed_if
 
 def earlier_run(deploy: Deploy, run: Run, location: str) -> Iterator[Finding]:
     """Checks `run://NAME/HASH`, which starts without waiting for that run."""
-    target = deploy.target
-    check, earlier, name = f"model {location}", RunModelPath(location).path, RunModelPath(location).experiment
+    target, model = deploy.target, RunModelPath(location)
+    check, earlier, name = f"model {location}", model.path, model.experiment
     fix = f"correct it, or write run://{name} to wait for that experiment's current run"
     result = _result(deploy, earlier) if target.on_gke else None
     finished = result is not None if target.on_gke else _finished_in_cluster(deploy, earlier)

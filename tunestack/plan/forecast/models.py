@@ -12,7 +12,7 @@ from stacks.config.target import Target
 from stacks.workloads.volumes import BUCKETS
 from trainer.errors import Problem
 from trainer.location import BucketPath, Location, RunModelPath
-from trainer.runs.folder import MODEL, run_path
+from trainer.runs.folder import ADAPTER_CONFIG, MODEL, run_path
 from trainer.sizing.images import VisionTower
 from trainer.sizing.lengths import UNLIMITED, positions_of, width_of
 from trainer.sizing.model_shape import ModelShape, UnknownShape
@@ -132,7 +132,7 @@ class ModelFinder:
             width = width_of(config) or (None if "d_model" in config else shape.hidden)
             positions = positions_of(config)
             model = SizedModel(shape, stored, None, tower, hub_id=hub_id, positions=positions, width=width)
-        elif adapter := _json(files, "adapter_config.json"):
+        elif adapter := _json(files, ADAPTER_CONFIG):
             base = "@".join(filter(None, (adapter["base_model_name_or_path"], adapter.get("revision"))))
             model = self._stored(base, base)
             model = replace(model, shape=with_adapter(model.shape, adapter))
@@ -155,7 +155,7 @@ def _json(files: ModelFiles, name: str) -> dict[str, Any] | None:
 def wrong_targets(run: Run, models: ModelFinder) -> list[Problem]:
     experiment, layers = run.experiment, None
     folder = run.inputs.get(str(experiment.model))
-    adapter = folder and (folder.path / "adapter_config.json").is_file()  # which brings its own targets
+    adapter = folder and (folder.path / ADAPTER_CONFIG).is_file()  # which brings its own targets
     if run.parent:
         adapter = any(each.experiment.method != "full" for each in run.parent.runs)
     if not experiment.uses_trainer or experiment.lora.targets == (ALL_LINEAR,) or adapter:
