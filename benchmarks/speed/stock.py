@@ -60,7 +60,7 @@ def _transformers_model(recipe, attention):
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM
 
-    from trainer.model.loading import quantisation
+    from trainer.model.quantisation import quantisation
 
     register_varlen()
     adapted = recipe.method != "full"

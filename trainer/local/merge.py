@@ -12,9 +12,10 @@ from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.local.merge_streamed import StreamedMerge
 from trainer.local.on_disk import CannotStream
-from trainer.model.loading import load_adapter, load_base, quantisation
+from trainer.model.loading import load_adapter, load_base
 from trainer.model.origin import StartingModel, copy_processor, find_origin
 from trainer.model.plan import DTYPES
+from trainer.model.quantisation import quantisation
 from trainer.model.tokens import merged
 from trainer.model.trained import saved_tokenizer, set_up_generation
 from trainer.runs.folder import MODEL_CARD, PROMPTS

@@ -18,8 +18,9 @@ from trainer.datasets.rows import counted, listed
 from trainer.distributed import ranks
 from trainer.internals.transformers import name_in_files
 from trainer.local.on_disk import CannotStream, DiskBackedModel, empty_model
-from trainer.model.loading import load_adapter, quantisation
+from trainer.model.loading import load_adapter
 from trainer.model.origin import StartingModel
+from trainer.model.quantisation import quantisation
 from trainer.model.shards import WeightFiles, file_of, write_shards
 from trainer.sources.locations import ModelSource
 from trainer.spec import Settings

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from safetensors import SafetensorError
-from transformers import BitsAndBytesConfig
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from trainer.datasets.rows import counted, listed
@@ -22,6 +21,7 @@ from trainer.model.adapters import new_adapter, plain_adapter
 from trainer.model.classes import adapter_for, loader_for, towers
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
+from trainer.model.quantisation import keep_four_bits_trainable, quantisation
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
 from trainer.runs.folder import ADAPTER_WEIGHTS
 from trainer.sizing.model_shape import UNPACKED
@@ -81,15 +81,8 @@ def load_base(origin: StartingModel, trust_remote_code: bool, *, whole: bool = F
     if unused:
         ranks.say(f"{counted(len(unused), 'weight')} of '{base.name}' went unused: {listed(unused)}")
     if quantises and model.device.type == "cpu":
-        _keep_four_bits_trainable(model)
+        keep_four_bits_trainable(model)
     return model
-
-
-def _keep_four_bits_trainable(model: Any) -> None:
-    """On a CPU with AVX-512, the first evaluation would repack the weights into a form that can't train."""
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
 
 
 def _parts_left_out(model: Any, unused: list[str]) -> list[str]:
@@ -203,17 +196,6 @@ def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> An
             model = merged(load_adapter(model, origin)).requires_grad_(True)
         add_rows(model, pieces_of(recipe, origin.source))
     return model
-
-
-def quantisation(dtype: torch.dtype) -> BitsAndBytesConfig:
-    """Returns QLoRA's settings, and sees to it that weights which are packed by them unpack rightly."""
-    mend_unpacking_on_cpu()
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
 
 
 def _options(recipe: Recipe, plan: ExecutionPlan, dtype: torch.dtype) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from trainer.chat.tokenizer import load_plain_tokenizer, stop_token_ids
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.fast.experts import unfold_experts
-from trainer.model.loading import load_adapter, load_base, quantisation
+from trainer.model.loading import load_adapter, load_base
 from trainer.model.origin import StartingModel
 from trainer.model.plan import DTYPES, has_fast_bf16
+from trainer.model.quantisation import quantisation
 from trainer.model.shards import file_of
 from trainer.model.tokens import add_rows, are_new, merged, pieces_of
 from trainer.runs.folder import read_json

@@ -11,8 +11,9 @@ from trainer.fast import experts
 from trainer.fast.experts import unfold_experts
 from trainer.inference.sampling.weights import cast_once
 from trainer.model.adapters import new_adapter
-from trainer.model.loading import load_base, quantisation
+from trainer.model.loading import load_base
 from trainer.model.origin import find_origin
+from trainer.model.quantisation import quantisation
 from trainer.model.trained import load_to_generate
 from trainer.spec import Lora, Settings
 

@@ -14,9 +14,10 @@ from tests.fixtures.architectures import FAMILIES, PROCESSOR, TOWERS, plain_load
 from tests.fixtures.finished import finished_run
 from tests.fixtures.training import chats, plain_loss, reworded, start, write_rows
 from trainer.errors import BadInput
-from trainer.model.loading import load_base, quantisation
+from trainer.model.loading import load_base
 from trainer.model.origin import find_origin
 from trainer.model.plan import shape_in_pod
+from trainer.model.quantisation import quantisation
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
 from tunestack.commands.results import merge

@@ -22,8 +22,9 @@ from tests.fixtures.training import (
 )
 from trainer import variables
 from trainer.errors import BadInput
-from trainer.model.loading import load_base, quantisation
+from trainer.model.loading import load_base
 from trainer.model.origin import find_origin
+from trainer.model.quantisation import quantisation
 from trainer.spec import Recipe
 from trainer.tokenize import prepare
 

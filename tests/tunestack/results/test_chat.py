@@ -11,8 +11,9 @@ from typer.testing import CliRunner
 from tests.fixtures.finished import finished_run, plain_answer, user
 from trainer.errors import BadInput
 from trainer.local.finished import FinishedRun
-from trainer.model.loading import load_base, quantisation
+from trainer.model.loading import load_base
 from trainer.model.origin import find_origin
+from trainer.model.quantisation import quantisation
 from tunestack.cli import app
 from tunestack.results.chat import begin
 
