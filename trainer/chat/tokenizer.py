@@ -90,6 +90,14 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [token_id(tokenizer, token) for token in dict.fromkeys(tokens)]
 
 
+def generation_stops(tokenizer: PreTrainedTokenizerBase, own: int | Sequence[int] | None) -> list[int]:
+    """Returns the stops that training taught, then the model's `own` but for any that come within a turn."""
+    inner = ChatTemplate(tokenizer).inner_tokens if tokenizer.chat_template else set()
+    own = [own] if isinstance(own, int) else own or []
+    inherited = (token for token in own if tokenizer.convert_ids_to_tokens(token) not in inner)
+    return list(dict.fromkeys([*stop_token_ids(tokenizer), *inherited]))
+
+
 def has_stand_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
     return str(tokenizer.chat_template).startswith(STAND_IN)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.chat import ChatTemplate
 from trainer.chat.probes import ASK
-from trainer.chat.tokenizer import adds_bos, stop_token_ids
+from trainer.chat.tokenizer import adds_bos, generation_stops
 from trainer.errors import BadInput
 from trainer.local.gguf.convert import Overrides
 from trainer.model.shards import file_of
@@ -50,10 +50,9 @@ def _sentencepiece(source: ModelSource) -> Path | None:
 
 
 def stops_of(model: Path, tokenizer: Any) -> list[int]:
-    """Returns the tokens at which scoring stopped: those that training taught, then the base model's."""
+    """Returns the tokens at which scoring stopped."""
     own = (read_json(model / "generation_config.json") or {}).get("eos_token_id")
-    inherited = [own] if isinstance(own, int) else own or []
-    return list(dict.fromkeys([*stop_token_ids(tokenizer), *inherited]))
+    return generation_stops(tokenizer, own)
 
 
 def leading_bos(served: Any) -> str:
