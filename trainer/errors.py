@@ -9,6 +9,7 @@ EXIT_BAD_INPUT = 2  # also: time used up. Never retried.
 EXIT_INTERRUPTED = 75  # resumable, and restarted for free
 EXIT_HALVE = 76  # of a rank, never of a pod: start it again with half the micro-batch
 EXIT_RECOMPUTE = 77  # likewise, with gradient checkpointing in every layer
+EXIT_HALVE_ANSWERS = 78  # likewise, answering half as many prompts at a time
 
 
 @dataclass(frozen=True)

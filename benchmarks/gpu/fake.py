@@ -7,6 +7,7 @@ operations are real, and the others are only given results of the right shapes.
 import os
 import weakref
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -15,7 +16,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import AutoConfig, PreTrainedModel
+
+from benchmarks.gpu.fake_weights import load_no_values
 
 H100_BYTES = 79 * 2**30
 SMALL = 2**16  # elements
@@ -30,7 +32,7 @@ class Fake(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations = self.waits = self.held = self.peak = 0
-        self.storages = weakref.WeakSet()
+        self.sizes = weakref.WeakKeyDictionary()
 
     def launch(self, *_, **__):
         """Stands for a Triton kernel."""
@@ -59,11 +61,19 @@ class Fake(TorchDispatchMode):
                 self._count(tensor.untyped_storage())
         return result
 
+    def resize(self, storage, size, own=torch.UntypedStorage.resize_):
+        """FSDP frees and refills a gathered weight in this way, which is no operation."""
+        own(storage, size)
+        self._count(storage)
+        return storage
+
     def _count(self, storage):
-        if storage not in self.storages:
-            self.storages.add(storage)
-            self._add(storage.nbytes())
-            weakref.finalize(storage, self._add, -storage.nbytes())
+        if storage not in self.sizes:
+            self.sizes[storage] = size = [0]
+            weakref.finalize(storage, lambda: self._add(-size[0]))
+        counted = self.sizes[storage]
+        self._add(storage.nbytes() - counted[0])
+        counted[0] = storage.nbytes()
 
     def _add(self, size):
         self.held += size
@@ -119,17 +129,11 @@ class _FusedNorm(torch.autograd.Function):
         return torch.empty_like(d_output), None, torch.empty_like(ctx.saved_tensors[1]), None
 
 
-def pretend(fake, ranks=1):
+def pretend(fake, ranks=1, memory=H100_BYTES):
     """Has this process take a GPU's path, as the first of so many ranks, and load no weights."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from trainer import variables
-
-    def from_config(kind, folder, *_, dtype=None, attn_implementation=None, output_loading_info=False, **__):
-        config = AutoConfig.from_pretrained(folder)
-        model = kind._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
-        model.config.name_or_path = folder
-        return (model, {"missing_keys": [], "unexpected_keys": []}) if output_loading_info else model
 
     replaced = {
         "triton.runtime.jit.JITFunction.run": fake.launch,
@@ -137,7 +141,8 @@ def pretend(fake, ranks=1):
         "trl.trainer.utils._use_triton": lambda _: True,
         "trl.kernels.chunked_logprob._addmm_fp32": fake.launch,  # which is one operation on a GPU
         "torch.nn.functional.rms_norm": _FusedNorm.apply,
-        "trainer.train.run.choose_plan": _gpu_plan,
+        "torch.UntypedStorage.resize_": lambda storage, size: fake.resize(storage, size),
+        "trainer.train.run.choose_plan": partial(_gpu_plan, memory),
         "trainer.train.progress.ProgressLogger._require_finite": lambda *_: None,
     }
     os.environ[variables.GPUS] = "0"
@@ -151,7 +156,7 @@ def pretend(fake, ranks=1):
             replaced[f"trainer.distributed.{name}"] = lambda: None
     for name, value in replaced.items():
         patch(name, value).start()
-    PreTrainedModel.from_pretrained = classmethod(from_config)
+    load_no_values()
 
 
 def _without_sums(ddp, *arguments, own=DistributedDataParallel.__init__, **keywords):
@@ -159,13 +164,13 @@ def _without_sums(ddp, *arguments, own=DistributedDataParallel.__init__, **keywo
     ddp.register_comm_hook(None, noop_hook)
 
 
-def _gpu_plan(*arguments, **keywords):
+def _gpu_plan(memory, *arguments, **keywords):
     from trainer.model.kernels import FUSED, CheckedKernels
     from trainer.model.plan import choose_plan
 
     plan = choose_plan(*arguments, **keywords)
     footprint = replace(plan.footprint, on_gpu=True)
-    layout = footprint.choose_layout(H100_BYTES)
+    layout = footprint.choose_layout(memory)
     kernels = CheckedKernels("flash", list(FUSED))
     changes = {"native": False, "packed_attention": plan.packed_attention and "flash", "kernels": kernels}
     return replace(

@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.gpu.fake import Fake, pretend
+from benchmarks.gpu.fake import H100_BYTES, Fake, pretend
 from benchmarks.speed import inputs, ours, stock
 from trainer.spec import Recipe
 
@@ -30,6 +30,7 @@ class _Counts:
         pass
 
     def begin_step(self):
+        self.found.setdefault("loading", self.fake.peak)
         self.fake.waits, self.fake.peak = 0, self.fake.held
 
     def end_step(self, *_):
@@ -39,18 +40,21 @@ class _Counts:
             raise _Counted
 
 
-def count(side, config, rows, length, ranks=1, **settings):
-    """Returns a micro-batch's operations, a step's waits and peak bytes, and our forecast of that peak."""
+def count(side, config, rows, length, ranks=1, memory=H100_BYTES, **settings):
+    """Returns a micro-batch's operations, a step's waits, the peak bytes of loading and of a step, and our
+    forecast. `memory` is a device's, by which the layout is chosen.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "deepspeed", "trainer.train.run", "trainer.tasks.sft"])
     with ProcessPoolExecutor(1, context) as pool, tempfile.TemporaryDirectory() as folder:
         try:
-            return pool.submit(_count, side, config, rows, length, ranks, settings, Path(folder)).result()
+            arguments = side, config, rows, length, ranks, memory, settings, Path(folder)
+            return pool.submit(_count, *arguments).result()
         except BrokenExecutor:  # the trainer has exited
             raise RuntimeError(Path(folder, "log").read_text()) from None
 
 
-def _count(side, config, rows, length, ranks, settings, folder):
+def _count(side, config, rows, length, ranks, memory, settings, folder):
     from transformers import Trainer
 
     inputs.save_tokenizer(folder / "model")
@@ -81,7 +85,7 @@ def _count(side, config, rows, length, ranks, settings, folder):
         return loss
 
     Trainer.training_step = counted
-    pretend(fake, ranks)
+    pretend(fake, ranks, memory)
     with (folder / "log").open("w") as log:
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)

@@ -29,7 +29,7 @@ def write_moment(
         state.update({"step": torch.tensor(float(updates), device=buffer.device), NAMES[order]: moment})
         return
     state.update({"step": updates, f"state{order}": moment.float()})
-    if buffer.numel() >= optimizer.args.min_8bit_size:
+    if optimizer.has_8bit_moments(buffer):
         from bitsandbytes.functional import create_dynamic_map, quantize_blockwise
 
         code = create_dynamic_map(signed=order == 1).to(buffer.device)

@@ -25,11 +25,20 @@ def measure_pace(dtype: torch.dtype) -> Throughput:
     square = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
     repeats = 8 if ranks.on_gpu() else 1
     flops = repeats * 2 * size**3 / _seconds(lambda: [square @ square for _ in range(repeats)])
-    bandwidth, count = math.inf, ranks.world_size()
-    if count > 1:
-        values = torch.zeros(SENT_BYTES[device.type] // 4, device=device)
-        bandwidth = 2 * values.nbytes * (count - 1) / count / _seconds(partial(dist.all_reduce, values))
-    return Throughput(min(ranks.gather(flops)), min(ranks.gather(bandwidth)), variables.NOTICE in os.environ)
+    bandwidth, within_node = _bandwidth(None, ranks.world_size()), None
+    if 1 < ranks.nodes() < ranks.world_size():
+        node, _ = dist.new_subgroups(ranks.on_this_node())
+        within_node = _bandwidth(node, ranks.on_this_node())
+        dist.destroy_process_group(node)  # NCCL keeps buffers on the GPU for each group
+    return Throughput(min(ranks.gather(flops)), bandwidth, variables.NOTICE in os.environ, within_node)
+
+
+def _bandwidth(group: dist.ProcessGroup | None, count: int) -> float:
+    if count == 1:
+        return math.inf
+    values = torch.zeros(SENT_BYTES[ranks.device().type] // 4, device=ranks.device())
+    seconds = _seconds(partial(dist.all_reduce, values, group=group))
+    return min(ranks.gather(2 * values.nbytes * (count - 1) / count / seconds))
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -32,6 +32,10 @@ def on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def nodes() -> int:
+    return world_size() // on_this_node()
+
+
 def device() -> torch.device:
     if torch.cuda.is_available() and os.environ.get(variables.GPUS) != "0":
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -83,7 +87,8 @@ def store() -> Any:
 def _rendezvous() -> Any:
     """torchrun's store outlives ranks that are started again, so each time has its own keys."""
     shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))  # type: ignore[attr-defined]
-    restarts = sum(int(os.environ.get(name, 0)) for name in (variables.HALVINGS, variables.RECOMPUTE))
+    counters = variables.HALVINGS, variables.RECOMPUTE
+    restarts = sum(int(os.environ.get(name, 0)) for name in counters)
     return dist.PrefixStore(f"tunestack/{restarts}", shared)  # type: ignore[attr-defined]
 
 

@@ -17,7 +17,8 @@ from trainer.internals.deepspeed import (
     stage_2_fragments,
     stage_3_fragments,
 )
-from trainer.sizing.memory import LARGEST_GROUP, Layout
+from trainer.sizing.memory import Layout
+from trainer.sizing.states import LARGEST_GROUP
 
 
 class Zero2(ShardingStrategy):
@@ -67,12 +68,20 @@ class Zero3(Zero2):
     def regroup(self, optimizer: Any) -> None:
         """ZeRO-3 divides its groups by itself."""
 
+    def keep_shard(self, parameter: torch.nn.Parameter, layout: Layout) -> None:
+        from deepspeed import zero
+
+        holder = torch.nn.ParameterList([parameter])
+        host = "cpu" if layout.offload else None
+        pinned = layout.offload and ranks.on_gpu()
+        zero.Init(holder, remote_device=host, pin_memory=pinned, dtype=parameter.dtype)
+
     def fragments(self, optimizer: Any, parameters: list[Any]) -> Iterable[Fragment]:
         return stage_3_fragments(optimizer, parameters, ranks.rank())
 
 
 def _config(layout: Layout) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": 2, "reduce_bucket_size": "auto"}
+    zero: dict[str, Any] = {"stage": 2, "reduce_bucket_size": "auto", "overlap_comm": ranks.on_gpu()}
     host = {"device": "cpu", "pin_memory": ranks.on_gpu()}
     if layout.shards_weights:
         zero.update(stage=3, stage3_prefetch_bucket_size="auto", stage3_param_persistence_threshold="auto")
@@ -83,6 +92,7 @@ def _config(layout: Layout) -> dict[str, Any]:
     return {
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # the same optimizer under every sharding
+        "data_types": {"grad_accum_dtype": "fp32"},  # or more micro-batches would mean more rounding
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
         "gradient_accumulation_steps": "auto",

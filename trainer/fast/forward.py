@@ -12,6 +12,7 @@ from peft import PeftModel
 from trl.trainer.utils import FusedCausalLMOutput
 
 from trainer.datasets.rows import IGNORED
+from trainer.distributed import ranks
 from trainer.fast.attention import ALL_AT_ONCE, keep_rows_apart
 from trainer.fast.head import FusedHead
 from trainer.fast.layers import fuse_layers
@@ -45,7 +46,8 @@ def speed_up(
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     text = model.get_decoder() if model.config.get_text_config() is not model.config else model
     keep_rows_apart(text, attention)
-    fuse_adapters(text, native)
+    if "lora" in proven or not ranks.on_gpu():
+        fuse_adapters(text, native)
     fuse_layers(text, native, proven)
     if native:
         take_over_trained_layers(text)

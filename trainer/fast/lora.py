@@ -111,7 +111,7 @@ def _suits_cpu_kernel(rows: torch.Tensor, base: Any, down: torch.Tensor) -> bool
 
 
 def is_four_bits(base: Any) -> bool:
-    return hasattr(base.weight, "quant_state")
+    return hasattr(base, "quant_state")
 
 
 def _weight(base: Any, dtype: torch.dtype) -> Any:
@@ -120,7 +120,8 @@ def _weight(base: Any, dtype: torch.dtype) -> Any:
         return base.weight.to(dtype)
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(base.weight.data, base.weight.quant_state).to(dtype)
+    scales = getattr(base.weight, "quant_state", base.quant_state)  # FSDP's gathered weights have none
+    return dequantize_4bit(base.weight.data, scales).to(dtype)
 
 
 class FusedLora(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Overrides and calls TRL's private methods. Each class goes before TRL's trainer in a task's bases."""
 
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from trainer.internals.transformers import to_device
@@ -61,6 +62,14 @@ class SampledByCaller(TrlTrainer):  # type: ignore[misc]
         finally:
             self.chat_template_kwargs = common
         return tokens, None, {}
+
+    def around_generate(self) -> AbstractContextManager[None]:
+        """Returns the context in which TRL's own sampler runs."""
+        raise NotImplementedError
+
+    def _generate_single_turn(self, *arguments: Any, **named: Any) -> Any:
+        with self.around_generate():
+            return super()._generate_single_turn(*arguments, **named)
 
     def as_message(self, prompt: Any, completion: Row, ids: list[int], row: Row) -> Row:
         """Returns the turn that the reward functions get, of the one that TRL decoded from `ids`."""

@@ -1,7 +1,6 @@
 """Loads the model that a run starts from, with its earlier adapter or the config of a new one."""
 
 import re
-from contextlib import nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -22,6 +21,7 @@ from trainer.model.classes import adapter_for, loader_for, towers
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.model.quantisation import keep_four_bits_trainable, quantisation
+from trainer.model.sharded_loading import is_packed, keep_shards, loading_in_shards
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
 from trainer.runs.folder import ADAPTER_WEIGHTS
 from trainer.sizing.model_shape import UNPACKED
@@ -166,19 +166,18 @@ def load_for_training(
             tower.requires_grad_(False)
         return model, None
     expose_bias()
-    pieces, sharded = pieces_of(recipe, origin.source), plan.layout.shards_weights
+    pieces, sharded = pieces_of(recipe, origin.source), plan.layout.gathers_by_module
     if origin.adapter:
         _require_trainable(recipe, origin, are_new(pieces), sharded)
-    model = load_base(
-        origin, recipe.trust_remote_code, whole=origin.loading > 2, **_options(recipe, plan, plan.dtype)
-    )
+    model = _load_base_in_shards(recipe, plan, origin, plan.dtype)
     if origin.adapter:  # ZeRO-3 wants one type throughout
         model = load_adapter(model, origin, is_trainable=True, autocast_adapter_dtype=not sharded)
         settle_rows(model)
         return model, None
     if origin.loading == 1:
         return model, plain_adapter(recipe.lora)
-    return model, new_adapter(recipe.lora, model, _frozen(model, origin, recipe), add_rows(model, pieces))
+    frozen, rows = _frozen(model, origin, recipe), add_rows(model, pieces)
+    return model, new_adapter(recipe.lora, model, frozen, rows, origin.divides_rank)
 
 
 def _frozen(model: Any, origin: StartingModel, recipe: Recipe) -> dict[str, torch.nn.Module]:
@@ -187,21 +186,46 @@ def _frozen(model: Any, origin: StartingModel, recipe: Recipe) -> dict[str, torc
     return {name: each for name, each in found.items() if "audio" in name or not recipe.images.train_tower}
 
 
-def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> Any:
+def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel, trained: bool = True) -> Any:
     """Loads all weights and merges an earlier adapter. Updates need fp32, of which ZeRO keeps a copy."""
-    options = _options(recipe, plan, plan.dtype if plan.layout.shards_optimizer else torch.float32)
-    with loading_whole() if origin.adapter else nullcontext():
-        model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
-        if origin.adapter:
-            model = merged(load_adapter(model, origin)).requires_grad_(True)
+    layout = plan.layout
+    in_fp32 = not layout.shards_optimizer or (trained and not layout.has_master_weights)
+    dtype = torch.float32 if in_fp32 else plan.dtype
+    if not origin.adapter:
+        model = _load_base_in_shards(recipe, plan, origin, dtype)
         add_rows(model, pieces_of(recipe, origin.source))
+        return model if trained else model.requires_grad_(False)
+    with loading_whole():
+        options = _options(recipe, plan, origin, dtype)
+        model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
+        model = merged(load_adapter(model, origin)).requires_grad_(trained)
+        add_rows(model, pieces_of(recipe, origin.source))
+    if layout.gathers_by_layer:  # before TRL moves a reference to the device
+        keep_shards(model, layout)
     return model
 
 
-def _options(recipe: Recipe, plan: ExecutionPlan, dtype: torch.dtype) -> dict[str, Any]:
+def _load_base_in_shards(
+    recipe: Recipe, plan: ExecutionPlan, origin: StartingModel, dtype: torch.dtype
+) -> Any:
+    options = _options(recipe, plan, origin, dtype)
+    unpacks_shards = plan.layout.shards_weights and is_packed(origin)
+    if unpacks_shards:  # Each rank unpacks every weight, which only a GPU does quickly.
+        options["device_map"] = {"": ranks.device()}
+    with loading_in_shards(recipe, plan, origin):
+        model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
+    if unpacks_shards and plan.layout.gathers_by_module:  # ZeRO-3 wants the weights outside the layers too
+        keep_shards(model, plan.layout)
+    return model
+
+
+def _options(
+    recipe: Recipe, plan: ExecutionPlan, origin: StartingModel, dtype: torch.dtype
+) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": plan.attention}
     if recipe.method == "qlora":
-        options |= {"quantization_config": quantisation(dtype), "device_map": {"": ranks.device()}}
+        settings = quantisation(dtype, origin.quantises_experts)
+        options |= {"quantization_config": settings, "device_map": {"": ranks.device()}}
     return options
 
 
@@ -216,7 +240,7 @@ def _require_trainable(recipe: Recipe, origin: StartingModel, new_tokens: bool, 
             Problem(f"{name} is an adapter, which can't take new tokens; {merge}", "special_tokens")
         )
     if origin.adapter.trainable_token_indices and sharded:
-        message = f"can't shard {name}, which has rows for its own tokens; use zero2, or merge it"
+        message = f"can't shard {name}, which has rows for its own tokens; use fsdp, or merge it"
         raise BadInput(Problem(message, "compute.sharding"))
     if recipe.images.train_tower:
         raise BadInput(

@@ -25,7 +25,7 @@ from trainer.sizing.images import VisionTower
 from trainer.sizing.layout import Device, why_plain
 from trainer.sizing.memory import SamplingSize
 from trainer.sizing.model_shape import ModelShape, UnknownShape, roughly, shape_of
-from trainer.sizing.parameters import with_adapter
+from trainer.sizing.parameters import under_earlier_rules, with_adapter
 from trainer.spec import Recipe
 from trainer.spec.families import Family
 from trainer.spec.training import USUAL_LENGTH
@@ -44,7 +44,7 @@ class ExecutionPlan:
     native: bool  # whether the fast path has its own kernels for this CPU
     layout: memory.Layout
     micro_batch_tokens: int | None  # if set, a micro-batch takes as many rows as fit into so many tokens
-    gather_to_generate: bool  # whether a device has room for the whole model, which is faster under ZeRO-3
+    gather_to_generate: bool  # whether a device has room for the whole model, to generate without gathering
     sampling: SamplingSize | None = None
     kernels: CheckedKernels = field(default_factory=CheckedKernels)  # a GPU's
     footprint: memory.Footprint | None = None
@@ -68,16 +68,19 @@ def choose_plan(
     mean: float | None = None,
     images: bool = False,
     adapter: LoraConfig | None = None,
+    earlier_rules: bool = False,
 ) -> ExecutionPlan:
     """Chooses the same setup on every rank, going by the weakest device and by the rows' lengths."""
-    device = Device(ranks.on_gpu(), all(ranks.gather(has_fast_bf16())), min(ranks.gather(_memory())))
+    device = Device(ranks.on_gpu(), all(ranks.gather(has_fast_bf16())), min(ranks.gather(device_memory())))
     precision = _precision(device, recipe.train.precision, earlier_precision, Family.of(config.model_type))
     shape, available = shape_in_pod(config, recipe.trust_remote_code, adapter), device.memory
     shape = replace(shape, tower=VisionTower.of(config.to_dict()) if images else None)
+    if earlier_rules:
+        shape = under_earlier_rules(recipe, shape)
     judges = (find_reward_model(each, recipe.trust_remote_code) for each in recipe.reward_models)
     rewarding = sum(shape_in_pod(judge.config, recipe.trust_remote_code).parameters for judge in judges)
     footprint = memory.Footprint(
-        recipe, shape, ranks.world_size(), precision, device.is_gpu, rewarding, longest=longest, mean=mean
+        recipe, shape, ranks.world_size(), precision, device.is_gpu, rewarding, longest, mean, ranks.nodes()
     )
     pace = measure_pace(DTYPES[precision])
     layout = footprint.choose_layout(available, pace if device.is_gpu else None)  # a CPU's is too unsteady
@@ -98,7 +101,7 @@ def choose_plan(
     attentions = [] if plain else _packed_attentions(recipe, device, precision, native)
     kernels = CheckedKernels(next(iter(attentions), None))
     if device.is_gpu:
-        kernels = prove_kernels(config, DTYPES[precision], attentions)
+        kernels = prove_kernels(config, DTYPES[precision], attentions, recipe.method)
     return ExecutionPlan(
         precision=precision,
         attention=_attention(recipe, config, device, fast=not plain),
@@ -109,7 +112,7 @@ def choose_plan(
         kernels=kernels,
         footprint=footprint,
         matrix_rate=pace.flops,
-        gather_to_generate=needed + shape.parameters * DTYPES[precision].itemsize <= available,
+        gather_to_generate=footprint.gathers_to_sample(layout, available),
         sampling=footprint.sampling(layout, available, torch.backends.mkldnn.is_available()),
     )
 
@@ -137,7 +140,7 @@ def has_fast_bf16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False) if ranks.on_gpu() else cpu_has_bf16()
 
 
-def _memory() -> int:
+def device_memory() -> int:
     if ranks.on_gpu():
         return int(torch.cuda.get_device_properties(ranks.device()).total_memory)
     total = int(psutil.virtual_memory().total)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from trainer.sizing.parameters import can_shard
-from trainer.sizing.speed import Throughput, step_time, token_seconds
+from trainer.sizing.speed import Throughput, gathering_seconds, sampling_gathers, step_time, token_seconds
 from trainer.spec import Settings, Train
 from trainer.spec.families import Family
 from trainer.spec.shardings import SHARDINGS
@@ -23,7 +23,7 @@ PLAIN_ARGUMENTS = "activation_offloading", "neftune_noise_alpha", "router_aux_lo
 
 def suits_own_head(task: str, sharding: str) -> bool:
     """Returns whether our output layer for CPUs can be used, which needs its weight whole."""
-    return TASKS[task].suits_cpu_head and not SHARDINGS[sharding].shards_weights
+    return TASKS[task].suits_cpu_head and not SHARDINGS[sharding].gathers_by_module
 
 
 def why_plain(settings: Settings, family: Family, images: bool = False) -> str | None:
@@ -71,6 +71,10 @@ class Layout:
     micro_batch_size: int
     checkpointed_layers: int | None = None
     """If only the first so many are."""
+    replicas: int = 1
+    """How many groups of ranks each hold all the shards: 1, or one for each node."""
+    offload_activations: bool = False
+    """Whether the checkpointed layers' inputs wait for the backward pass in host memory."""
 
     def recomputed(self, layers: int) -> int:
         return (self.checkpointed_layers or layers) * self.gradient_checkpointing
@@ -88,24 +92,46 @@ class Layout:
         return SHARDINGS[self.sharding].shards_weights
 
     @property
+    def has_master_weights(self) -> bool:
+        return SHARDINGS[self.sharding].has_master_weights
+
+    @property
+    def gathers_by_module(self) -> bool:
+        return SHARDINGS[self.sharding].gathers_by_module
+
+    @property
+    def gathers_by_layer(self) -> bool:
+        return self.shards_weights and not self.gathers_by_module
+
+    @property
     def in_words(self) -> str:
         some = f" in {self.checkpointed_layers} of the layers" if self.checkpointed_layers else ""
-        options = {"offload": self.offload, f"gradient checkpointing{some}": self.gradient_checkpointing}
-        return ", ".join([self.sharding, *(name for name, chosen in options.items() if chosen)])
+        options = {
+            f"{self.sharding}{' within each node' if self.replicas > 1 else ''}": True,
+            "offload": self.offload,
+            f"gradient checkpointing{some}": self.gradient_checkpointing,
+            "offloaded activations": self.offload_activations,
+        }
+        return ", ".join(name for name, chosen in options.items() if chosen)
 
 
-def choose_layout(footprint: "Footprint", room: float, throughput: Throughput) -> Layout:
-    """Returns the fastest layout that `compute` allows and that fits into `room`, or else the smallest."""
+def choose_layout(footprint: "Footprint", memory: int, throughput: Throughput) -> Layout:
+    """Returns the fastest layout that `compute` allows and that fits a device, or else the smallest."""
 
     def fits(layout: Layout) -> bool:
-        return footprint.need(layout).device <= room
+        return footprint.fits(layout, memory)
 
     def seconds(layout: Layout) -> float:
-        return step_time(footprint, layout, throughput).total
+        gathering = sampling_gathers(footprint, layout, memory) * gathering_seconds(
+            footprint, layout, throughput
+        )
+        return step_time(footprint, layout, throughput).total + gathering
 
-    leanest = list(_leanest(footprint))
+    leanest = [_made_to_fit(footprint, layout, fits) for layout in _leanest(footprint)]
     best = None
     for lean in filter(fits, leanest):
+        if lean.replicas == 1 and any(fits(each) for each in leanest if _replicates(each, lean)):
+            continue
         sizes = _micro_batch_sizes(footprint, lean, throughput)
         halved = dict.fromkeys(max(sizes[0], sizes[-1] >> times) for times in range(sizes[-1].bit_length()))
         sized = filter(fits, (replace(lean, micro_batch_size=size) for size in halved))
@@ -118,19 +144,44 @@ def choose_layout(footprint: "Footprint", room: float, throughput: Throughput) -
 
 
 def _leanest(footprint: "Footprint") -> Iterator[Layout]:
-    """Yields each sharding and offload that is allowed, with as few activations as are allowed."""
+    """Yields each sharding and offload that is allowed, with as few activations as a device can keep."""
     compute = footprint.settings.compute
-    auto, four_bits = compute.sharding == "auto", footprint.settings.method == "qlora"
     offloads = (False, True) if footprint.on_gpu else (False,)  # a CPU has only the one memory
+    recompute, size = compute.gradient_checkpointing is not False, compute.micro_batch_size or 1
     for offload in offloads if compute.offload is None else (compute.offload,):
-        for sharding in SHARDINGS if auto else (compute.sharding,):
-            row = SHARDINGS[sharding]
-            impossible = (offload and not row.shards_optimizer) or (four_bits and row.shards_weights)
-            pointless = auto and row.shards_optimizer and footprint.ranks == 1 and not offload
-            impossible |= auto and row.shards_weights and not can_shard(footprint.settings, footprint.shape)
-            if not (impossible or pointless):
-                recompute = compute.gradient_checkpointing is not False
-                yield Layout(sharding, offload, recompute, compute.micro_batch_size or 1)
+        for sharding in SHARDINGS if compute.sharding == "auto" else (compute.sharding,):
+            layout = Layout(sharding, offload, recompute, size)
+            if not _is_candidate(footprint, layout):
+                continue
+            if layout.gathers_by_layer and 1 < footprint.nodes < footprint.ranks:
+                yield replace(layout, replicas=footprint.nodes)
+            yield layout
+
+
+def _is_candidate(footprint: "Footprint", layout: Layout) -> bool:
+    settings = footprint.settings
+    if layout.offload and not layout.shards_optimizer:
+        return False
+    if settings.compute.sharding != "auto":
+        return True
+    if layout.shards_optimizer and footprint.ranks == 1 and not layout.offload:
+        return False
+    if layout.gathers_by_module:
+        return settings.method != "qlora" and can_shard(settings, footprint.shape)
+    return not (layout.shards_weights and footprint.shape.stored_bits)
+
+
+def _replicates(layout: Layout, other: Layout) -> bool:
+    """Tells whether a layout is the other one within each node, which sends far less between nodes."""
+    return layout.replicas > 1 and (layout.sharding, layout.offload) == (other.sharding, other.offload)
+
+
+def _made_to_fit(footprint: "Footprint", layout: Layout, fits: Callable[[Layout], bool]) -> Layout:
+    """Offloads the activations of a layout that doesn't fit without that."""
+    possible = footprint.on_gpu and footprint.fast and footprint.settings.compute.offload is not False
+    if possible and layout.gradient_checkpointing and not fits(layout):
+        return replace(layout, offload_activations=True)
+    return layout
 
 
 def _micro_batch_sizes(footprint: "Footprint", layout: Layout, throughput: Throughput) -> range:
@@ -145,7 +196,7 @@ def _micro_batch_sizes(footprint: "Footprint", layout: Layout, throughput: Throu
 
 
 def _least_recomputing(footprint: "Footprint", layout: Layout, fits: Callable[[Layout], bool]) -> Layout:
-    if footprint.settings.compute.gradient_checkpointing is not None:
+    if footprint.settings.compute.gradient_checkpointing is not None or layout.offload_activations:
         return layout
 
     def recomputing(layers: int) -> Layout:

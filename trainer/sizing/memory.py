@@ -8,8 +8,9 @@ from trainer.sizing.layout import Layout as Layout
 from trainer.sizing.layout import choose_layout, suits_own_head, why_plain
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sizing.model_shape import ModelShape
-from trainer.sizing.parameters import adapted, copied_parameters, frozen_bytes, trained_parameters
+from trainer.sizing.parameters import adapted, copied_parameters, trained_parameters
 from trainer.sizing.speed import USUAL_THROUGHPUT, Throughput
+from trainer.sizing.states import gathered_bytes, states_of
 from trainer.spec import Settings
 from trainer.spec.tasks import GROUP_SIZE
 from trainer.spec.training import USUAL_LENGTH
@@ -62,10 +63,6 @@ HEAP_BLOCK = 32 * MIB  # malloc maps larger tensors one by one, and so leaves no
 CUDA_ON_DEVICE = 768 * MIB  # the context, cuBLAS and NCCL
 SAVED_AT_ONCE = 1024 * MIB  # of a checkpoint, through host memory
 CUDA_ON_HOST = 2048 * MIB
-OFFLOAD_BUFFERS = 4  # bytes for each trained parameter, through which ZeRO passes gradients and weights
-# ZeRO-2 gives a rank one tensor for each group of parameters, whose elements bitsandbytes counts in 32 bits.
-LARGEST_GROUP = 2**31 - 2**20
-ZERO_3_AT_ONCE = 10**9  # parameters that it keeps gathered, and that it updates at a time
 
 
 @dataclass(frozen=True)
@@ -99,16 +96,24 @@ class Footprint:
     """The tokens of the data's longest sequence, if they are known."""
     mean: float | None = None
     """Likewise those of an average row."""
+    nodes: int = 1
 
     def choose_layout(self, memory: int, throughput: Throughput | None = None) -> Layout:
         """Returns the fastest layout that `compute` allows and that fits, or else the smallest."""
-        return choose_layout(self, memory * USABLE_SHARE, throughput or USUAL_THROUGHPUT[self.on_gpu])
+        return choose_layout(self, memory, throughput or USUAL_THROUGHPUT[self.on_gpu])
+
+    def fits(self, layout: Layout, memory: int) -> bool:
+        return self.need(layout).device <= memory * USABLE_SHARE
 
     def need(self, layout: Layout, longest: int | None = None) -> PeakMemory:
         """Estimates the peak with rows of `longest` tokens, or else of the longest that there may be."""
         tokens = self.tokens_at_once(layout, longest)
         length = self.row_tokens(longest) // self.settings.task_spec.sequences
-        parts, offloaded = self._states(layout)
+        states = states_of(self, layout)
+        parts = {"weights": states.weights, "gradients": states.gradients, "optimizer": states.optimizer}
+        offloaded = states.offloaded
+        if layout.offload_activations:
+            offloaded += tokens * self.shape.layers * self._checkpointed(layout)
         parts["activations"] = max(self._activations(layout, tokens, length), self._sampling(length))
         parts["loss"] = 0 if self.settings.task_spec.is_reward_model else self._loss(layout, tokens)
         if tower := self.shape.tower:
@@ -119,9 +124,8 @@ class Footprint:
         parts["reward models"] = self.reward_parameters * self.width
         saving = self.trained * (self.width if self.settings.method == "full" else 4)
         if self.on_gpu:
-            of_the_head = parts["gradients"] - self.trained * self.width / self.ranks
-            gone_by_then = parts["activations"] + parts["loss"] + max(0, of_the_head)
-            parts["optimizer"] += max(0, self._updating(layout) - gone_by_then)
+            gone_by_then = parts["activations"] + parts["loss"] + states.passing
+            parts["optimizer"] += max(0, states.updating - gone_by_then)
             parts["runtime"] = CUDA_ON_DEVICE
             host = LIBRARIES + CUDA_ON_HOST + offloaded + min(SAVED_AT_ONCE, 4 * self.trained)
         else:
@@ -134,16 +138,32 @@ class Footprint:
             parts["saving"], saving = max(0, saving - parts["gradients"]), 0
         return PeakMemory({name: int(size) for name, size in parts.items() if size}, int(host), saving)
 
+    def gathers_to_sample(self, layout: Layout, memory: int) -> bool:
+        """Returns whether the whole model fits a device while it generates, when activations are gone."""
+        least = SamplingSize(self.shape, self.width).need(self.group, self._sampled_length, own=self.fast)
+        return not layout.shards_weights or self._idle(layout, memory) >= gathered_bytes(self) + least
+
     def sampling(self, layout: Layout, memory: int, has_onednn: bool = True) -> SamplingSize:
         """Sampling takes the memory of training's activations, which are gone then, and half of the spare."""
         need, weights = self.need(layout), self.shape.parameters * self.width
-        spare = int(memory * USABLE_SHARE) - need.device
-        if layout.shards_weights:  # They are gathered to sample.
-            spare -= weights
+        activations, spare = need.parts["activations"], max(0, int(memory * USABLE_SHARE) - need.device)
+        if layout.shards_weights and self.gathers_to_sample(layout, memory):
+            free = int(self._idle(layout, memory) - gathered_bytes(self))
+            activations, spare = min(activations, free), max(0, free - activations)
         prepacks = has_onednn and not self.on_gpu and self.precision == "fp32" and spare >= weights
         if prepacks:
             spare -= weights
-        return SamplingSize(self.shape, self.width, need.parts["activations"] + max(0, spare) // 2, prepacks)
+        return SamplingSize(self.shape, self.width, activations + spare // 2, prepacks)
+
+    def _idle(self, layout: Layout, memory: int) -> float:
+        """Returns the bytes that are free between two steps."""
+        need = self.need(layout)
+        gone = need.parts["activations"] + need.parts.get("loss", 0) + states_of(self, layout).passing
+        return memory * USABLE_SHARE - need.device + gone
+
+    @property
+    def _sampled_length(self) -> int:
+        return self.row_tokens() // self.settings.task_spec.sequences
 
     def row_tokens(self, longest: int | None = None) -> int:
         """Returns the most tokens in one row: a pair has two sides, and a prompt gets a completion."""
@@ -204,55 +224,10 @@ class Footprint:
         ordinary = [each for each in adapted(self.settings, self.shape) if not each.experts]
         return sum(each.inputs * each.copies for each in ordinary) // self.shape.layers
 
-    def _frozen(self, layout: Layout) -> float:
-        settings, shape = self.settings, self.shape
-        if settings.method != "full":
-            return frozen_bytes(settings, shape, self.width)
-        untrained = shape.parameters - self.trained  # the towers
-        if settings.has_reference:
-            untrained += shape.parameters
-        return untrained * (self.width if layout.shards_optimizer else 4)
-
-    def _states(self, layout: Layout) -> tuple[dict[str, float], float]:
-        """Sizes the weights, gradients and optimizer state on the device, and what is offloaded."""
-        shape, trained, width, ranks = self.shape, self.trained, self.width, self.ranks
-        moments = trained * (2 if layout.has_8bit_moments(self.settings.train) else 8)
-        # The head's gradient is summed in fp32 apart, and that of the embeddings is made whole.
-        head = shape.vocabulary * shape.hidden * 4 if self.settings.method == "full" else 0
-        if not layout.shards_optimizer:  # trained in fp32, with autocast's copy, and DDP's buckets
-            weights = self._frozen(layout) + trained * (4 if width == 4 else 6)
-            gradients: float = trained * (8 if ranks > 1 else 4) + head
-            return {"weights": weights, "gradients": gradients, "optimizer": moments}, 0
-        weights, offloaded = self._frozen(layout) + trained * width, 0.0
-        if layout.shards_weights:  # the embeddings and two layers are whole at a time
-            layer = (shape.parameters - shape.embedding_parameters) / shape.layers
-            whole = (shape.vocabulary * shape.hidden + 2 * layer) * width
-            if self.on_gpu:
-                whole = max(whole, min(shape.parameters, ZERO_3_AT_ONCE + layer) * width)
-            offloaded = weights / ranks if layout.offload else 0
-            weights = whole + weights / ranks - offloaded
-        # A rank's share of the gradients is copied into fp32 for the step, which updates a master copy.
-        gradients, optimizer = trained * (width + 4) / ranks, (4 * trained + moments) / ranks
-        head += head * width // 4  # and is copied to be sent
-        if layout.offload:
-            offloaded += gradients + optimizer + self.on_gpu * (OFFLOAD_BUFFERS - width) * trained / ranks
-            return {"weights": weights, "gradients": head, "optimizer": 0}, offloaded
-        if self.on_gpu:  # which makes that copy once the activations are gone: see `_updating`
-            gradients = trained * width / ranks
-        return {"weights": weights, "gradients": gradients + head, "optimizer": optimizer}, 0
-
-    def _updating(self, layout: Layout) -> float:
-        """Sizes ZeRO's fp32 copy of the gradients, which it makes for one group at a time."""
-        if layout.offload or not layout.shards_optimizer:
-            return 0
-        if layout.shards_weights:
-            return 4 * min(self.trained / self.ranks, ZERO_3_AT_ONCE)
-        return (4 + self.width) * min(self.trained / self.ranks, LARGEST_GROUP)  # ZeRO-2 flattens them first
-
     def _activations(self, layout: Layout, tokens: int, length: int) -> float:
         """Sizes what the backward pass keeps."""
         shape, family, settings = self.shape, self.shape.family, self.settings
-        in_fp32 = settings.method == "full" and not (self.on_gpu and layout.shards_optimizer)
+        in_fp32 = self._checkpointed(layout) > shape.hidden * self.width
         layer = (shape.kept - shape.spared if self.fast else shape.kept) * self.width
         if self.fast and self.on_gpu and settings.method != "full" and not settings.lora.dropout:
             layer -= sum(o for name, _, o in shape.linears if name == "gate_proj") * self.width  # made again
@@ -273,9 +248,14 @@ class Footprint:
         if eager or (shape.attention_dropout and not self.on_gpu):  # the scores are stored
             copies = 4 + self.width % 4 + self.width * (2 * shape.attention_dropout + shape.capped_scores)
             layer += shape.heads * length * copies
-        inputs = shape.hidden * (4 if in_fp32 else self.width)
         recomputed = layout.recomputed(shape.layers)
-        return tokens * (recomputed * inputs + (max(1, shape.layers - recomputed) + 0.5) * layer)
+        inputs = (1 if layout.offload_activations else recomputed) * self._checkpointed(layout)
+        return tokens * (inputs + (max(1, shape.layers - recomputed) + 0.5) * layer)
+
+    def _checkpointed(self, layout: Layout) -> int:
+        """Sizes a layer's input for one token, which has the embeddings' precision."""
+        in_16_bits = layout.gathers_by_layer or (self.on_gpu and layout.shards_optimizer)
+        return self.shape.hidden * (4 if self.settings.method == "full" and not in_16_bits else self.width)
 
     def _sampling(self, length: int) -> float:
         """Sizes one group of completions. More are sampled at a time where there is room."""

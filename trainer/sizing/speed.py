@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trainer.sizing.model_shape import ModelShape
+from trainer.sizing.states import gathered_bytes
 from trainer.spec import Settings
 
 if TYPE_CHECKING:
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 
 BUSY = 0.7  # the share of a device's matrix rate that a pass through the model reaches
 # What the host takes to launch one layer, forward and backward, however few the tokens.
-LAYER_SECONDS = {"plain": 0.004, "fast": 0.0025, "sharded weights": 0.008}
+LAYER_SECONDS = {"plain": 0.004, "fast": 0.0025, "gathered by module": 0.008}
+FSDP_SECONDS = 0.0015  # and to gather it twice and scatter its gradients
 HOST_LINK = 10e9  # bytes a second between a GPU and its host
 HOST_UPDATES = 0.3e9  # parameters a second that a rank's cores update
 
@@ -28,6 +30,8 @@ class Throughput:
     bandwidth: float
     """Bytes a second that each rank can send while all the others do."""
     on_spot: bool = False
+    node_bandwidth: float | None = None
+    """Likewise among the ranks of one node, if there are several nodes."""
 
 
 # By whether the device is a GPU.
@@ -69,24 +73,71 @@ def token_seconds(footprint: "Footprint", layout: "Layout", throughput: Throughp
     return times * forward_flops(shape, [length], length) / length / (throughput.flops * BUSY)
 
 
+def gathering_seconds(footprint: "Footprint", layout: "Layout", throughput: Throughput) -> float:
+    """Returns how long one gather of all the weights takes, which is 0 unless they are sharded."""
+    if not layout.shards_weights:
+        return 0
+    weights = gathered_bytes(footprint)
+    fetching = layout.offload * weights / _shards(footprint, layout) / HOST_LINK
+    return fetching + _scattering_seconds(footprint, layout, throughput, weights)
+
+
+def sampling_gathers(footprint: "Footprint", layout: "Layout", memory: int) -> int:
+    """Counts how often a step's sampling gathers sharded weights: once, or for each token of each batch."""
+    if not (layout.shards_weights and footprint.settings.task_spec.samples):
+        return 0
+    if footprint.gathers_to_sample(layout, memory):
+        return 1
+    at_once = footprint.sampling(layout, memory).rows(footprint.row_tokens(), own=False)
+    return footprint.sampled_tokens * math.ceil(footprint.rows_per_rank / max(at_once, footprint.group))
+
+
 def step_time(footprint: "Footprint", layout: "Layout", throughput: Throughput) -> StepTime:
-    shape, ranks, width, trained = footprint.shape, footprint.ranks, footprint.width, footprint.trained
+    shape, width, trained = footprint.shape, footprint.width, footprint.trained
     tokens, budget = footprint.rows_per_rank * footprint.mean_tokens, footprint.token_budget(layout)
     needed = tokens / budget if budget else footprint.rows_per_rank / layout.micro_batch_size
     micro_batches = min(math.ceil(needed), footprint.rows_per_rank)
-    path = "sharded weights" if layout.shards_weights else "fast" if footprint.fast else "plain"
+    path = "gathered by module" if layout.gathers_by_module else "fast" if footprint.fast else "plain"
+    layer_seconds = LAYER_SECONDS[path] + FSDP_SECONDS * layout.gathers_by_layer
     launched = micro_batches * (shape.layers + layout.recomputed(shape.layers) / 2)
-    gathers = micro_batches * (passes(footprint.settings) - (footprint.settings.method == "full"))
-    if layout.shards_weights:  # each pass gathers the weights, and each micro-batch scatters its gradients
-        sent = width * (gathers * shape.parameters + micro_batches * trained)
-    elif layout.shards_optimizer:  # each micro-batch sums its gradients, and the step gathers the weights
+
+    if layout.gathers_by_layer:  # Each micro-batch scatters its gradients, in fp32.
+        sent = micro_batches * 4 * trained
+    elif layout.gathers_by_module:
+        sent = micro_batches * width * trained
+    elif layout.shards_optimizer:  # Each micro-batch sums its gradients, and the step gathers the weights.
         sent = width * trained * (2 * micro_batches + 1)
-    else:  # a sum over the ranks sends everything twice
+    else:  # A sum over the ranks sends everything twice.
         sent = 2 * 4 * trained
-    moved = 4 * trained * (micro_batches + 1) + layout.shards_weights * gathers * width * shape.parameters
+    sending = _scattering_seconds(footprint, layout, throughput, sent)
+    gathers = micro_batches * (passes(footprint.settings) - (footprint.settings.method == "full"))
+    sending += gathers * gathering_seconds(footprint, layout, throughput)
+    # Once a step the replicas sum their shards, and the ranks of a node share its network.
+    sending += 2 * 4 * trained * (1 - 1 / layout.replicas) / throughput.bandwidth
+
+    offloading = 0.0
+    if layout.offload:
+        share = trained / _shards(footprint, layout)
+        offloading = 4 * share * (micro_batches + 1) / HOST_LINK + share / HOST_UPDATES
+    if layout.offload_activations:
+        offloading += 2 * tokens * shape.layers * shape.hidden * width / HOST_LINK
     return StepTime(
         computing=tokens * token_seconds(footprint, layout, throughput),
-        launching=launched * LAYER_SECONDS[path],
-        sending=sent * (ranks - 1) / ranks / throughput.bandwidth,
-        offloading=layout.offload * (moved / HOST_LINK + trained / HOST_UPDATES) / ranks,
+        launching=launched * layer_seconds,
+        sending=sending,
+        offloading=offloading,
     )
+
+
+def _shards(footprint: "Footprint", layout: "Layout") -> int:
+    return footprint.ranks // layout.replicas
+
+
+def _scattering_seconds(
+    footprint: "Footprint", layout: "Layout", throughput: Throughput, size: float
+) -> float:
+    """Returns how long the ranks that share out a tensor of `size` bytes take to scatter or gather it."""
+    bandwidth = throughput.bandwidth
+    if layout.replicas > 1:
+        bandwidth = throughput.node_bandwidth or bandwidth
+    return size * (1 - 1 / _shards(footprint, layout)) / bandwidth

@@ -135,13 +135,13 @@ class Recipe(Settings):
             )
         sharding = SHARDINGS.get(self.compute.sharding)
         if sharding and self.compute.offload and not sharding.shards_optimizer:
-            yield Problem("needs sharding zero2, zero3 or auto", "compute.offload")
-        if sharding and self.method == "qlora" and sharding.shards_weights:
-            message = f"{self.compute.sharding} can't shard 4-bit weights; use ddp, or method: lora"
+            yield Problem("needs sharding zero2, fsdp, zero3 or auto", "compute.offload")
+        if sharding and self.method == "qlora" and sharding.gathers_by_module:
+            message = f"{self.compute.sharding} can't shard 4-bit weights; use fsdp, or method: lora"
             yield Problem(message, "compute.sharding")
-        elif sharding and self.trains_token_rows and sharding.shards_weights:
+        elif sharding and self.trains_token_rows and sharding.gathers_by_module:
             message = (
-                f"{self.compute.sharding} can't train single rows for special_tokens; use zero2, "
+                f"{self.compute.sharding} can't train single rows for special_tokens; use fsdp, "
                 "or set lora.modules_to_save: [embed_tokens, lm_head]"
             )
             yield Problem(message, "compute.sharding")

@@ -157,7 +157,10 @@ class Execution(Section):
 
     sharding: ShardingName = "auto"
     offload: bool | None = None
-    """Keep the optimizer's state, and under zero3 the weights, in host memory."""
+    """Keep the optimizer's state, and under fsdp and zero3 the weights, in host memory.
+
+    `false` keeps activations on the device too.
+    """
     micro_batch_size: Count | None = None
     """Rows that one device takes at a time."""
     attention: Literal["auto", "eager", "sdpa", "flash"] = "auto"

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from trainer.distributed import ranks
+from trainer.distributed.offload import offload_activations
 from trainer.distributed.sharding import strategy_for
 from trainer.errors import BadInput, Problem
 from trainer.fast.experts import unfold_experts
@@ -14,11 +15,13 @@ from trainer.fast.forward import keep_freed_memory, speed_up
 from trainer.model.loading import load_for_training
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
+from trainer.model.sharded_loading import loading_in_shards
 from trainer.model.trained import set_up_generation
 from trainer.sizing.layout import suits_own_head
 from trainer.spec import Recipe
 from trainer.spec.tasks import TRACKING
 from trainer.tasks.base import Task
+from trainer.tasks.eight_bits import use_8bit_adamw
 from trainer.tasks.sft import SftWithImages
 from trainer.tasks.state import TrainingState
 from trainer.tokenize import TokenizedDataset
@@ -47,7 +50,8 @@ def make_task(
     model, new_adapter = load_for_training(recipe, plan, origin)
     set_up_generation(model, tokenizer)
     try:
-        task = kind(state, model=model, peft_config=new_adapter, **trl)
+        with loading_in_shards(recipe, plan, origin):  # TRL loads GRPO's reference itself
+            task = kind(state, model=model, peft_config=new_adapter, **trl)
     except ValueError as error:  # TRL's word on arguments that don't go together, or not with this model
         if not recipe.trl.keys() - TRACKING.keys():
             raise
@@ -56,18 +60,18 @@ def make_task(
     unfold_experts(task.model)
     _take_fast_path(task)
     origin.name_base_of(task.model)
+    if plan.layout.offload_activations:
+        offload_activations(task.model)
+    task.strategy.shard(task)
     return task
 
 
 def _set_precision_of_updates(task: Task) -> None:
     if task.plan.layout.has_8bit_moments(task.recipe.train):
-        from bitsandbytes.optim import AdamW8bit
-
-        _, options = task.get_optimizer_cls_and_kwargs(task.args)
-        task.optimizer_cls_and_kwargs = AdamW8bit, {key: options[key] for key in ("lr", "betas", "eps")}
+        use_8bit_adamw(task)
     elif task.recipe.train.optimizer == "adamw-8bit":
         ranks.say("AdamW's moments are offloaded, so they keep 32 bits")
-    if task.recipe.method != "full" and not task.plan.layout.shards_optimizer:
+    if task.recipe.method != "full" and not task.plan.layout.has_master_weights:
         for parameter in task.model.parameters():
             if parameter.requires_grad:  # in 16 bits, whole layers and QLoRA's would lose small updates
                 parameter.data = parameter.data.float()
@@ -81,7 +85,7 @@ def _take_fast_path(task: Task) -> None:
         own_head = (plan.native or bool(proven)) and suits_own_head(recipe.task, plan.layout.sharding)
         multiple = recipe.trl_arguments.get("pad_to_multiple_of")
         temperature = recipe.trl_arguments.get("temperature", 1.0)
-        for model in filter(None, (task.model, getattr(task, "ref_model", None))):
+        for model in task.models:
             model = task.accelerator.unwrap_model(model)
             speed_up(model, plan.packed_attention, plan.native, own_head, multiple, temperature, proven)
 

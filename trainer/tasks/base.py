@@ -74,14 +74,20 @@ class Task(KeepsPrecision, StartsAtStep, TrlTrainer):  # type: ignore[misc]
         super().__init__(**trl)
         self.remove_callback(PrinterCallback)
         self.run, self.recipe, self.plan, self.steps_done = run, run.recipe, run.plan, run.step
+        self.strategy = strategy_for(run.plan.layout.sharding)
         self.tally: Tally | None = None
         """Set during an evaluation that keeps its measure row by row."""
         layers = self.model.get_decoder().modules() if self.plan.layout.checkpointed_layers else ()
         self.layers = [layer for layer in layers if isinstance(layer, GradientCheckpointingLayer)]
 
+    @property
+    def models(self) -> list[Any]:
+        """The trained model, and its reference if that is a model of its own."""
+        return [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
+
     def create_optimizer(self, *arguments: Any) -> Any:
         optimizer = super().create_optimizer(*arguments)
-        strategy_for(self.plan.layout.sharding).regroup(optimizer)
+        self.strategy.regroup(optimizer)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -228,6 +234,7 @@ class Task(KeepsPrecision, StartsAtStep, TrlTrainer):  # type: ignore[misc]
         """Yields the model, ready for `generate`."""
         with (
             self.accelerator.autocast(),
+            self.strategy.generating(self.model, self.plan.gather_to_generate),
             unwrap_model_for_generation(
                 self.model_wrapped,
                 self.accelerator,
@@ -257,4 +264,4 @@ class TaskWithReference(Task):
     def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> dict[str, Any]:
         if recipe.method != "full":
             return {}  # the reference is the same model, with the adapter as it was
-        return {"ref_model": load_whole(recipe, plan, origin).requires_grad_(False)}
+        return {"ref_model": load_whole(recipe, plan, origin, trained=False)}

@@ -1,6 +1,7 @@
 """Trains by group relative policy optimisation, sampling a group of completions for each prompt."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -87,6 +88,9 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
     def length(self, row: Row) -> int:
         return len(self.prompt_ids(_prompt_of(row)))
 
+    def around_generate(self) -> AbstractContextManager[None]:
+        return self.strategy.generating(self.model, self.args.ds3_gather_for_generation)
+
     def as_message(self, prompt: Any, completion: Row, ids: list[int], row: Row) -> Row:
         stopped = bool(ids) and ids[-1] in self.eos_token_ids
         like = self.parser.reference(str(row.get("reference") or ""))
@@ -128,7 +132,7 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         return out_of_memory.lowered(min(rows, self.rows_per_rank))
 
     def _sample(self, rows: list[Row]) -> None:
-        """Samples the groups of all rows, so that ZeRO-3 gathers the weights once."""
+        """Samples the groups of all rows, so that sharded weights are gathered once."""
         if self.sampler:
             prompts = [
                 ids for row in rows for ids in [self.prompt_ids(_prompt_of(row))] * self.num_generations

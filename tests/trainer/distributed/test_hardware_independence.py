@@ -58,6 +58,12 @@ def alone(recipes, tmp_path_factory):
         ("sft", "full", 2, {"sharding": "zero3", "offload": True}),
         ("sft", "qlora", 2, {}),
         ("sft", "qlora", 2, {"sharding": "zero2"}),
+        ("sft", "lora", 2, {"sharding": "fsdp"}),
+        ("sft", "qlora", 2, {"sharding": "fsdp", "gradient_checkpointing": True}),
+        ("sft", "full", 2, {"sharding": "fsdp", "micro_batch_size": 1}),
+        ("sft", "full", 1, {"sharding": "fsdp", "offload": True}),
+        ("dpo", "full", 2, {"sharding": "fsdp", "gradient_checkpointing": True}),
+        ("dpo", "qlora", 2, {"sharding": "fsdp", "fast_path": False}),
         ("dpo", "lora", 2, {}),
         ("dpo", "full", 2, {"sharding": "zero3"}),
     ],
@@ -73,7 +79,7 @@ def test_the_run_equals_that_of_one_process(recipes, alone, tmp_path, task, meth
     assert found["world_size"] == ranks
     assert all(found[key] == value for key, value in compute.items() if key != "attention")
     held = found["parameters"]["held_by_rank"] / found["parameters"]["total"]
-    assert held == pytest.approx(1 / ranks if found["sharding"] == "zero3" else 1, abs=0.01)
+    assert held == pytest.approx(1 / ranks if found["sharding"] in ("fsdp", "zero3") else 1, abs=0.01)
     if method == "full":
         _, loading = AutoModelForCausalLM.from_pretrained(run.folder / "model", output_loading_info=True)
         assert not any(loading.values())

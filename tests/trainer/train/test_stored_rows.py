@@ -100,7 +100,7 @@ def test_a_run_that_is_refused_before_it_has_trained_keeps_no_rows(recipe, tmp_p
 def with_little_memory():
     from trainer.model import plan
 
-    plan._memory = lambda: 2**30
+    plan.device_memory = lambda: 2**30
 
 
 def test_a_row_that_the_memory_is_sure_not_to_take_is_refused_before_the_weights_load(recipe, tmp_path):

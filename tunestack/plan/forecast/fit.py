@@ -68,8 +68,9 @@ class Fit:
         precision = self.hardware.precision_for(experiment.train.precision, self.model.shape.family)
         rewards = sum(model.shape.parameters for model in self.reward_models)
         longest = self.longest and min(self.longest, experiment.train.max_length or self.longest)
+        shape, nodes = self.model.shape, self.workload.compute.nodes
         return Footprint(
-            experiment, self.model.shape, ranks, precision, self.hardware.is_gpu, rewards, longest, self.mean
+            experiment, shape, ranks, precision, self.hardware.is_gpu, rewards, longest, self.mean, nodes
         )
 
     @cached_property
@@ -81,7 +82,7 @@ class Fit:
         tflops = gpu.tflops * gpu.sustained / (FP32_SLOWDOWN if precision == "fp32" else 1)
         gigabytes = NETWORK_GB if workload.compute.nodes > 1 else gpu.link_gb
         on_spot = "spot" in workload.target.environment.pools[workload.pool].capacities
-        return Throughput(tflops * 1e12, gigabytes * 1e9, on_spot)
+        return Throughput(tflops * 1e12, gigabytes * 1e9, on_spot, gpu.link_gb * 1e9)
 
     @cached_property
     def layout(self) -> Layout:

@@ -1,0 +1,130 @@
+"""Sizes a rank's weights, gradients and optimizer state under each sharding."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trainer.sizing.parameters import SCALES, frozen_bytes
+
+if TYPE_CHECKING:
+    from trainer.sizing.layout import Layout
+    from trainer.sizing.memory import Footprint
+
+OFFLOAD_BUFFERS = 4  # bytes for each trained parameter, through which ZeRO passes gradients and weights
+# ZeRO-2 gives a rank one tensor for each group of parameters, whose elements bitsandbytes counts in 32 bits.
+LARGEST_GROUP = 2**31 - 2**20
+ZERO_3_AT_ONCE = 10**9  # parameters that it keeps gathered, and that it updates at a time
+FSDP_LAYERS = 3  # the one that runs, and the buffers into which it and the next one are gathered
+
+
+@dataclass(frozen=True)
+class ModelStates:
+    """The bytes that one rank holds whatever its rows: on its device, and offloaded to the host."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    offloaded: float = 0
+    passing: float = 0
+    """The part of `weights` and `gradients` that exists only during a pass through the model."""
+    updating: float = 0
+    """What the optimizer's step takes besides, once the activations and the passing part are gone."""
+
+
+def states_of(run: "Footprint", layout: "Layout") -> ModelStates:
+    if layout.gathers_by_layer:
+        return _under_fsdp(run, layout)
+    return _under_zero(run, layout) if layout.shards_optimizer else _under_ddp(run, layout)
+
+
+def gathered_bytes(run: "Footprint") -> float:
+    """Sizes the whole model as sharded ranks gather it, without a reference of its own."""
+    if run.settings.method == "full":
+        return run.shape.parameters * run.width
+    return _packed_bytes(run) + run.trained * run.width
+
+
+def _packed_bytes(run: "Footprint") -> float:
+    """Sizes the frozen weights under an adapter, without scales or an unpacked copy."""
+    return frozen_bytes(run.settings, run.shape, run.width) - _beside_packed(run)
+
+
+def _beside_packed(run: "Footprint") -> float:
+    """Sizes what every rank has of quantised weights: all their scales, and the largest one unpacked."""
+    if run.settings.method != "qlora" and not run.shape.stored_bits:
+        return 0
+    scales = frozen_bytes(run.settings, run.shape, width=0) * (1 - 1 / SCALES)
+    largest = max(each.inputs * each.outputs * (each.experts or 1) for each in run.shape.matrices)
+    return scales + largest * run.width
+
+
+def _frozen(run: "Footprint", width: int) -> float:
+    """In full training, the towers and a reference have so many bytes for each parameter."""
+    settings, shape = run.settings, run.shape
+    if settings.method != "full":
+        return frozen_bytes(settings, shape, run.width)
+    return (shape.parameters * (1 + settings.has_reference) - run.trained) * width
+
+
+def _moments(run: "Footprint", layout: "Layout") -> float:
+    if not layout.has_8bit_moments(run.settings.train):
+        return 8 * run.trained
+    lora = run.shape.adapter or run.settings.lora
+    trains_embeddings = run.settings.method == "full" or lora.saves_tables[0]
+    return 2 * run.trained + 6 * _table(run) * trains_embeddings  # whose moments keep 32 bits
+
+
+def _table(run: "Footprint") -> int:
+    return run.shape.vocabulary * run.shape.hidden
+
+
+def _head_gradient(run: "Footprint") -> int:
+    """The head's gradient is summed in fp32 apart, and that of the embeddings is made whole."""
+    return 4 * _table(run) if run.settings.method == "full" else 0
+
+
+def _under_ddp(run: "Footprint", layout: "Layout") -> ModelStates:
+    """Trained weights are in fp32, with autocast's copy. DDP's buckets hold the gradients once more."""
+    weights = _frozen(run, 4) + run.trained * (4 if run.width == 4 else 6)
+    gradients = run.trained * (8 if run.ranks > 1 else 4) + _head_gradient(run)
+    return ModelStates(weights, gradients, _moments(run, layout), passing=_head_gradient(run))
+
+
+def _under_zero(run: "Footprint", layout: "Layout") -> ModelStates:
+    shape, width, share = run.shape, run.width, run.trained / run.ranks
+    weights, offloaded = _frozen(run, width) + run.trained * width, 0.0
+    if layout.shards_weights:  # The embeddings and two layers are whole at a time.
+        layer = (shape.parameters - shape.embedding_parameters) / shape.layers
+        whole = _table(run) + 2 * layer
+        if run.on_gpu:
+            whole = max(whole, min(shape.parameters, ZERO_3_AT_ONCE + layer))
+        offloaded = weights / run.ranks if layout.offload else 0
+        weights = whole * width + weights / run.ranks - offloaded
+    optimizer = 4 * share + _moments(run, layout) / run.ranks  # with the master weights
+    head = _head_gradient(run) * (1 + width / 4)  # It is copied to be sent.
+    # A rank's share of the gradients is summed in fp32, and copied for the step, one group at a time.
+    if layout.offload:
+        offloaded += optimizer + share * (4 + (OFFLOAD_BUFFERS if run.on_gpu else width))
+        return ModelStates(weights, head, 0, offloaded, passing=head)
+    if not run.on_gpu:
+        return ModelStates(weights, 8 * share + head, optimizer, passing=head)
+    group = min(share, ZERO_3_AT_ONCE if layout.shards_weights else LARGEST_GROUP)
+    return ModelStates(weights, 4 * share + head, optimizer, passing=head, updating=4 * group)
+
+
+def _under_fsdp(run: "Footprint", layout: "Layout") -> ModelStates:
+    shape, width, shards = run.shape, run.width, run.ranks // layout.replicas
+    is_full = run.settings.method == "full"
+    frozen = _frozen(run, width) - _beside_packed(run)
+    weights, gradients = (frozen + 4 * run.trained) / shards, 4 * run.trained / shards
+    optimizer = _moments(run, layout) / shards
+    # The root has the output layer and the towers. It is gathered into a buffer, and copied out of that.
+    root = (_table(run) + shape.tower_parameters) * width
+    layers = gathered_bytes(run) - (shape.embedding_parameters + shape.tower_parameters) * width
+    gathering = max(root + FSDP_LAYERS * layers / shape.layers, 2 * root)
+    # A layer's whole gradients are copied into an fp32 buffer, which lasts until the next is scattered.
+    in_layers = run.trained - shape.embedding_parameters * is_full
+    scattering = in_layers / shape.layers * (width + 4) + _head_gradient(run) * (1 + width / 4)
+    passing, beside = gathering + scattering, _beside_packed(run)
+    if layout.offload:
+        return ModelStates(beside + gathering, scattering, 0, weights + gradients + optimizer, passing)
+    return ModelStates(weights + beside + gathering, gradients + scattering, optimizer, passing=passing)
