@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from trainer.fast.linear import computed_in
 from trainer.fast.native import call
 from trainer.fast.packing import PackedBatch
-from trainer.internals.torch import efficient_attention, flash_attention
+from trainer.internals.torch import Bounds, efficient_attention, flash_attention, flash_attention_backward
 from trainer.internals.transformers import attention_of, set_attention
 
 ALL_AT_ONCE = "flash", "efficient"  # a GPU's kernels that take all rows in one call
@@ -71,7 +71,8 @@ def attend_packed(
     sinks: torch.Tensor | None = None,
 ) -> Any:
     """Each tensor is of tokens, heads and features. A sink is a head's score for attending to nothing."""
-    if sinks is not None or (kernel == "flash" and query.shape[-1] > WIDEST_FLASH):
+    is_too_wide = kernel == "flash" and query.shape[-1] > WIDEST_FLASH
+    if is_too_wide or (sinks is not None and kernel != "flash"):
         kernel = "eager" if kernel == "eager" else "sdpa"
     if kernel == "native" and not dropout:
         return _NativeAttention.apply(
@@ -81,8 +82,10 @@ def attend_packed(
         assert packed.bounds
         if packed.token_of_key is not None:
             key, value = (tensor.index_select(0, packed.token_of_key) for tensor in (key, value))
+        if sinks is not None:
+            return _FlashWithSinks.apply(query, key, value, sinks, packed.bounds, scoring)
         if kernel == "flash":
-            return flash_attention([query, key, value], packed.bounds, scoring.window, scoring.scale)
+            return flash_attention([query, key, value], packed.bounds, scoring.window, scoring.scale)[0]
         return efficient_attention([query, *_for_each_head(query, key, value)], packed.bounds, scoring.scale)
     sizes = [span.end - span.start for span in packed.spans]
     split = (tensor.index_select(0, packed.token_of_slot).split(sizes) for tensor in (query, key, value))
@@ -90,6 +93,41 @@ def attend_packed(
         _one_row(q, k, v, scoring, dropout, kernel == "eager", sinks) for q, k, v in zip(*split, strict=True)
     )
     return torch.cat(list(rows)).index_select(0, packed.slot_of_token)
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """FlashAttention with a sink for each head, which only adds a term to the softmax's denominator.
+
+    The kernel's backward pass makes the weights again from the log-sum-exp. Given the one that includes the
+    sink, and the output that does, it returns the exact gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        sinks: torch.Tensor,
+        bounds: Bounds,
+        scoring: ScoreOptions,
+    ) -> Any:
+        ctx.task = bounds, scoring.window, scoring.scale
+        output, of_keys, ctx.draws = flash_attention([query, key, value], *ctx.task)
+        log_totals = torch.logaddexp(of_keys, sinks.float()[:, None]).contiguous()
+        output.mul_((of_keys - log_totals).exp().T[..., None])
+        ctx.save_for_backward(query, key, value, output, log_totals, sinks)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        *tensors, output, log_totals, sinks = ctx.saved_tensors
+        given = d_output.contiguous(), *tensors, output, log_totals
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            shares = (sinks.float()[:, None] - log_totals).exp()
+            d_sinks = -(shares * (d_output.float() * output).sum(dim=-1).T).sum(dim=1)
+        return *flash_attention_backward(given, ctx.draws, *ctx.task), d_sinks, None, None
 
 
 class _NativeAttention(torch.autograd.Function):

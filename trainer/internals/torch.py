@@ -17,11 +17,24 @@ def cpu_has_bf16() -> bool:
 def flash_attention(tensors: Sequence[torch.Tensor], bounds: Bounds, window: int, scale: float) -> Any:
     """Calls FlashAttention 2 on causal rows of any lengths, whose queries may be only their last tokens.
 
+    Returns the output, the scores' log-sum-exp by heads and tokens, and the state of its random draws.
     `varlen_attn` is this behind a Python operator, which costs more time than a short row's attention.
     """
-    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     attend = torch.ops.aten._flash_attention_forward
-    return attend(*tensors, *bounds, 0.0, True, False, scale=scale, **sides)[0]
+    output, log_totals, *draws, _ = attend(*tensors, *bounds, 0.0, True, False, scale=scale, **_sides(window))
+    return output, log_totals, draws
+
+
+def flash_attention_backward(
+    tensors: Sequence[torch.Tensor], draws: Sequence[torch.Tensor], bounds: Bounds, window: int, scale: float
+) -> Any:
+    """`tensors` are the output's gradient, the three inputs, the output and its log-sum-exp."""
+    backward = torch.ops.aten._flash_attention_backward
+    return backward(*tensors, *bounds, 0.0, True, *draws, scale=scale, **_sides(window))
+
+
+def _sides(window: int) -> dict[str, int]:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
 def efficient_attention(tensors: Sequence[torch.Tensor], bounds: Bounds, scale: float) -> Any:

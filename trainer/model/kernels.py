@@ -22,9 +22,11 @@ class CheckedKernels:
     """What was wrong with each."""
 
 
-def prove_kernels(config: PreTrainedConfig, dtype: torch.dtype, attentions: list[str]) -> CheckedKernels:
+def prove_kernels(
+    config: PreTrainedConfig, dtype: torch.dtype, attentions: list[str], method: str = "lora"
+) -> CheckedKernels:
     """Takes the first of `attentions` that passes, or else eager. The plain path has none to choose from."""
-    check = KernelCheck(LayerSizes.of(config.get_text_config()), dtype, ranks.device())
+    check = KernelCheck(LayerSizes.of(config.get_text_config()), dtype, ranks.device(), method == "qlora")
     proven, replaced = [], {}
 
     def passes(kernel: str) -> bool:
@@ -39,6 +41,8 @@ def prove_kernels(config: PreTrainedConfig, dtype: torch.dtype, attentions: list
     attention = next((each for each in attentions if each == "eager" or passes(each)), "eager")
     for kernel in FUSED if attentions else ():
         passes(kernel)
+    if attentions and method != "full":
+        passes("lora")
     if not passes("head"):
         stop_using_triton()
     if proven:

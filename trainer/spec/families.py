@@ -97,7 +97,7 @@ FAMILIES = {
         Family("gemma4", _GEMMA4, fast=True, takes_flash=False),
         Family("gemma4_text", _GEMMA4, fast=True, takes_flash=False),
         Family("gpt2", fast=True, built_like="gpt2"),
-        Family("gpt_oss", _PLAIN_EXPERTS, fast=True, takes_flash=False, has_sinks=True),
+        Family("gpt_oss", _PLAIN_EXPERTS, fast=True, has_sinks=True),
         replace(_LLAMA, name="granite", architecture=_PLAIN_EXPERTS, biases=_BOTH_BIASES),
         Family("idefics3", fast=True),
         replace(_LLAMA, biases=_BOTH_BIASES),
