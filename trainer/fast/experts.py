@@ -8,6 +8,9 @@ that sum stays in fp32 until the gate, or the sum over a token's experts, has be
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
+from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from peft.tuners.lora import ParamWrapper
 from torch.nn.functional import pad
 
 from trainer.fast.lora import gather_together
+from trainer.fast.quantised_experts import ALL, as_if_unpacked, is_quantised, matrices_of
 from trainer.internals.deepspeed import is_partitioned
 from trainer.internals.transformers import (
     experts_activation,
@@ -22,8 +26,8 @@ from trainer.internals.transformers import (
     has_standard_experts,
     prefers_batched_experts,
 )
+from trainer.sizing.parameters import ALIGNMENT
 
-ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
 PRECISIONS = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -38,6 +42,18 @@ def unfold_experts(model: torch.nn.Module) -> None:
                 gather_together(layer)
 
 
+def can_quantise(layer: Any) -> bool:
+    """Tells whether a layer is fused experts that the forward pass here can run, as packed ones need."""
+    if not has_standard_experts(layer):
+        return False
+    return not any(size % ALIGNMENT for name in projections(layer) for size in getattr(layer, name).shape[1:])
+
+
+def take_over_experts(experts: Any) -> None:
+    """Gives experts without an adapter the forward pass here."""
+    vars(experts)["forward"] = partial(_apply_experts, experts, {})
+
+
 def with_fixed_updates(layer: Any) -> Callable[..., torch.Tensor] | None:
     """Returns a forward pass that casts and arranges the adapters only once, or None for a folded layer."""
     is_unfolded = getattr(layer.forward, "func", None) is _forward
@@ -49,17 +65,19 @@ def _wrappers(layer: Any) -> list[Any]:
     return [layer, *_wrappers(layer.base_layer)] if isinstance(layer, ParamWrapper) else []
 
 
-def _projections(experts: Any) -> tuple[str, str]:
+def projections(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def _can_unfold(layer: Any) -> bool:
     experts, wrappers = layer.get_base_layer(), _wrappers(layer)
+    if is_quantised(experts):
+        return True
     if wrappers[-1].base_layer is not experts or not has_standard_experts(experts):
         return False
     is_frozen = not any(each.requires_grad for each in experts.parameters())
     return is_frozen and all(
-        each.parameter_name in _projections(experts)
+        each.parameter_name in projections(experts)
         and each.get_param().dtype in PRECISIONS
         and each.in_features % ALIGNMENT == each.out_features % ALIGNMENT == 0
         for each in wrappers
@@ -103,7 +121,7 @@ class Routing:
         self.row_of_pair = self.pair_of_row.argsort()
         every = torch.arange(experts.num_experts, device=chosen.device)
         self.ends = torch.searchsorted(self.expert_of_row, every, right=True, out_int32=True)
-        self.is_batched = not torch.is_grad_enabled() and prefers_batched_experts(experts, x, chosen)
+        self.is_batched = not torch.is_grad_enabled() and _prefers_batched(experts, x, chosen)
 
     def product(self, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
         """Multiplies each row by its expert's matrix."""
@@ -112,14 +130,46 @@ class Routing:
         product: torch.Tensor = grouped_product(rows, matrices, self.ends)
         return product
 
+    def frozen_product(self, rows: torch.Tensor, experts: Any, name: str, backward: bool) -> torch.Tensor:
+        """Multiplies by the experts' own weight, of which no more is unpacked at a time than is needed."""
+
+        def read(which: slice | torch.Tensor) -> torch.Tensor:
+            matrices = matrices_of(experts, name, which)
+            return matrices.mT if experts.is_transposed == backward else matrices
+
+        if self.is_batched:
+            parts = (each.split(experts.num_experts) for each in (rows[:, None], self.expert_of_row))
+            return torch.cat([torch.bmm(own, read(which)) for own, which in zip(*parts, strict=True)])[:, 0]
+        if not (rows.is_cpu and is_quantised(experts)):
+            return self.product(rows, read(ALL))
+        output = rows.new_empty(len(rows), as_if_unpacked(experts, name).shape[1:].numel() // rows.shape[1])
+        for expert, (start, end) in enumerate(pairwise([0, *self.ends.tolist()])):
+            if start < end:  # one expert stays in the cache between being unpacked and being used
+                torch.mm(rows[start:end], read(slice(expert, expert + 1))[0], out=output[start:end])
+        return output
+
+
+def _prefers_batched(experts: Any, x: torch.Tensor, chosen: torch.Tensor) -> bool:
+    if not is_quantised(experts):
+        return prefers_batched_experts(experts, x, chosen)
+    if not x.is_cpu and chosen.numel() <= experts.num_experts:  # a grouped product would unpack them all
+        return True
+    weights = {name: as_if_unpacked(experts, name) for name in projections(experts)}
+    return prefers_batched_experts(SimpleNamespace(has_gate=experts.has_gate, **weights), x, chosen)
+
 
 def _forward(layer: Any, fixed: dict[str, LowRankUpdate] | None, *inputs: Any, **named: Any) -> Any:
     """A disabled adapter comes this way too, so that a reference is rounded as the trained model is."""
-    if named or any(each.merged or len(each.active_adapters) > 1 for each in _wrappers(layer)):
+    if any(each.merged or len(each.active_adapters) > 1 for each in _wrappers(layer)):
         return type(layer).forward(layer, *inputs, **named)
+    return _apply_experts(layer.get_base_layer(), fixed or _updates(layer), *inputs, **named)
+
+
+def _apply_experts(experts: Any, updates: dict[str, LowRankUpdate], *inputs: Any, **named: Any) -> Any:
+    if named:  # each family has its own names for them
+        inputs = signature(type(experts).forward).bind(experts, *inputs, **named).args[1:]
     x, chosen, shares = inputs
-    experts, updates = layer.get_base_layer(), fixed or _updates(layer)
-    routing, (first, second) = Routing(experts, x, chosen), _projections(experts)
+    routing, (first, second) = Routing(experts, x, chosen), projections(experts)
 
     def project(rows: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         base = FrozenProduct.apply(rows, experts, name, routing)
@@ -127,17 +177,11 @@ def _forward(layer: Any, fixed: dict[str, LowRankUpdate] | None, *inputs: Any, *
             return base, None
         return base, routing.product(routing.product(rows, update.down) * update.scale, update.up)
 
-    pairs = x.to(experts.down_proj.dtype).repeat_interleave(chosen.shape[1], dim=0)
+    pairs = x.to(as_if_unpacked(experts, second).dtype).repeat_interleave(chosen.shape[1], dim=0)
     rows = pairs.index_select(0, routing.pair_of_row)
     del pairs
     rows = Activation.apply(*project(rows, first), experts_activation(experts))
     return WeightedSum.apply(*project(rows, second), shares, routing).to(x.dtype)
-
-
-def _matrices(experts: Any, name: str) -> Any:
-    """Returns a weight as experts by inputs by outputs."""
-    weight = getattr(experts, name)
-    return weight if experts.is_transposed else weight.mT
 
 
 def _sum_in_fp32(base: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
@@ -146,19 +190,21 @@ def _sum_in_fp32(base: torch.Tensor, update: torch.Tensor | None) -> torch.Tenso
 
 
 class FrozenProduct(torch.autograd.Function):
-    """The experts' own projection. It reads the weight anew in the backward pass, so ZeRO-3 can free it."""
+    """The experts' own projection. It reads the weight anew in the backward pass, so no copy is kept."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, experts: Any, name: str, routing: Routing) -> torch.Tensor:
         ctx.experts, ctx.weight_name, ctx.routing = experts, name, routing
-        output = routing.product(rows, _matrices(experts, name))
+        output = routing.frozen_product(rows, experts, name, backward=False)
         if experts.has_bias:
             output += getattr(experts, f"{name}_bias")[routing.expert_of_row]
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor) -> Any:
-        d_rows = ctx.routing.product(d_output.contiguous(), _matrices(ctx.experts, ctx.weight_name).mT)
+        d_rows = ctx.routing.frozen_product(
+            d_output.contiguous(), ctx.experts, ctx.weight_name, backward=True
+        )
         return d_rows, None, None, None
 
 

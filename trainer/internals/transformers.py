@@ -64,6 +64,13 @@ def wrap_rotary_embedding(attention: Any, wrapper: Callable[..., Any]) -> None:
         attention.forward = MethodType(FunctionType(own.__code__, names, None, own.__defaults__), attention)
 
 
+def load_four_bits_with(quantizer: Any) -> None:
+    """Replaces the quantizer of bitsandbytes' 4 bits. Under another name, `Trainer` wouldn't know it."""
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    AUTO_QUANTIZER_MAPPING["bitsandbytes_4bit"] = quantizer
+
+
 def has_standard_experts(layer: Any) -> bool:
     """Tells whether a layer is two projections around a gate, which transformers' `ExpertsInterface` runs."""
     from transformers.integrations import moe

@@ -72,7 +72,8 @@ class WholeMerge:
         self.remote, self.loader = recipe.trust_remote_code, origin.loader
         options: dict[str, Any] = {"dtype": torch.float32}
         if recipe.method == "qlora":  # The adapter has learnt on rounded weights, so it is added to those.
-            options |= {"quantization_config": quantisation(torch.float32), "device_map": {"": "cpu"}}
+            four_bits = quantisation(torch.float32, origin.quantises_experts)
+            options |= {"quantization_config": four_bits, "device_map": {"": "cpu"}}
             base = load_base(origin, self.remote, **options).dequantize()
         else:
             base = load_base(origin, self.remote, **options)

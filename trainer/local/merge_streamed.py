@@ -16,6 +16,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from trainer.datasets.rows import counted, listed
 from trainer.distributed import ranks
+from trainer.fast.quantised_experts import quantise
 from trainer.internals.transformers import name_in_files
 from trainer.local.on_disk import CannotStream, DiskBackedModel, empty_model
 from trainer.model.loading import load_adapter
@@ -130,17 +131,19 @@ def _require_plain(origin: StartingModel, recipe: Settings) -> None:
 
 def _four_bit_weights(origin: StartingModel) -> set[str]:
     """Asks transformers which weights it would quantise."""
-    from bitsandbytes.nn import Linear4bit
-
     model = empty_model(origin.config, origin.loader)
-    quantizer = AutoHfQuantizer.from_config(quantisation(torch.float32), pre_quantized=False)
+    settings = quantisation(torch.float32, origin.quantises_experts)
+    quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
     quantizer.preprocess_model(model, device_map={"": "cpu"})
-    return {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, Linear4bit)}
+    return {name for name, _ in model.named_parameters() if quantizer.param_needs_quantization(model, name)}
 
 
 def _rounded(weight: torch.Tensor) -> torch.Tensor:
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
+    if weight.dim() == 3:
+        codes, scales = quantise(weight)
+        return scales.unpack(codes)
     settings = quantisation(torch.float32)
     packed, state = quantize_4bit(
         weight.contiguous(),

@@ -12,7 +12,10 @@ from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem, suggest
 from trainer.internals.peft import all_linear_on
 from trainer.model.classes import TASK_TYPE, head_of, towers
+from trainer.model.quantisation import has_four_bits
 from trainer.model.tokens import is_tied, tables
+from trainer.sizing.from_weights import experts_per_token
+from trainer.sizing.parameters import expert_rank
 from trainer.spec import Lora
 from trainer.spec.training import ALL_LINEAR, EXPERTS, reaches, target_problems
 
@@ -35,7 +38,11 @@ def plain_adapter(lora: Lora) -> LoraConfig:
 
 
 def new_adapter(
-    lora: Lora, model: Any, frozen: Collection[str] | None = None, rows: Sequence[int] = ()
+    lora: Lora,
+    model: Any,
+    frozen: Collection[str] | None = None,
+    rows: Sequence[int] = (),
+    divides_rank: bool = True,
 ) -> LoraConfig:
     """`frozen` names the parts that get no adapter, by default all towers. `rows` are the tokens to train."""
     frozen = list(towers(model) if frozen is None else frozen)
@@ -79,6 +86,8 @@ def new_adapter(
     if fused := [name for name in chosen if name in experts]:
         names = _shortest(fused, [*modules, *experts], least=2)
         notes += _add_experts(config, model, names, everything)
+        if divides_rank:
+            _divide_rank(config, expert_rank(lora, experts_per_token(model.config.to_dict())), names)
     notes += [f"{', '.join(frozen)} (not the language model)"] if frozen else []
     if notes:
         ranks.say(f"the adapter leaves out {'; '.join(notes)}")
@@ -106,7 +115,7 @@ def _saved(lora: Lora, model: Any, modules: dict[str, Any]) -> list[str]:
                 target, sorted({name.rpartition(".")[2] for name in names if not name[-1].isdigit()})
             )
             raise BadInput(Problem(f"the model has no layer '{target}'; {advice}", "lora.modules_to_save"))
-        if not all(each.is_floating_point() for name in found for each in modules[name].parameters()):
+        if any(has_four_bits(modules[name]) for name in found):
             message = f"{target} has 4-bit weights, which can't be trained; remove it, or use method: lora"
             raise BadInput(Problem(message, "lora.modules_to_save"))
         saved += found
@@ -142,6 +151,19 @@ def _add_experts(config: LoraConfig, model: Any, experts: set[str], everything: 
     owners = [name.rpartition(".")[0] for name, _ in model.named_parameters() if ROUTER.search(name)]
     bare = [name for name in owners if not isinstance(model.get_submodule(name), LINEAR)]
     return [f"{_kinds(bare)} (the experts' routers)"] if everything and bare and not routers else []
+
+
+def _divide_rank(config: LoraConfig, rank: int, experts: set[str]) -> None:
+    """Alpha stays as it is, which keeps the effect of a step about the same at any rank.
+
+    PEFT takes the first pattern that matches. It may add one for `gate_up_proj`, which sorts after these.
+    """
+    if rank == config.r:
+        return
+    patterns = sorted({r".*\." + re.escape(".".join(name.split(".")[-2:])) for name in experts})
+    config.rank_pattern = dict.fromkeys(patterns, rank)
+    config.alpha_pattern = dict.fromkeys(patterns, config.lora_alpha)
+    ranks.say(f"each expert's adapter has rank {rank}, since a token's experts share lora.rank")
 
 
 def _shortest(chosen: list[str], every: list[str], least: int = 1) -> set[str]:

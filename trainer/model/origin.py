@@ -23,6 +23,7 @@ from trainer.location import BucketPath, Location
 from trainer.model.classes import TASK_TYPE, RewardModelLoader, has_head, has_text_class, loader_for
 from trainer.model.shards import file_of
 from trainer.model.weights import description_beside, require_same_weights
+from trainer.runs.folder import Description
 from trainer.sizing.lengths import sampled_tokens
 from trainer.sources.locations import ModelSource, resolve_model
 from trainer.spec import Recipe
@@ -30,7 +31,8 @@ from trainer.spec import Recipe
 # The version of the rules for loading, which a run keeps when it resumes. Version 1 didn't record itself. It
 # loaded every model through AutoModelForCausalLM, froze no tower, and left `all-linear` to PEFT.
 # Version 2 took a model whose config left out weights of its layers.
-LOADING = 3
+# Up to version 3, QLoRA left fused experts in 16 bits, and `all-linear` gave each expert the whole rank.
+LOADING = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class StartingModel:
     adapter: Any  # the adapter's LoraConfig, or None
     loader: Any = AutoModelForCausalLM  # the auto class of the whole model
     loading: int = LOADING
+    quantises_experts: bool = True  # under QLoRA
+
+    @property
+    def divides_rank(self) -> bool:
+        """Whether a new adapter's rank is shared among the experts of one token."""
+        return self.loading > 3
 
     @property
     def vision(self) -> bool:
@@ -99,14 +107,15 @@ def find_origin(
     trust_remote_code: bool,
     revision: str | None = None,
     base: str | None = None,
-    loading: int = LOADING,
+    loading: int | None = None,
 ) -> StartingModel:
     """Resolves `model`. `base` overrides the base model that an adapter names.
 
     The adapter of one of our runs is refused on any weights but those that it was trained on.
+    A run that trains gives its `loading`. Without it, a run's adapter gets its base quantised as it had it.
     """
     source = whole = resolve_model(model, revision)
-    adapter = None
+    adapter, described = None, Description()
     if file := find_adapter_config_file(source.path, revision=source.revision):
         try:
             adapter = LoraConfig.from_pretrained(str(Path(file).parent))
@@ -116,7 +125,9 @@ def find_origin(
         if not isinstance(adapter, LoraConfig):
             raise BadInput(Problem(f"'{model}' is an adapter, but not a LoRA; name a whole model", "model"))
         whole = resolve_model(base) if base else _base_of(adapter)
-        require_same_weights(description_beside(source), "base", whole)
+        require_same_weights(described := description_beside(source), "base", whole)
+    quantises_experts = (loading or (described.get("loading", 1) if described else LOADING)) > 3
+    loading = loading or LOADING
     try:
         config = AutoConfig.from_pretrained(
             whole.path, revision=whole.revision, trust_remote_code=trust_remote_code
@@ -135,7 +146,7 @@ def find_origin(
         loader = AutoModelForCausalLM
     if loading > 1 and (has_head(config) or (adapter and adapter.task_type == TASK_TYPE)):
         loader = RewardModelLoader
-    return StartingModel(source, whole, config, adapter, loader, loading)
+    return StartingModel(source, whole, config, adapter, loader, loading, quantises_experts)
 
 
 def find_reward_model(location: str, trust_remote_code: bool) -> StartingModel:

@@ -33,7 +33,7 @@ def load_to_generate(origin: StartingModel, recipe: Settings, precision: str) ->
     dtype = DTYPES[precision if supported else "fp32"]
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": ranks.device()}}
     if recipe.method == "qlora":
-        options["quantization_config"] = quantisation(dtype)
+        options["quantization_config"] = quantisation(dtype, origin.quantises_experts)
     model = load_base(origin, recipe.trust_remote_code, **options)
     model = load_adapter(model, origin) if origin.adapter else model
     if are_new(pieces := pieces_of(recipe, origin.source)):  # in the model that the run began with

@@ -31,7 +31,7 @@ SCAN_SCORES, SCAN_WIDTHS = 18, 24
 
 def shape_from_weights(config: Mapping[str, Any], weights: Weights) -> ModelShape:
     """`config` may lack any key that is at its default, so it gives only what the weights can't."""
-    text = {**config, **inner} if isinstance(inner := config.get("text_config"), dict) else config
+    text = _of_text(config)
     weights = _parameters(
         weights, text, tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings"))
     )
@@ -48,8 +48,8 @@ def shape_from_weights(config: Mapping[str, Any], weights: Weights) -> ModelShap
         raise UnknownShape("its weights have no layers")
     layers = len({found[0] for name in own if (found := NUMBER.search(name))}) or 1
     experts = max((each.experts for each in matrices), default=0)
-    routed = next((count for key in ROUTED if (count := _count(text, key))), experts)
-    share = min(1, routed / experts) if experts else 1
+    routed = experts_per_token(config)
+    share = min(1, (routed or experts) / experts) if experts else 1
     # As in a Llama, a layer keeps about twice what its matrices put out.
     outputs = sum(each.outputs * each.copies * (share if each.experts else 1) for each in matrices)
     return ModelShape(
@@ -67,11 +67,21 @@ def shape_from_weights(config: Mapping[str, Any], weights: Weights) -> ModelShap
         capped_scores=bool(text.get("attn_logit_softcapping")),
         expert_parameters=_total({name: sizes for name, sizes in own.items() if ".experts." in name}),
         routed_share=share,
+        experts_per_token=routed,
         tower_parameters=_total(weights) - _total(own),
         matrices=matrices,
         tied=not any(map(HEAD.search, own)),
         stored_bits=stored_bits(config),
     )
+
+
+def experts_per_token(config: Mapping[str, Any]) -> int:
+    """Returns 0 if the config doesn't say."""
+    return next((count for key in ROUTED if (count := _count(_of_text(config), key))), 0)
+
+
+def _of_text(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**config, **inner} if isinstance(inner := config.get("text_config"), dict) else config
 
 
 def _parameters(weights: Weights, text: Mapping[str, Any], tied: Any) -> dict[str, Sequence[int]]:

@@ -48,9 +48,15 @@ class ModelShape:
     capped_scores: bool
     """Only eager attention applies the cap."""
     expert_parameters: int = 0
-    """Those of a mixture's routed experts. QLoRA doesn't quantise them."""
+    """Those of a mixture's routed experts."""
     routed_share: float = 1
     """The share of the experts that one token is routed to."""
+    experts_per_token: int = 0
+    """Their number, or 0 if the config doesn't say."""
+    quantises_experts: bool = True
+    """Whether QLoRA does, which it doesn't in a run that began under earlier rules for loading."""
+    expert_rank: int | None = None
+    """The rank of each expert's adapter, if an earlier adapter or those rules fix it."""
     tower_parameters: int = 0
     """Those of the vision and audio towers, with their projectors."""
     tower: VisionTower | None = None

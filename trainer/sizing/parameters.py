@@ -9,6 +9,7 @@ from trainer.spec import Lora, Settings
 from trainer.spec.training import ALL_LINEAR, reaches
 
 SCALES = 1.032  # what 4-bit weights take with their scales, for each bit of their own
+ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
 ROUTERS = "gate", "router"
 
 
@@ -25,15 +26,33 @@ def with_adapter(shape: ModelShape, adapter: Mapping[str, Any]) -> ModelShape:
         dora=bool(adapter.get("use_dora")),
         modules_to_save=adapter.get("modules_to_save") or (),
     )
+    patterns = adapter.get("rank_pattern") or {}
     return replace(
-        shape, adapter=lora, token_rows=len(max(rows.values()) if isinstance(rows, dict) else rows)
+        shape,
+        adapter=lora,
+        token_rows=len(max(rows.values()) if isinstance(rows, dict) else rows),
+        expert_rank=next(
+            (r for key, r in patterns.items() if key.endswith(r"experts\.down_proj")), lora.rank
+        ),
     )
+
+
+def under_earlier_rules(settings: Settings, shape: ModelShape) -> ModelShape:
+    """Returns the shape for a run that began with its experts in 16 bits, each with the whole rank."""
+    return replace(shape, quantises_experts=False, expert_rank=shape.expert_rank or settings.lora.rank)
+
+
+def expert_rank(lora: Lora, experts_per_token: int) -> int:
+    """Under `all-linear`, a token's experts together have the rank that one dense layer has."""
+    if lora.targets != (ALL_LINEAR,) or not experts_per_token:
+        return lora.rank
+    return max(1, lora.rank // experts_per_token)
 
 
 def continuing(earlier: Settings, shape: ModelShape) -> ModelShape:
     """Returns the shape of the result of a run that starts from `shape`."""
     if earlier.method == "full":
-        return replace(shape, adapter=None, token_rows=0)
+        return replace(shape, adapter=None, token_rows=0, expert_rank=None)
     return replace(shape, adapter=shape.adapter or earlier.lora, token_rows=token_rows(earlier, shape))
 
 
@@ -78,9 +97,16 @@ def trained_parameters(settings: Settings, shape: ModelShape) -> int:
     return count + (max(rows) if shape.tied else sum(rows)) * shape.hidden
 
 
-def _adapter_parameters(matrix: Matrix, lora: Lora, shape: ModelShape) -> int:
-    doubled = matrix.name == "experts.gate_up_proj" and shape.family.architecture.adapts_routers
-    return matrix.copies * lora.rank * (2 if doubled else 1) * (matrix.inputs + matrix.outputs)
+def _adapter_parameters(matrix: Matrix, lora: Lora, shape: ModelShape, multiple: int = 1) -> int:
+    """The rank is padded to a `multiple`."""
+    rank = (shape.expert_rank or expert_rank(lora, shape.experts_per_token)) if matrix.experts else lora.rank
+    if (
+        matrix.name == "experts.gate_up_proj"
+        and shape.family.architecture.adapts_routers
+        and rank == lora.rank
+    ):
+        rank *= 2  # as PEFT does
+    return matrix.copies * (rank + -rank % multiple) * (matrix.inputs + matrix.outputs)
 
 
 def _saved(lora: Lora, shape: ModelShape) -> set[Matrix]:
@@ -90,12 +116,17 @@ def _saved(lora: Lora, shape: ModelShape) -> set[Matrix]:
 
 
 def frozen_bytes(settings: Settings, shape: ModelShape, width: int) -> float:
-    """Sizes the weights under an adapter. Quantisation leaves embeddings and fused experts as they are."""
+    """Sizes the weights under an adapter, and the largest that is unpacked at a time.
+
+    Quantisation leaves the embeddings as they are, and experts that lack transformers' interface.
+    """
     bits = shape.stored_bits or (4 if settings.method == "qlora" else None)
     if not bits:
         return shape.parameters * width
-    whole = shape.embedding_parameters + (0 if shape.stored_bits else shape.expert_parameters)
-    unpacked = max(each.inputs * each.outputs for each in shape.matrices)
+    whole, packed = shape.embedding_parameters, list(shape.matrices)
+    if not shape.stored_bits and (shape.family.architecture.folds_experts or not shape.quantises_experts):
+        whole, packed = whole + shape.expert_parameters, [each for each in packed if not each.experts]
+    unpacked = max((each.inputs * each.outputs * (each.experts or 1) for each in packed), default=0)
     return (shape.parameters - whole) * bits / 8 * SCALES + (whole + unpacked) * width
 
 
@@ -109,7 +140,8 @@ def copied_parameters(settings: Settings, shape: ModelShape, recomputed: int) ->
     if shape.family.architecture.folds_experts:
         experts = sum(each.copies * each.inputs * each.outputs for each in stacked)
     else:
-        experts = sum(_adapter_parameters(each, shape.adapter or settings.lora, shape) for each in stacked)
+        lora = shape.adapter or settings.lora
+        experts = sum(_adapter_parameters(each, lora, shape, ALIGNMENT) for each in stacked)
     layers = max((each.copies // each.experts for each in shape.matrices if each.experts), default=1)
     kept = max(1, layers * (shape.layers - recomputed) // shape.layers)
     tables = 3 * shape.vocabulary * shape.hidden if token_rows(settings, shape) else 0

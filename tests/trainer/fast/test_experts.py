@@ -132,10 +132,12 @@ def test_a_merged_adapter_counts_once():
 @pytest.mark.parametrize("method", ["lora", pytest.param("qlora", marks=pytest.mark.models)])
 def test_a_saved_model_answers_without_folding(method, small_tokenizer, tmp_path, monkeypatch):
     folder = save_family(tmp_path / "base", small_tokenizer, "mixtral")
-    options = {"quantization_config": quantisation(torch.float32)} if method == "qlora" else {}
+    options = {"quantization_config": quantisation(torch.float32, True)} if method == "qlora" else {}
     base = load_base(find_origin(str(folder), False), False, device_map={"": "cpu"}, **options)
     model = adapted(base=base, targets=("gate_up_proj", "down_proj"))
     model.save_pretrained(tmp_path / "adapter")
+    if method == "qlora":  # whose packed experts PEFT can't fold
+        unfold_experts(model)
     expected = logits(model)
     loaded = load_to_generate(find_origin(str(tmp_path / "adapter"), False), Settings(method=method), "fp32")
     monkeypatch.delattr(ParamWrapper, "_activate_lora")

@@ -54,7 +54,10 @@ CALLED = {
 }
 # By the module that relies on them: an object, and words that its source must hold.
 MENTIONED = {
-    "peft": {"peft.utils.other:TrainableTokensWrapper": ["def original_module("]},
+    "peft": {
+        "peft.utils.other:TrainableTokensWrapper": ["def original_module("],
+        "peft.tuners.lora:ParamWrapper": ["def get_param(self)", "param = self.get_param()"],
+    },
     "deepspeed": {
         "deepspeed.ops": ["__compatible_ops__"],
         PARTITIONING: [".ds_id =", ".ds_numel =", ".ds_tensor ="],
@@ -70,6 +73,7 @@ MENTIONED = {
             "def was_used(",
             "def revert_weight_conversion(",
         ],
+        "transformers.quantizers.auto": ['"bitsandbytes_4bit": Bnb4BitHfQuantizer'],
         "transformers.integrations.deepspeed": ["global _hf_deepspeed_config_weak_ref"],
         f"{MOE}:use_experts_implementation": [
             "experts_class.forward = forward",
