@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
 from trainer.fast.lora import gather_together
 from trainer.fast.quantised_experts import ALL, as_if_unpacked, is_quantised, matrices_of
@@ -118,10 +118,20 @@ class Routing:
 
     def __init__(self, experts: Any, x: torch.Tensor, chosen: torch.Tensor) -> None:
         self.expert_of_row, self.pair_of_row = chosen.flatten().sort(stable=True)
-        self.row_of_pair = self.pair_of_row.argsort()
+        self.token_of_row = self.pair_of_row // chosen.shape[1]
+        self.rows_of_token = self.pair_of_row.argsort().view(chosen.shape)
         every = torch.arange(experts.num_experts, device=chosen.device)
         self.ends = torch.searchsorted(self.expert_of_row, every, right=True, out_int32=True)
         self.is_batched = not torch.is_grad_enabled() and _prefers_batched(experts, x, chosen)
+
+    def spread(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Gives each row a copy of its token's values."""
+        return tokens.index_select(0, self.token_of_row)
+
+    def collect(self, rows: torch.Tensor, shares: torch.Tensor | None = None) -> torch.Tensor:
+        """Sums each token's rows, weighted by any `shares`, in one pass and in a fixed order."""
+        weights = None if shares is None else shares.to(rows.dtype)
+        return embedding_bag(self.rows_of_token, rows, mode="sum", per_sample_weights=weights)
 
     def product(self, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
         """Multiplies each row by its expert's matrix."""
@@ -177,16 +187,22 @@ def _apply_experts(experts: Any, updates: dict[str, LowRankUpdate], *inputs: Any
             return base, None
         return base, routing.product(routing.product(rows, update.down) * update.scale, update.up)
 
-    pairs = x.to(as_if_unpacked(experts, second).dtype).repeat_interleave(chosen.shape[1], dim=0)
-    rows = pairs.index_select(0, routing.pair_of_row)
-    del pairs
+    rows = Spread.apply(x.to(as_if_unpacked(experts, second).dtype), routing)
     rows = Activation.apply(*project(rows, first), experts_activation(experts))
     return WeightedSum.apply(*project(rows, second), shares, routing).to(x.dtype)
 
 
-def _sum_in_fp32(base: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
-    total = base.to(torch.float32, copy=True)
-    return total if update is None else total.add_(update)
+class Spread(torch.autograd.Function):
+    """The copy of each token into the rows of its experts."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: torch.Tensor, routing: Routing) -> torch.Tensor:
+        ctx.routing = routing
+        return routing.spread(tokens)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: torch.Tensor) -> Any:
+        return ctx.routing.collect(d_rows), None
 
 
 class FrozenProduct(torch.autograd.Function):
@@ -213,7 +229,9 @@ class Activation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, base: torch.Tensor, update: torch.Tensor | None, activate: Any) -> Any:
-        total, ctx.activate = _sum_in_fp32(base, update), activate
+        total, ctx.activate = base.float(), activate
+        if update is not None:
+            total = total + update if total is base else total.add_(update)
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(total.to(base.dtype))
         return activate(total).to(base.dtype)
@@ -228,21 +246,28 @@ class Activation(torch.autograd.Function):
 
 
 class WeightedSum(torch.autograd.Function):
-    """The sum over each token's experts of a product and its update, likewise in fp32."""
+    """The sum over each token's experts of a product and its update, likewise in fp32.
+
+    The shares are applied here, and not to the narrower rows before: a plain sum of 16-bit values often lies
+    halfway between two, where the least update would tip its rounding and count several times over.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, base: torch.Tensor, update: torch.Tensor | None, shares: torch.Tensor, routing: Routing
     ) -> Any:
-        total = _sum_in_fp32(base, update).index_select(0, routing.row_of_pair).unflatten(0, shares.shape)
-        ctx.routing, ctx.dtype = routing, base.dtype
-        ctx.save_for_backward(shares, total.to(base.dtype, copy=True) if ctx.needs_input_grad[2] else None)
-        return total.mul_(shares[..., None]).sum(dim=1)
+        ctx.routing, ctx.dtype, rows = routing, base.dtype, None
+        if ctx.needs_input_grad[2]:
+            rows = base if update is None else base + update
+        ctx.save_for_backward(shares, rows)
+        total = routing.collect(base.float(), shares)
+        return total if update is None else total.add_(routing.collect(update, shares))
 
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor) -> Any:
-        (shares, total), d_output = ctx.saved_tensors, d_output.to(ctx.dtype)[:, None]
-        d_shares = None if total is None else (total * d_output).sum(dim=-1, dtype=shares.dtype)
-        d_pairs = (d_output * shares.to(ctx.dtype)[..., None]).flatten(0, 1)
-        d_rows = d_pairs.index_select(0, ctx.routing.pair_of_row)
+        (shares, rows), routing = ctx.saved_tensors, ctx.routing
+        d_rows, d_shares = routing.spread(d_output.to(ctx.dtype)), None
+        if rows is not None:
+            d_shares = (rows * d_rows).sum(dim=1, dtype=shares.dtype)[routing.rows_of_token]
+        d_rows.mul_(shares.to(ctx.dtype).flatten()[routing.pair_of_row, None])
         return d_rows, d_rows if ctx.needs_input_grad[1] else None, d_shares, None
