@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from typing import NamedTuple
 
 from trainer.datasets.files import DataFile
 from trainer.datasets.instructions import IneffectiveField, LabelDetector, kind_of
@@ -39,6 +40,19 @@ class RowCounts:
     first_noted: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
     """The columns, and the keys of turns, that no part of a row is taken from."""
+
+
+class ReadRow(NamedTuple):
+    """An example or an error that has been read, and that isn't yet accounted for in `problems`."""
+
+    file: DataFile
+    line: int
+    position: int
+    """Counts the examples that are read, from 1."""
+    opens_record: bool
+    record: Row
+    example: Example | None
+    error: BrokenRow | None = None
 
 
 class RowReader:
@@ -79,22 +93,44 @@ class RowReader:
 
     def examples(self, file: DataFile) -> Iterator[tuple[int, Row, Example]]:
         """Yields each example that there is room for, with its line and record. Errors go to `problems`."""
+        for row in self.read_ahead(file):
+            if self.stops_at(row):
+                return
+            if example := self.admit(row):
+                yield row.line, row.record, example
+
+    def read_ahead(self, file: DataFile) -> Iterator[ReadRow]:
+        """Yields what there is room for, and adds no problem: each row's come with `admit`, in its turn."""
         room, builder = self.room(file), self.builders[file.entry]
         self.count(file, 0)
-        for line, record, example in self._examples(file, builder) if room else ():
-            self.count(file, 1)
-            yield line, record, example
-            if not (room := room - 1):
+        for row in self._rows(file, builder) if room else ():
+            if not row.error:
+                self.count(file, 1)
+                room -= 1
+            yield row
+            if not room:
                 break
         if not room:
             self.counts.file_notes[file.name] = "max_rows is reached"
 
-    def _examples(self, file: DataFile, builder: ExampleBuilder) -> Iterator[tuple[int, Row, Example]]:
+    def stops_at(self, row: ReadRow) -> bool:
+        """Returns whether too many rows before this one were broken to go on."""
+        return row.opens_record and self._broken >= MAX_PROBLEMS
+
+    def admit(self, row: ReadRow) -> Example | None:
+        """Adds the row's problems, and returns its example unless it is broken."""
+        if row.example and row.example.remarks.unheeded:
+            self._refuse(row.example.remarks.unheeded, row.file, row.line)
+        if row.error:
+            self.broken(row.error, row.file, row.line)
+            return None
+        return row.example
+
+    def _rows(self, file: DataFile, builder: ExampleBuilder) -> Iterator[ReadRow]:
         first_lines: dict[str | None, int] = {}  # by the column that held the prompt
 
         for line, whole in self._records(file, builder):
-            if self._broken >= MAX_PROBLEMS:
-                return
+            opens, example = True, None
             try:
                 if isinstance(whole, BrokenRow):
                     raise whole
@@ -104,18 +140,17 @@ class RowReader:
                     record = _with_marks(record, whole)
                 for example in examples:
                     first_lines.setdefault(example.prompt_column, line)
-                    if example.remarks.unheeded:
-                        self._refuse(example.remarks.unheeded, file, line)
                     if example.text_keys:
                         self._labels.add(record, example.text_keys, file.entry, file.name, line)
                     self.complete(example, file)
                     self._plain += bool(self._system) and example.template == "never"
-                    yield line, record, example
+                    yield ReadRow(file, line, self.counts.read + 1, opens, record, example)
+                    opens = False
             except BrokenRow as error:
-                self.broken(error, file, line)
+                yield ReadRow(file, line, 0, opens, {}, example, error)
             if "input" in first_lines and "instruction" in first_lines:  # an input is a prompt only alone
                 lost = f"has input but no instruction, unlike line {first_lines['instruction']}; add it"
-                self.broken(BrokenRow(lost), file, first_lines.pop("input"))
+                yield ReadRow(file, first_lines.pop("input"), 0, False, {}, None, BrokenRow(lost))
 
     def complete(self, example: Example, file: DataFile) -> None:
         """Finds the example's image files, and gives it `data.system`."""

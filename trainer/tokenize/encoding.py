@@ -78,6 +78,11 @@ class Encoder:
         """Those of the rows so far that are stored without their tokens."""
         self._by_length = {max_length: self}
 
+    @property
+    def refuses_mixed_forms(self) -> bool:
+        """Whether the rows so far were written in both forms, for a task whose prompts must be alike."""
+        return self.task.samples and len(self.forms) > 1
+
     def up_to(self, max_length: int) -> "Encoder":
         """Returns the same encoder, but for the length at which it cuts rows."""
         if max_length not in self._by_length:
@@ -203,7 +208,7 @@ class Encoder:
             prompt, text = template.in_dialect(conversation.messages), conversation.text
         else:
             prompt = text = _joined(messages)
-        if len(self.forms) > 1:
+        if self.refuses_mixed_forms:
             raise BrokenRow("GRPO can't mix conversations with bare prompts; set data.chat_template: plain")
         if (length := len(self._tokens(text, whole=True).ids)) >= self._max_length:
             raise DroppedRow(PROMPT_TOO_LONG)

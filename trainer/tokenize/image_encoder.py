@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +76,26 @@ class ImageEncoder:
         if name not in self._sizes:
             self._sizes[name] = picture.decode().size
             self.folder.mkdir(exist_ok=True)
-            kept = self.folder / name
-            kept.unlink(missing_ok=True)
+            own = self.folder / f"{name}.{os.getpid()}"  # Another worker may be keeping the same image.
             if picture.file:
-                kept.symlink_to(picture.file.absolute())
+                own.symlink_to(picture.file.absolute())
             else:
-                kept.write_bytes(content)
+                own.write_bytes(content)
+            own.replace(self.folder / name)
         return name, self._sizes[name]
+
+    @property
+    def count(self) -> int:
+        """Of the images that are kept."""
+        return len(self._sizes)
+
+    def kept_after(self, count: int) -> dict[str, Size]:
+        """Returns the sizes of the images that were kept after the first `count`."""
+        return dict(islice(reversed(self._sizes.items()), self.count - count))
+
+    def adopt(self, sizes: dict[str, Size]) -> None:
+        """Counts as kept the images that another process has put into the folder."""
+        self._sizes.update(sizes)
 
     def pack(self, archive: Path, names: Iterable[str] | None = None) -> None:
         """Writes these of the kept images, or all, into one file."""

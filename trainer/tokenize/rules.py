@@ -53,6 +53,9 @@ class RowRules:
         """`position` counts the rows read, from 1."""
         return split.is_held_out(prompt, self.recipe.data.eval_fraction or 0)
 
+    def note_trained(self, position: int) -> None:
+        """Is told of each example that becomes training rows. `encode` isn't, as it may run in a worker."""
+
     def rank(self, draw: int, position: int, trained: bool) -> int:
         """The held-out rows that rank lowest are answered. `draw` is a hash of the row."""
         return draw + 2**64 if trained else draw

@@ -6,6 +6,8 @@ import sys
 import time
 from array import array
 from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,14 +15,16 @@ import pyarrow as pa
 from trainer.datasets import split
 from trainer.datasets.files import DataFile
 from trainer.datasets.kinds import RowKind
-from trainer.datasets.reader import RowReader
-from trainer.datasets.rows import ANSWER_TOO_LONG, EQUAL_WHEN_CUT, PROMPT_TOO_LONG, BrokenRow, DroppedRow, Row
+from trainer.datasets.reader import ReadRow, RowReader
+from trainer.datasets.rows import ANSWER_TOO_LONG, EQUAL_WHEN_CUT, PROMPT_TOO_LONG, BrokenRow, Row
 from trainer.datasets.schemas import Example
 from trainer.errors import Problem
+from trainer.tokenize.encoded import EncodedExample, ExampleEncoder, Job
 from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.held_out import HeldOutRows
 from trainer.tokenize.image_encoder import HASHES, HasImages
 from trainer.tokenize.rules import RowRules
+from trainer.tokenize.workers import WorkerPool
 
 BATCH_BYTES = 2**18  # of rows as Python lists, which take far more memory than in Arrow
 BATCHES_AT_ONCE = 16  # are written as one, since opening the file reads some of each
@@ -80,6 +84,7 @@ class RowWriter:
     ) -> None:
         self._key, self._rules, self._encoder = key, rules, encoder
         self._sides, self._held_out = sides, held_out
+        self._examples = ExampleEncoder(key, rules, encoder)
         self._reader = RowReader(rules.recipe.data, rules.recipe.task, key)
         self.counts, self.problems = self._reader.counts, self._reader.problems
         self.trained = [0] * len(rules.recipe.data.sources(key))
@@ -92,42 +97,55 @@ class RowWriter:
         """How many texts have become several rows."""
 
     def write(self, files: list[DataFile]) -> None:
-        counts, reported = self.counts, time.monotonic()
-        for file in files:
-            for line, record, example in self._reader.examples(file):
-                try:
-                    self._add(example, record, file)
-                except BrokenRow as error:
-                    self._reader.broken(error, file, line)
-                except HasImages:
-                    raise HasImages(file.name, line) from None
-                except DroppedRow as reason:
-                    counts.dropped[str(reason)] = counts.dropped.get(str(reason), 0) + 1
-                    counts.first_dropped.setdefault(str(reason), f"{file.name}:{line}")
-                else:
-                    if example.remarks.notes or example.remarks.unused:
-                        self._reader.note(example, file, line)
+        """Reads and writes in this process, in file order. Workers encode the examples in between."""
+        reader, reported = self._reader, time.monotonic()
+        rows = chain.from_iterable(map(reader.read_ahead, files))
+        with closing(WorkerPool(rows, _job, self._examples.encode_in_worker)) as pool:
+            for batch, result in pool.batches():
+                done = result.examples if result and self._examples.adopt(result) else [None] * len(batch)
+                for row, encoded in zip(batch, done, strict=True):
+                    if reader.stops_at(row):
+                        return
+                    if example := reader.admit(row):
+                        self._write_example(row, example, encoded)
                 if time.monotonic() - reported > PROGRESS_SECONDS:
                     reported = time.monotonic()
-                    print(f"data.{self._key}: {counts.read:,} rows so far", file=sys.stderr)
-        counts.unused = self._reader.unused()
+                    print(f"data.{self._key}: {self.counts.read:,} rows so far", file=sys.stderr)
+        self.counts.unused = reader.unused()
         if not self.problems:
             self.problems += self._problems_of_the_whole()
 
-    def _add(self, example: Example, record: Row, file: DataFile) -> None:
-        counts, prompt = self.counts, split.prompt_hash(example)
-        held_out = self._key == "eval" or self._rules.is_held_out(prompt, counts.read)
+    def _write_example(
+        self, row: ReadRow, example: Example, from_worker: tuple[EncodedExample, list[str]] | None
+    ) -> None:
+        try:
+            encoded, notes = from_worker or (self._examples.encode(example, row.record, row.position), [])
+            example.remarks.notes += notes
+            self._add(row, example, encoded)
+        except BrokenRow as error:
+            self._reader.broken(error, row.file, row.line)
+        except HasImages:
+            raise HasImages(row.file.name, row.line) from None
+
+    def _add(self, read: ReadRow, example: Example, encoded: EncodedExample) -> None:
+        counts, (prompt, held_out, rows, cut, dropped) = self.counts, encoded
         if not held_out:
             self.prompts.append(prompt)
             if example.asked is not None:
                 self.written_prompts.append(split.prompt_hash(example, as_written=True))
-        rows, cut = self._rules.encode(self._encoder, example, record, held_out)
+        if dropped:
+            counts.dropped[dropped] = counts.dropped.get(dropped, 0) + 1
+            counts.first_dropped.setdefault(dropped, f"{read.file.name}:{read.line}")
+            return
         for row in rows:
             self._sides["eval" if held_out else "train"].add(row)
         if held_out:
-            self._held_out.add(prompt, counts.read, example, record, len(rows))
+            self._held_out.add(prompt, read.position, example, read.record, len(rows))
         else:
-            self.trained[file.entry] += len(rows)
+            self.trained[read.file.entry] += len(rows)
+            self._rules.note_trained(read.position)
+        if example.remarks.notes or example.remarks.unused:
+            self._reader.note(example, read.file, read.line)
         counts.cut += cut
         counts.bad += not example.good
         counts.images += len(rows[0].get(HASHES, ()))
@@ -153,3 +171,7 @@ class RowWriter:
         fix = "raise train.max_length" if too_long else "mend the rows"
         fix += ", or make the images smaller with images.processor" if self._encoder.image_encoder else ""
         return Problem(f"no {what} is left, all were dropped: {reasons}; {fix}", f"data.{self._key}")
+
+
+def _job(row: ReadRow) -> Job | None:
+    return (row.example, row.record, row.position) if row.example and not row.error else None

@@ -56,7 +56,6 @@ class _Format1Rules(RowRules):
 
     held_out: frozenset[int] = frozenset()
     splits_text: bool = False
-    latest: list[int] = field(default_factory=lambda: [0], repr=False)
     kept: set[int] = field(default_factory=set, repr=False)
     """The positions of the rows of `data.train` that weren't dropped."""
 
@@ -65,8 +64,10 @@ class _Format1Rules(RowRules):
         return False
 
     def is_held_out(self, prompt: int, position: int) -> bool:
-        self.latest[0] = position
         return position in self.held_out
+
+    def note_trained(self, position: int) -> None:
+        self.kept.add(position)
 
     def rank(self, draw: int, position: int, trained: bool) -> int:
         """A score that has been choosing the step stays with its rows, which were the first."""
@@ -78,8 +79,6 @@ class _Format1Rules(RowRules):
         if self.splits_text and is_plain_text(example):
             return super().encode(encoder, example, record, held_out)
         row, cut = self.for_questions(encoder, example).encode(example, record)
-        if not held_out:
-            self.kept.add(self.latest[0])
         return [row], cut
 
     def for_questions(self, encoder: Encoder, example: Example) -> Encoder:
