@@ -43,7 +43,9 @@ def fetch(repository: str, commit: str, names: Sequence[str], kind: str = "model
     bucket, prefix = open_bucket(cache.bucket), cache.name
     files = [_File(bucket, prefix, kind, repository, commit, each) for each in names]
     scratch().mkdir(parents=True, exist_ok=True)
-    with FileLock(scratch() / "hub-cache.lock"), ThreadPoolExecutor(AT_ONCE) as pool:  # One rank does it all.
+    # One rank does it all. Each repository has its own lock, so that data never waits for weights.
+    lock = FileLock(scratch() / f"{repo_folder_name(repo_id=repository, repo_type=kind)}.lock")
+    with lock, ThreadPoolExecutor(AT_ONCE) as pool:
         while files := [
             file for file, done in zip(files, pool.map(_File.get, files), strict=True) if not done
         ]:
@@ -121,15 +123,17 @@ class _File:
 
 
 def fetch_weights(source: ModelSource) -> None:
-    if not (source.revision and os.environ.get(variables.HUB_CACHE_URL)):
-        return
+    if source.revision and os.environ.get(variables.HUB_CACHE_URL):
+        fetch(source.path, source.revision, weight_names(source))
+
+
+def weight_names(source: ModelSource) -> list[str]:
+    """Returns the files of weights that transformers would download of a model on the hub."""
     exists = HfApi().file_exists
     for single in MODEL_WEIGHTS:
         if exists(source.path, single, revision=source.revision):
-            fetch(source.path, source.revision, [single])
-            return
+            return [single]
         if exists(source.path, f"{single}.index.json", revision=source.revision):
             index = Path(hf_hub_download(source.path, f"{single}.index.json", revision=source.revision))
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            fetch(source.path, source.revision, shards)
-            return
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    return []

@@ -17,7 +17,7 @@ from trainer.model.origin import LOADING, StartingModel, find_origin, require_po
 from trainer.runs import integrity
 from trainer.runs.folder import Description, RunFolder
 from trainer.sizing.lengths import width_of
-from trainer.sources import remote_inputs
+from trainer.sources import prefetch, remote_inputs
 from trainer.sources.locations import ModelSource, local_path
 from trainer.spec import Recipe, defaults
 from trainer.spec.inputs import require_unchanged
@@ -70,6 +70,8 @@ def resolve_inputs(stated: Recipe, folder: RunFolder, store: RowStore, resume: R
                 "to train on the new ones, give them a name of their own, which makes a new run"
             )
         return RunInputs(recipe, origin, tokenizer, data, choices, is_stored=True)
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # once on each node
+        prefetch.start(origin.base)
     # Before the rows are read, so that an edit in between can't pass for what they were made from.
     choices.weights, choices.inputs = ranks.on_first(lambda: _fingerprints(recipe, origin))
     data, same = rows.prepare(recipe, choices)
