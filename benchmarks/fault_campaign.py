@@ -33,6 +33,7 @@ from tests.fixtures.workspace import KINDS, Folder
 from trainer import variables
 from trainer.quiet import QUIET
 from trainer.runs.folder import MARKER, RunFolder
+from trainer.spec.shardings import SHARDINGS
 
 TOLERANCE = 1e-3
 RUNS, FAULTS_PER_RUN, STEPS_PER_FAULT, EVERY_STEPS = 10, 5, 6, 2
@@ -87,7 +88,7 @@ class Trial:
 
     def attempt(self, kind: str, name: str, step: int) -> None:
         ranks = self.random.choice((1, 2, 2, 3)) if kind == "forked" and name != "a frozen rank" else 2
-        sharding = self.random.choice(("ddp", "zero2", "zero3"))
+        sharding = self.random.choice(list(SHARDINGS))
         self.layouts.append((kind, ranks, sharding))
         sound, victim = self.newest_sound(), self.random.randrange(ranks)
         fault = self.fault(name, step, victim)

@@ -90,7 +90,8 @@ def _result(operation, arguments, keywords, tensors):
     except (NotImplementedError, RuntimeError):  # its result's shape depends on values
         return operation(*arguments, **keywords)
     sizes = [leaf.numel() for leaf in (*tensors, *tree_leaves(shaped)) if isinstance(leaf, torch.Tensor)]
-    if max(sizes, default=0) <= SMALL and operation.overloadpacket not in ONLY_ON_GPUS:
+    has_values = operation.overloadpacket not in ONLY_ON_GPUS and operation.namespace != "bitsandbytes"
+    if max(sizes, default=0) <= SMALL and has_values:
         found = operation(*arguments, **keywords)
         return found.zero_() if "empty" in operation.__name__ else found
     changed = {id(twins[id(tensor)]): tensor for tensor in tensors}

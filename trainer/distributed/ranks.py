@@ -87,7 +87,7 @@ def store() -> Any:
 def _rendezvous() -> Any:
     """torchrun's store outlives ranks that are started again, so each time has its own keys."""
     shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))  # type: ignore[attr-defined]
-    counters = variables.HALVINGS, variables.RECOMPUTE
+    counters = variables.HALVINGS, variables.RECOMPUTE, variables.ANSWER_HALVINGS
     restarts = sum(int(os.environ.get(name, 0)) for name in counters)
     return dist.PrefixStore(f"tunestack/{restarts}", shared)  # type: ignore[attr-defined]
 

@@ -9,8 +9,14 @@ from bitsandbytes.optim import AdamW8bit
 class MixedAdamW(AdamW8bit):  # type: ignore[misc]
     """AdamW with 8-bit moments for all tensors but chosen ones, which never waits for the GPU."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, groups: list[dict[str, Any]], apart: set[torch.Tensor], **options: Any) -> None:
+        """The parameters in `apart` share no group with others."""
+        divided = []
+        for group in groups:
+            for wanted in False, True:
+                if parameters := [each for each in group["params"] if (each in apart) == wanted]:
+                    divided.append(group | {"params": parameters})
+        super().__init__(divided, **options)
         self.in_32_bits: set[torch.Tensor] = set()
 
     def has_8bit_moments(self, tensor: torch.Tensor) -> bool:

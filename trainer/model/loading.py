@@ -1,6 +1,7 @@
 """Loads the model that a run starts from, with its earlier adapter or the config of a new one."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -212,7 +213,7 @@ def _load_base_in_shards(
     unpacks_shards = plan.layout.shards_weights and is_packed(origin)
     if unpacks_shards:  # Each rank unpacks every weight, which only a GPU does quickly.
         options["device_map"] = {"": ranks.device()}
-    with loading_in_shards(recipe, plan, origin):
+    with loading_whole() if unpacks_shards else nullcontext(), loading_in_shards(recipe, plan, origin):
         model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
     if unpacks_shards and plan.layout.gathers_by_module:  # ZeRO-3 wants the weights outside the layers too
         keep_shards(model, plan.layout)

@@ -129,8 +129,9 @@ def choose_layout(footprint: "Footprint", memory: int, throughput: Throughput) -
 
     leanest = [_made_to_fit(footprint, layout, fits) for layout in _leanest(footprint)]
     best = None
-    for lean in filter(fits, leanest):
-        if lean.replicas == 1 and any(fits(each) for each in leanest if _replicates(each, lean)):
+    fitting = list(filter(fits, leanest))
+    for lean in fitting:
+        if any(_is_preferred(other, lean) for other in fitting):
             continue
         sizes = _micro_batch_sizes(footprint, lean, throughput)
         halved = dict.fromkeys(max(sizes[0], sizes[-1] >> times) for times in range(sizes[-1].bit_length()))
@@ -171,9 +172,17 @@ def _is_candidate(footprint: "Footprint", layout: Layout) -> bool:
     return not (layout.shards_weights and footprint.shape.stored_bits)
 
 
-def _replicates(layout: Layout, other: Layout) -> bool:
-    """Tells whether a layout is the other one within each node, which sends far less between nodes."""
-    return layout.replicas > 1 and (layout.sharding, layout.offload) == (other.sharding, other.offload)
+def _is_preferred(layout: Layout, other: Layout) -> bool:
+    """Tells whether a layout that fits rules out another, whatever their estimated times.
+
+    Shards stay within a node if they can, and weights on the devices, since the host may lack room for them.
+    """
+    if other.offload and other.shards_weights and not layout.offload:
+        return True
+    return (layout.sharding, layout.offload) == (
+        other.sharding,
+        other.offload,
+    ) and layout.replicas > other.replicas
 
 
 def _made_to_fit(footprint: "Footprint", layout: Layout, fits: Callable[[Layout], bool]) -> Layout:

@@ -149,7 +149,7 @@ class Footprint:
         activations, spare = need.parts["activations"], max(0, int(memory * USABLE_SHARE) - need.device)
         if layout.shards_weights and self.gathers_to_sample(layout, memory):
             free = int(self._idle(layout, memory) - gathered_bytes(self))
-            activations, spare = min(activations, free), max(0, free - activations)
+            activations, spare = min(activations, free), max(0, spare - int(gathered_bytes(self)))
         prepacks = has_onednn and not self.on_gpu and self.precision == "fp32" and spare >= weights
         if prepacks:
             spare -= weights

@@ -63,14 +63,14 @@ def make_task(
     if plan.layout.offload_activations:
         offload_activations(task.model)
     task.strategy.shard(task)
+    if plan.layout.has_8bit_moments(recipe.train):
+        use_8bit_adamw(task)
+    elif recipe.train.optimizer == "adamw-8bit":
+        ranks.say("AdamW's moments are offloaded, so they keep 32 bits")
     return task
 
 
 def _set_precision_of_updates(task: Task) -> None:
-    if task.plan.layout.has_8bit_moments(task.recipe.train):
-        use_8bit_adamw(task)
-    elif task.recipe.train.optimizer == "adamw-8bit":
-        ranks.say("AdamW's moments are offloaded, so they keep 32 bits")
     if task.recipe.method != "full" and not task.plan.layout.has_master_weights:
         for parameter in task.model.parameters():
             if parameter.requires_grad:  # in 16 bits, whole layers and QLoRA's would lose small updates

@@ -9,21 +9,13 @@ from trainer.distributed.sharding import ShardingStrategy
 
 
 def use_8bit_adamw(task: Any) -> None:
+    """Call it once the model is sharded."""
     from trainer.internals.adamw_8bit import MixedAdamW
 
-    def create(groups: list[dict[str, Any]], **options: Any) -> Any:
-        """The embeddings get groups of their own, since ZeRO gives the optimizer one tensor for a group."""
-        tables = _tables(task.model)
-        apart = [
-            group | {"params": parameters}
-            for is_table in (False, True)
-            for group in groups
-            if (parameters := [each for each in group["params"] if (each in tables) == is_table])
-        ]
-        return MixedAdamW(apart, **options)
-
     _, options = task.get_optimizer_cls_and_kwargs(task.args)
-    task.optimizer_cls_and_kwargs = create, {key: options[key] for key in ("lr", "betas", "eps")}
+    options = {key: options[key] for key in ("lr", "betas", "eps")}
+    # The embeddings get groups of their own, since ZeRO gives the optimizer one tensor for a group.
+    task.optimizer_cls_and_kwargs = MixedAdamW, options | {"apart": _tables(task.model)}
     task.add_callback(_KeepTablesIn32Bits(task.strategy))
 
 

@@ -1,7 +1,7 @@
 """Converts Axolotl's YAML, most of whose keys are transformers' under other names."""
 
 from trainer.errors import BadInput
-from tunestack.importing import axolotl_datasets, sharding, training_arguments, trl
+from tunestack.importing import axolotl_datasets, training_arguments, trl
 from tunestack.importing.draft import Draft
 from tunestack.importing.tool_config import Launch, ToolConfig
 
@@ -164,10 +164,11 @@ def _trackers(config: ToolConfig, draft: Draft) -> None:
 
 def _fsdp(config: ToolConfig, draft: Draft) -> None:
     keys = [key for key in ("fsdp", "fsdp_config", "fsdp_version") if key in config.values]
-    if keys and draft.get("method") != "qlora":
+    if keys:
         settings = config.values.get("fsdp_config")
         settings = settings if isinstance(settings, dict) else {}
         offload = str(settings.get("offload_params", settings.get("fsdp_offload_params"))).lower() == "true"
-        sharding.set_stage(3, offload, config, keys[0], draft)
+        draft.set("compute.sharding", "fsdp", config, keys[0])
+        draft.set("compute.offload", offload or None, config, keys[0])
         for key in keys:
-            config.leave(key, "DeepSpeed shards in FSDP's place; compute.sharding is zero3")
+            config.leave(key, "compute.sharding is fsdp; of its settings, only offload_params is used")

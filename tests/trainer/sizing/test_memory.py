@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from tests.fixtures.configs import GEMMA_2B, LLAMA_8B, llama
+from tests.fixtures.configs import GEMMA_2B, LLAMA_8B, LLAMA_70B, llama
 from trainer.sizing.layout import Device
 from trainer.sizing.memory import USABLE_SHARE, Footprint, Layout
 from trainer.sizing.model_shape import UnknownShape, shape_of
-from trainer.sizing.speed import Throughput
+from trainer.sizing.speed import Throughput, sampling_gathers, step_time
 from trainer.spec import Settings
 from trainer.spec.families import FAMILIES, Family
 
@@ -23,7 +23,7 @@ def footprint(config=LLAMA_8B, ranks=1, on_gpu=True, **settings):
     [
         (LLAMA_8B, "lora", 80, 4, ("ddp", False, False)),
         (LLAMA_8B, "lora", 22, 1, ("ddp", False, True)),
-        (LLAMA_8B, "lora", 12, 4, ("zero3", False, True)),
+        (LLAMA_8B, "lora", 12, 4, ("fsdp", False, True)),
         (LLAMA_8B, "qlora", 11, 1, ("ddp", False, True)),
         (GEMMA_2B, "full", 40, 4, ("zero2", False, False)),
         (LLAMA_8B, "full", 40, 6, ("zero3", False, True)),
@@ -66,7 +66,51 @@ def test_over_a_slow_network_recomputing_beats_sharding_and_over_a_fast_one_it_d
     run = footprint(ranks=4, train={"max_length": 2048})
     slow, fast = (run.choose_layout(22 * GIB, Throughput(60e12, bandwidth)) for bandwidth in (2e9, 200e9))
     assert (slow.sharding, slow.gradient_checkpointing) == ("ddp", True)
-    assert (fast.sharding, fast.gradient_checkpointing) == ("zero3", False)
+    assert (fast.sharding, fast.gradient_checkpointing) == ("fsdp", False)
+
+
+@pytest.mark.parametrize(("config", "method", "replicas"), [(LLAMA_8B, "full", 2), (LLAMA_70B, "full", 1)])
+def test_fsdp_shards_within_each_node_if_that_fits(config, method, replicas):
+    run = replace(footprint(config, 16, method=method, compute={"sharding": "fsdp"}), nodes=2)
+    layout = run.choose_layout(100 * GIB)
+    assert (layout.replicas, layout.offload) == (replicas, False) and run.fits(layout, 100 * GIB)
+
+
+def test_between_nodes_replicas_send_only_a_steps_gradients():
+    run, tcp = replace(footprint(LLAMA_70B, 16), nodes=2), Throughput(700e12, 2.5e9, node_bandwidth=1e15)
+    layout = run.choose_layout(79 * GIB, tcp)
+    assert (layout.sharding, layout.replicas) == ("fsdp", 2)
+    assert step_time(run, layout, tcp).sending == pytest.approx(4 * run.trained / 2.5e9, rel=0.01)
+
+
+def test_activations_are_offloaded_only_if_nothing_else_fits():
+    def chosen(length, **compute):
+        run = footprint(train={"max_length": length}, compute=compute)
+        layout = run.choose_layout(40 * GIB)
+        return layout, run.fits(layout, 40 * GIB), run.need(layout).host
+
+    (short, _, usual_host), (long, fits, host) = chosen(16384), chosen(65536)
+    assert not short.offload_activations
+    assert long.in_words == "ddp, gradient checkpointing, offloaded activations" and fits
+    assert host - usual_host == 65536 * 32 * 4096 * 2
+    for keys in {"offload": False}, {"fast_path": False}, {"gradient_checkpointing": False}:
+        assert not chosen(65536, **keys)[0].offload_activations
+
+
+def test_weights_are_gathered_for_sampling_into_the_room_that_activations_have_left():
+    qwen_14b = llama(5120, 17408, 40, 40, 8, 151936)
+    for sharding in "fsdp", "zero3":
+        run = footprint(qwen_14b, 8, method="full", task="grpo", compute={"sharding": sharding})
+        layout = run.choose_layout(79 * GIB)
+        assert run.need(layout).device + 2 * run.shape.parameters > 79 * GIB
+        assert sampling_gathers(run, layout, 79 * GIB) == 1
+
+
+def test_a_layout_that_would_gather_for_each_token_loses_to_a_slower_step():
+    sft, grpo = (footprint(ranks=4, method="full", task=task) for task in ("sft", "grpo"))
+    layout = sft.choose_layout(46 * GIB)
+    assert layout.shards_weights and sampling_gathers(grpo, layout, 46 * GIB) >= grpo.sampled_tokens
+    assert not grpo.choose_layout(46 * GIB).shards_weights
 
 
 def test_a_micro_batch_is_capped_and_on_spot_takes_under_three_seconds():
@@ -162,10 +206,18 @@ def test_a_size_is_never_guessed(keys, reason):
 
 
 @pytest.mark.models
-def test_a_sharded_gpus_forecast_is_within_a_tenth_of_the_bytes_allocated_on_fake_tensors():
+@pytest.mark.parametrize(
+    ("case", "layers"),
+    [
+        (("Llama 1B", "full", 4, "h100", "zero3", False), 4),
+        (("Llama 1B", "full", 4, "h100", "fsdp", True), 4),
+        (("Llama 70B", "qlora", 4, "l4", "fsdp", True), 6),
+    ],
+)
+def test_a_sharded_gpus_forecast_is_within_a_tenth_of_the_bytes_allocated_on_fake_tensors(case, layers):
     from benchmarks.gpu.memory import measure
 
-    peak, parts = measure("Llama 1B", "full", "zero3", 4, False, num_hidden_layers=4)
+    peak, parts = measure(*case, num_hidden_layers=layers)
     assert sum(parts.values()) == pytest.approx(peak, rel=0.1)
 
 
@@ -192,4 +244,5 @@ def test_sampling_leaves_room_for_the_weights_that_it_gathers_or_prepacks():
         layout = Layout(sharding, offload=False, gradient_checkpointing=True, micro_batch_size=1)
         need, size = footprint.need(layout), footprint.sampling(layout, memory)
         spare = int(memory * USABLE_SHARE) - need.device - copies * 4 * shape.parameters
+        spare -= 4 * footprint.trained if sharding == "zero3" else 0
         assert (size.room, size.prepacks) == (need.parts["activations"] + spare // 2, not on_gpu)

@@ -88,9 +88,9 @@ def test_preference_and_reward_tuning(imported, settings, task, trl):
     assert (experiment["task"], experiment["trl"]) == (task, trl)
 
 
-def test_fsdp_becomes_zero3(imported):
+def test_fsdp_is_kept_with_its_offload(imported):
     experiment, _ = imported(ONE_SET + "fsdp_config: {offload_params: true}")
-    assert experiment["compute"] == {"sharding": "zero3", "offload": True}
+    assert experiment["compute"] == {"sharding": "fsdp", "offload": True}
 
 
 def test_a_manifest_that_runs_axolotl(imported):
