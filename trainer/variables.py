@@ -14,6 +14,7 @@ NOTICE = "TUNESTACK_NOTICE"  # seconds from SIGTERM to the node's end, if fewer 
 START = "TUNESTACK_START"  # from the launcher: the N of its logs/start-N.json
 HALVINGS = "TUNESTACK_HALVINGS"  # from the launcher: how often this pod's ranks have run out of memory
 RECOMPUTE = "TUNESTACK_RECOMPUTE"  # from the launcher: set once they have done so with a single row
+ANSWER_HALVINGS = "TUNESTACK_ANSWER_HALVINGS"  # from the launcher: how often they have done so while scoring
 PATHS = "TUNESTACK_PATHS"  # JSON: each location, as the user wrote it -> its path in the pod
 PARENT = "TUNESTACK_PARENT"  # JSON: the runs that `model: run://NAME` stands for, and their ranking
 ACCEPT_WORSE = "TUNESTACK_ACCEPT_WORSE"  # set if a child may build on a result that is worse than its start

@@ -1,7 +1,6 @@
 """Uploads, finds, checks and prunes a run's checkpoints."""
 
 import json
-import shutil
 import threading
 import time
 from collections import defaultdict
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoints.marked import DamagedFolder, MarkedFolder
+from trainer.checkpoints.staging import StagingFolder
 from trainer.distributed import ranks
 from trainer.runs.folder import CHECKPOINTS, MARKER, STEP_FILE, checkpoint_name
 from trainer.storage.base import RunStorage
@@ -56,7 +56,7 @@ class CheckpointStore:
         return None
 
     def add_files(self, step: int, source: Path) -> dict[str, Any]:
-        """Uploads one rank's files from local disk, and returns their entries for the marker."""
+        """Uploads one rank's staged files, and returns their entries for the marker."""
         return self._folder(step).add_files(source)
 
     def complete(self, step: int, files: dict[str, Any]) -> None:
@@ -108,7 +108,13 @@ class CheckpointUpload(threading.Thread):
     """One rank's upload of a checkpoint while training goes on. Rank 0's writes the marker, last."""
 
     def __init__(
-        self, store: CheckpointStore, step: int, staging: Path, keep: int, pause: float, best_until: BestUntil
+        self,
+        store: CheckpointStore,
+        step: int,
+        staging: StagingFolder,
+        keep: int,
+        pause: float,
+        best_until: BestUntil,
     ) -> None:
         """`pause` is how long training has waited for this checkpoint."""
         super().__init__(daemon=True)
@@ -131,7 +137,7 @@ class CheckpointUpload(threading.Thread):
     def _send(self) -> None:
         began = time.monotonic()
         files = self._add_files()
-        shutil.rmtree(self.staging)
+        self.staging.clear()
         # Collectives belong to the main thread, so the ranks report through the store.
         store, keys = ranks.store(), [f"files/{self.step}/{rank}" for rank in range(ranks.world_size())]
         if ranks.rank() > 0:
@@ -152,7 +158,7 @@ class CheckpointUpload(threading.Thread):
 
     def _add_files(self) -> dict[str, Any]:
         try:
-            return self.store.add_files(self.step, self.staging)
+            return self.store.add_files(self.step, self.staging.path)
         except OSError:
             if not self.store.storage.downloads:  # on a full disk, the next start needs the room
                 with suppress(OSError):

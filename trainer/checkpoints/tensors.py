@@ -4,22 +4,22 @@ Each rank writes the pieces that it holds, as flat fp32 tensors named `PARAMETER
 the ranges that it needs from whichever files have them, so no rank ever gathers the whole state.
 """
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
 from trainer import activity
 from trainer.checkpoints.moments import NAMES, read_moment, write_moment
+from trainer.checkpoints.staging import StagingFolder
 from trainer.distributed import ranks
 from trainer.distributed.sharding import ParameterSlice, strategy_for
-from trainer.spec.shardings import SHARDINGS
 
-FILE_BYTES = 2**30  # then the next file begins: they are held in memory one by one, and sent in parallel
+FILE_BYTES = 2**30  # then the next file begins: they are staged one by one, and sent in parallel
+COPIED_AT_ONCE = 2**24  # values, from the device
 
 
 class TrainedTensors:
@@ -27,33 +27,48 @@ class TrainedTensors:
 
     def __init__(self, model: torch.nn.Module, optimizer: Any, sharding: str) -> None:
         """`optimizer` is the one that accelerate has prepared."""
-        self.model, self.sharding, self.strategy = model, sharding, strategy_for(sharding)
+        self.model, self.strategy = model, strategy_for(sharding)
         self.adamw = self.strategy.adamw(optimizer.optimizer)
         self.buffers: dict[torch.Tensor, list[ParameterSlice]] = defaultdict(list)
         for piece in self.strategy.pieces(model, optimizer.optimizer):
             self.buffers[piece.buffer].append(piece)
 
-    def save(self, folder: Path) -> None:
-        if ranks.rank() > 0 and not SHARDINGS[self.sharding].shards_optimizer:
-            return  # all ranks hold the same
-        for order, kind in {0: "weights", **NAMES}.items():
-            for part, tensors in enumerate(self._parts(order)):
-                save_file(tensors, folder / f"{kind}-{ranks.rank()}{f'.{part}' if part else ''}.safetensors")
-                tensors.clear()
-                activity.pulse()
+    @property
+    def file_sizes(self) -> list[int]:
+        """The bytes of the tensors in each file that this rank writes."""
+        return [_bytes_of(pieces) for pieces in self._parts()] * (1 + len(NAMES))
 
-    def _parts(self, order: int) -> Iterator[dict[str, torch.Tensor]]:
-        tensors: dict[str, torch.Tensor] = {}
+    def save(self, staging: StagingFolder) -> None:
+        for order, kind in {0: "weights", **NAMES}.items():
+            buffer = values = None
+            for part, pieces in enumerate(self._parts()):
+                name = f"{kind}-{ranks.rank()}{f'.{part}' if part else ''}.safetensors"
+                with staging.create(name, _bytes_of(pieces)) as file:
+                    _write_header(file, pieces)
+                    for piece in pieces:
+                        if values is None or piece.buffer is not buffer:
+                            buffer, values = (
+                                piece.buffer,
+                                None,
+                            )  # which frees the last before the next is made
+                            values = read_moment(self.adamw, buffer, order) if order else buffer
+                        for chunk in piece.of(values).split(COPIED_AT_ONCE):
+                            file.write(chunk.to("cpu", torch.float32).numpy().data)
+                            activity.pulse()
+
+    def _parts(self) -> list[list[ParameterSlice]]:
+        """Divides the pieces among the files of one kind."""
+        if self.strategy.is_replica(self.model):
+            return []
+        parts: list[list[ParameterSlice]] = [[]]
         size = 0
-        for buffer, pieces in self.buffers.items():
-            values = read_moment(self.adamw, buffer, order) if order else buffer
-            for piece in pieces:
-                if size >= FILE_BYTES:
-                    yield tensors
-                    tensors, size = {}, 0
-                tensors[f"{piece.name}@{piece.start}"] = piece.of(values).to("cpu", torch.float32, copy=True)
-                size += 4 * piece.size
-        yield tensors
+        for piece in (piece for pieces in self.buffers.values() for piece in pieces):
+            if size >= FILE_BYTES:
+                parts.append([])
+                size = 0
+            parts[-1].append(piece)
+            size += 4 * piece.size
+        return parts
 
     @torch.no_grad()
     def load_weights(self, files: list[Path]) -> None:
@@ -71,6 +86,25 @@ class TrainedTensors:
                 moment = torch.zeros_like(buffer)
                 moments.fill_pieces(moment, pieces)
                 write_moment(self.adamw, buffer, order, moment, updates)
+
+
+def _bytes_of(pieces: list[ParameterSlice]) -> int:
+    return 4 * sum(piece.size for piece in pieces)
+
+
+def _write_header(file: BinaryIO, pieces: list[ParameterSlice]) -> None:
+    """Begins a safetensors file. The library's writer wants a path, and a further copy of all its tensors."""
+    entries, end = {}, 0
+    for piece in pieces:
+        offsets = end, (end := end + 4 * piece.size)
+        entries[f"{piece.name}@{piece.start}"] = {
+            "dtype": "F32",
+            "shape": [piece.size],
+            "data_offsets": offsets,
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # to align the tensors
+    file.write(len(header).to_bytes(8, "little") + header)
 
 
 class _StoredTensors:

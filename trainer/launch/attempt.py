@@ -17,7 +17,7 @@ from pathlib import Path
 from trainer import variables
 from trainer.errors import EXIT_FAILED
 from trainer.launch.finished import script_inputs
-from trainer.runs import fingerprints, integrity
+from trainer.runs import billed_time, fingerprints, integrity
 from trainer.runs.ending import Ending, Reason, of_attempt
 from trainer.runs.folder import (
     ENDED_JSON,
@@ -58,6 +58,11 @@ class AttemptFolder(RunFolder):
 
     def saved_step(self) -> int:
         return max(complete_steps(self.markers()), default=0)
+
+    def update_billed_time(self) -> None:
+        """Adds the start that has ended. A finished run's is complete, and nothing would mend it if torn."""
+        if not self.finished and self.description() and (keys := billed_time.split_in(self)):
+            self.add_to_description(keys)
 
     def start_script(self, script: str, args: tuple[str, ...]) -> None:
         recipe = json.loads(os.environ.get(variables.RECIPE, "{}"))
@@ -106,10 +111,14 @@ class StartRecorder:
 
     def __init__(self, folder: AttemptFolder) -> None:
         self.folder = folder
-        self._clock = time.monotonic()
+        self._launched = self._clock = time.monotonic()
         self._current: StartRecord | None = None
         self._last_seen = 0
         self._earlier: list[StartRecord] = []
+
+    def start_clock(self) -> None:
+        """Counts the hours from now on. The wait for peers is billed, but uses up none."""
+        self._clock = time.monotonic()
 
     def last_heartbeat(self) -> tuple[int, float] | None:
         """Returns the last start's number and age, unless it is over. An unreadable one may be mid-write."""
@@ -128,8 +137,9 @@ class StartRecorder:
         folder, number = self.folder, self._last_seen + 1
         earlier = filter(None, map(_read, folder.starts().values()))
         self._earlier = [s for s in earlier if (s.run, s.attempt) == (folder.run, folder.attempt)]
+        began, waited = time.time() - (time.monotonic() - self._clock), round(self._clock - self._launched, 3)
         start = StartRecord(
-            folder.run, folder.attempt, folder.saved_step(), time.time(), _machine(), os.getpid()
+            folder.run, folder.attempt, folder.saved_step(), began, _machine(), os.getpid(), waited=waited
         )
         folder.logs.mkdir(parents=True, exist_ok=True)
         try:

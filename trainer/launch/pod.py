@@ -67,7 +67,7 @@ class Launcher:
         if (code := self._already_over()) is not None or (code := self._wait_for_peers()) is not None:
             return code
         if self.leads:
-            self.recorder = StartRecorder(self.folder)  # whose clock starts now
+            self.recorder.start_clock()
             if not self._become_leader():
                 return EXIT_INTERRUPTED if self.interrupted.is_set() else EXIT_FAILED
             if self.folder.finished:
@@ -124,6 +124,9 @@ class Launcher:
         while not self.done.wait(HEARTBEAT_SECONDS):
             self._record(None)
         self._record(self.code)
+        if self.leads:
+            with suppress(BadInput, OSError, Superseded):
+                self.folder.update_billed_time()
 
     def _record(self, exit_code: int | None) -> None:
         try:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainer import variables
-from trainer.errors import EXIT_FAILED, EXIT_HALVE, EXIT_INTERRUPTED, EXIT_RECOMPUTE
+from trainer.errors import EXIT_FAILED, EXIT_HALVE, EXIT_HALVE_ANSWERS, EXIT_INTERRUPTED, EXIT_RECOMPUTE
 from trainer.launch import node, requirements
 from trainer.launch.options import LauncherOptions
 from trainer.launch.working import WorkingDirectory
@@ -33,7 +33,11 @@ _RANKS = {
     "direct": ("JAX_PROCESS_ID", "LOCAL_RANK"),
 }
 # The exit codes on which a rank starts again at once, and the variables that count them.
-_RETRIED = {EXIT_HALVE: variables.HALVINGS, EXIT_RECOMPUTE: variables.RECOMPUTE}
+_RETRIED = {
+    EXIT_HALVE: variables.HALVINGS,
+    EXIT_RECOMPUTE: variables.RECOMPUTE,
+    EXIT_HALVE_ANSWERS: variables.ANSWER_HALVINGS,
+}
 # With these set, accelerate and DeepSpeed would look for an MPI backend, which torch's wheels lack.
 _MPI_VARIABLES = ("OMPI_", "PMI_", "PMIX_", "MPI_", "I_MPI_", "MV2_")
 

@@ -71,9 +71,9 @@ def _gather(model: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     copies: dict[torch.Tensor, torch.Tensor] = {}
     for parameter in model.parameters():
         if parameter.requires_grad or not isinstance(model, PeftModel):
-            with sharding.gathered(parameter):
+            with sharding.gathered(parameter) as whole:
                 if ranks.rank() == 0:
-                    copies[parameter] = parameter.detach().to("cpu", dtype, copy=True)
+                    copies[parameter] = whole.detach().to("cpu", dtype, copy=True)
     named = model.named_parameters(remove_duplicate=False)
     return {name: copies[parameter] for name, parameter in named if parameter in copies}
 

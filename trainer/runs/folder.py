@@ -82,12 +82,14 @@ class StartRecord:
     pid: int
     seconds: float = 0
     exit_code: int | None = None
+    waited: float | None = None
+    """The seconds from its launcher's start until it began. Earlier releases didn't record them."""
 
     @classmethod
     def parse(cls, content: Mapping[str, Any] | None) -> StartRecord | None:
         """Returns None for a record that is damaged, or is being written."""
         known = {key: value for key, value in (content or {}).items() if key in cls.__annotations__}
-        times = known.get("began"), known.get("seconds", 0)
+        times = known.get("began"), known.get("seconds", 0), known.get("waited") or 0
         if None not in map(schema.number, times) and not schema.misfit(known, schema.START):
             with suppress(TypeError):  # A key is missing.
                 return cls(**known)

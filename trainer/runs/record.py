@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainer.errors import BadInput, Problem
-from trainer.runs import folder, schema
+from trainer.runs import billed_time, folder, schema
 from trainer.runs.causes import curve_of
 from trainer.runs.changes import stored_test, unit_of, values_of
 from trainer.runs.ending import Ending
@@ -177,6 +177,15 @@ class RunRecord:
         return [start for start in starts if 0 <= start.began <= start.began + start.seconds < LATEST_TIME]
 
     @cached_property
+    def billed_seconds(self) -> dict[str, float] | None:
+        """The seconds of all starts by phase. An unfinished run's run.json lacks those of a live start."""
+        stated, recorded = self.description.get(billed_time.BILLED_SECONDS), {}
+        if self.result is None:
+            starts, phases = map(self._by_start, (folder.START_PREFIX, billed_time.PHASES_PREFIX))
+            recorded = billed_time.split(starts, phases)
+        return billed_time.seconds_by_phase(recorded.get(billed_time.BILLED_SECONDS, stated))
+
+    @cached_property
     def logs(self) -> dict[str, int]:
         """The size of each log file, by its name."""
         return {name: size for name, size in self._log_folder.items() if name.endswith(folder.LOG_SUFFIX)}
@@ -306,6 +315,10 @@ class RunRecord:
     @cached_property
     def _log_folder(self) -> dict[str, int]:
         return self.files.sizes(f"{folder.LOGS}/") if self.files else {}
+
+    def _by_start(self, prefix: str) -> dict[int, Any]:
+        numbered = {name.removeprefix(prefix).removesuffix(".json"): name for name in self._log_folder}
+        return {int(number): self._object(name) for number, name in numbered.items() if number.isdecimal()}
 
     def _steps(self, last: int | None) -> list[dict[str, float]]:
         return [line for line in map(numbers, self._lines(METRICS_JSONL, last)) if "step" in line]

@@ -77,8 +77,18 @@ DESCRIPTION = {
     "weights": {str: str},
     "inputs": {str: {str: str}},
     "model_files": FILES,
+    "billed_seconds": {str: _NUMBER},
+    "starts": int,
 }
-START = {"run": str, "attempt": int, "step": int, "machine": str, "pid": int, "exit_code": (int, None)}
+START = {
+    "run": str,
+    "attempt": int,
+    "step": int,
+    "machine": str,
+    "pid": int,
+    "exit_code": (int, None),
+    "waited": _FIGURE,
+}
 _WORDS = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", None: "null"}
 
 

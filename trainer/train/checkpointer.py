@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoints.marked import DamagedFolder
+from trainer.checkpoints.staging import StagingFolder
 from trainer.checkpoints.store import CheckpointStore, CheckpointUpload
 from trainer.distributed import interruption, ranks
 from trainer.errors import BadInput, Problem
+from trainer.runs.billed_time import SAVING
 from trainer.runs.folder import checkpoint_name
 from trainer.runs.ranking import best_step
+from trainer.sizing import saving
 from trainer.tasks.state import TrainingState
+from trainer.train.clock import PhaseClock
+from trainer.train.progress import peak_memory
 from trainer.train.resume import TrainedState
-
-DEFAULT_MINUTES = 10
 
 
 class BestStepLost(BadInput):
@@ -26,13 +29,20 @@ class Checkpointer:
     """The callback that saves checkpoints between steps, with one upload under way at a time."""
 
     def __init__(
-        self, state: TrainingState, store: CheckpointStore, description: dict[str, Any], scratch: Path
+        self,
+        state: TrainingState,
+        store: CheckpointStore,
+        description: dict[str, Any],
+        clock: PhaseClock,
+        scratch: Path,
     ) -> None:
         self.state, self.store, self.description = state, store, description
-        self.staging, self.saved_step = scratch / "checkpoint", state.step
+        self.clock, self.saved_step = clock, state.step
+        writers = ranks.on_this_node() if state.plan.layout.shards_optimizer else 1
+        self.staging = StagingFolder(scratch / "checkpoint", writers=writers)
         self.upload: CheckpointUpload | None = None
-        self.writing_seconds = 0.0
         self.temporary: int | None = None
+        self.postponed_until = 0.0
 
     def begin(self, trained: TrainedState) -> None:
         """Clears away what earlier starts left. Every rank must call this."""
@@ -43,15 +53,16 @@ class Checkpointer:
     def wait(self) -> None:
         """Waits until the checkpoint that is under way is complete. Every rank must call this."""
         if self.upload:
-            self.upload.join()
-            self.upload.check()
-            ranks.total(0)
+            with self.clock.during(SAVING):
+                self.upload.join()
+                self.upload.check()
+                ranks.total(0)
 
     def save_before_stopping(self) -> None:
         """Saves if there is time left, going by the last save. A first one is always tried."""
         self.wait()
-        needed = self.writing_seconds + self.upload.seconds if self.upload else 0
-        needed, left = max(ranks.gather(needed)), min(ranks.gather(interruption.seconds_left()))
+        needed = sum(self._expected_seconds()) if self.upload else 0
+        left = min(ranks.gather(interruption.seconds_left()))
         if needed < left:
             self._save()
             self.wait()
@@ -91,6 +102,16 @@ class Checkpointer:
             self._save(extra=1)
         self.wait()
 
+    def affords_last(self) -> bool:
+        """Tells whether `save_last` is worth its wait to a run that is well. Every rank must call this."""
+        if self._has_own_interval:
+            return True
+        self.wait()
+        needed, spent = sum(self._expected_seconds()), self.clock.seconds
+        return ranks.on_first(
+            lambda: saving.affords_last_checkpoint(needed, spent[SAVING], sum(spent.values()))
+        )
+
     def remove_temporary(self) -> None:
         """Removes the checkpoint that `save_last` added. Call it on one rank, once the run is finished."""
         if self.temporary:
@@ -104,12 +125,48 @@ class Checkpointer:
         if steps := every.every_steps or (every.every_epochs or 0) * self.state.order.steps_per_epoch:
             due = self.state.step % steps == 0
         else:  # Rank 0's upload is the last to end, so it knows whether training would have to wait.
-            late = (time.monotonic() - self.saved_at) / 60 >= (every.every_minutes or DEFAULT_MINUTES)
+            late = (time.monotonic() - self.saved_at) / 60 >= (every.every_minutes or saving.DEFAULT_MINUTES)
             busy = self.upload and self.upload.is_alive()
-            due = ranks.total(ranks.rank() == 0 and late and not busy) > 0
+            early = time.monotonic() < self.postponed_until
+            due = ranks.total(ranks.rank() == 0 and late and not busy and not early) > 0
+            due = due and (self._has_own_interval or self._affords_another())
         step, evaluated = self.state.step, "eval_loss" in self.state.history.latest
         if due or (evaluated and self._best_until(step) == step):
             self._save()
+
+    @property
+    def _has_own_interval(self) -> bool:
+        every = self.state.recipe.checkpoint
+        return bool(every.every_minutes or every.every_steps or every.every_epochs)
+
+    def _affords_another(self) -> bool:
+        """Postpones a save until waiting for it stays within its share. Every rank must call this."""
+        self.wait()
+        (pause, upload), spent, state = self._expected_seconds(), self.clock.seconds, self.state
+        training_left = (state.order.steps - state.step) * state.history.latest.get("seconds", 0)
+        waiting = pause + max(0, upload - training_left)
+        delay = saving.seconds_until_affordable(spent[SAVING] + waiting, sum(spent.values()) + waiting)
+        delay = ranks.on_first(lambda: delay)
+        self.postponed_until = time.monotonic() + min(delay, saving.DEFAULT_MINUTES * 60)  # Room may come.
+        return not delay
+
+    def _expected_seconds(self) -> tuple[float, float]:
+        """Returns the slowest rank's pause and upload. Every rank must call this, with none under way."""
+        sizes = self.trained.tensors.file_sizes
+        with self.clock.during(SAVING):
+            self.staging.peak = self._host_peak()
+            pause = self.staging.expected_seconds(sizes)
+            upload = self.upload.seconds if self.upload else sum(sizes) / saving.UPLOAD_RATE
+            pauses, uploads = zip(*ranks.gather((pause, upload)), strict=True)
+        return max(pauses), max(uploads)
+
+    def _host_peak(self) -> int:
+        """Returns the host memory that a rank may need for the steps that run beside an upload."""
+        plan = self.state.plan
+        need = plan.footprint.need(plan.layout) if plan.footprint else None
+        if ranks.on_gpu():
+            return need.host if need else 0
+        return max(need.device if need else 0, peak_memory())
 
     def _best_until(self, step: int) -> int | None:
         recipe = self.state.recipe
@@ -122,12 +179,11 @@ class Checkpointer:
         step, began = self.state.step, time.monotonic()
         if step <= self.saved_step:
             return
-        self.wait()
-        self.saved_step, self.saved_at = step, time.monotonic()
-        self.staging.mkdir()
-        self.trained.save(self.staging, self.state.history, self.description)
-        now = time.monotonic()
-        self.writing_seconds = now - self.saved_at
-        keep = self.state.recipe.checkpoint.keep + extra
-        self.upload = CheckpointUpload(self.store, step, self.staging, keep, now - began, self._best_until)
+        with self.clock.during(SAVING):
+            self.wait()
+            self.saved_step, self.saved_at, self.staging.peak = step, time.monotonic(), self._host_peak()
+            self.trained.save(self.staging, self.state.history, self.description)
+            ranks.total(0)  # or the next step would wait for the slowest rank, and be timed with that
+        keep, pause = self.state.recipe.checkpoint.keep + extra, time.monotonic() - began
+        self.upload = CheckpointUpload(self.store, step, self.staging, keep, pause, self._best_until)
         self.upload.start()

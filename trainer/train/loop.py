@@ -7,11 +7,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from trainer.checkpoints.tensors import TrainedTensors
 from trainer.distributed import interruption, ranks, sharding, watchdog
+from trainer.runs.billed_time import EVALUATING, TRAINING
 from trainer.runs.folder import RunFolder
 from trainer.tasks.base import Task
 from trainer.tasks.state import TrainingState
 from trainer.train import tracking
 from trainer.train.checkpointer import Checkpointer
+from trainer.train.clock import PhaseClock
 from trainer.train.evaluation import Evaluator
 from trainer.train.progress import ProgressLogger
 from trainer.train.resume import ResumePoint, TrainedState
@@ -30,11 +32,12 @@ class TrainingLoop(TrainerCallback):
     checkpointer: Checkpointer
     progress: ProgressLogger
     events: tracking.EventCopier
+    clock: PhaseClock
 
     def train(self) -> None:
         """Takes the steps that are left. Every rank must call this."""
         task = self.task
-        task.evaluator = self.evaluator.evaluate
+        task.evaluator = self.clock.during(EVALUATING)(self.evaluator.evaluate)
         task.args.eval_on_start = self.evaluator.is_due() and "eval_loss" not in self.state.history.latest
         # The trackers get the metrics as `on_log` leaves them, and their files are copied once written.
         for callback in self, *tracking.pop_trackers(task), self.events:
@@ -52,13 +55,15 @@ class TrainingLoop(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Only now is the model on its devices, and has an optimizer."""
         self._announce()
-        self.evaluator.measure_untrained()  # before a checkpoint replaces those weights
+        with self.clock.during(EVALUATING):
+            self.evaluator.measure_untrained()  # before a checkpoint replaces those weights
         trained = self._trained_state()
         self.resume.restore(trained)
         self.checkpointer.begin(trained)  # which removes the checkpoint's local copy
         ranks.on_first(self.progress.write)  # without the steps that were taken after that checkpoint
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.clock.switch(TRAINING)
         watchdog.training.set()
         interruption.worth_saving.set()
         self.checkpointer.save_if_due()  # only now, with the last step's metrics and evaluation
@@ -82,7 +87,8 @@ class TrainingLoop(TrainerCallback):
     def _announce(self) -> None:
         recipe, plan = self.state.recipe, self.state.plan
         counts = sharding.count_parameters(self.task.model)
-        ranks.on_first(lambda: self.folder.describe({**self.description, "parameters": counts}))
+        described = {**self.description, "parameters": counts}
+        ranks.on_first(lambda: self.folder.describe(described | self.clock.start_recording()))
         ranks.say(
             f"{recipe.task} with {recipe.method}: {self.state.order.steps:,} steps, "
             f"{ranks.world_size()} x {ranks.device().type}, {plan.precision}, {plan.layout.in_words}"

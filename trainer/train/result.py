@@ -168,13 +168,21 @@ def report_result(folder: RunFolder, result: Result, samples: list[dict[str, str
             BucketStorage(folder, url).let_checkpoints_expire()
 
 
+def copy_model_to_bucket(folder: RunFolder) -> None:
+    """Copies the model of a run on NFS, which `report_result` follows with the rest."""
+    if url := os.environ.get(variables.COPY_URL):
+        from trainer.storage.bucket import BucketStorage
+
+        bucket = BucketStorage(folder, url)
+        bucket.remove_all(run_folder.MODEL)
+        bucket.put_all(run_folder.MODEL, folder.model)
+
+
 def _copy_to_bucket(folder: RunFolder, result: dict[str, Any], url: str, staging: Path) -> None:
-    """Copies all but what only resuming needs, and the result last."""
+    """Copies all but the model and what only resuming needs, and the result last."""
     from trainer.storage.bucket import BucketStorage
 
     bucket = BucketStorage(folder, url)
-    bucket.remove_all(run_folder.MODEL)
-    bucket.put_all(run_folder.MODEL, folder.model)
     bucket.put_all(run_folder.TENSORBOARD, folder.path / run_folder.TENSORBOARD)
     for name in files_in(folder.path / run_folder.ROWS):
         if not name.startswith(f"{run_folder.TOKENS}/"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from trainer.checkpoints.staging import StagingFolder
 from trainer.checkpoints.store import CheckpointStore, SavedCheckpoint
 from trainer.checkpoints.tensors import TrainedTensors
 from trainer.distributed import ranks
@@ -28,9 +29,11 @@ class TrainedState:
     zero_scaler: Any = None
     """Set in fp16 under ZeRO."""
 
-    def save(self, folder: Path, history: History, description: dict[str, Any]) -> None:
+    def save(self, staging: StagingFolder, history: History, description: dict[str, Any]) -> None:
         """Writes this rank's files of a checkpoint."""
-        self.tensors.save(folder)
+        folder = staging.path
+        folder.mkdir(exist_ok=True)
+        self.tensors.save(staging)
         if ranks.rank() == 0:
             state = {
                 "updates": self.scheduler.last_epoch,  # fp16 skips a step whose gradient overflows

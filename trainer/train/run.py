@@ -18,6 +18,7 @@ from trainer.internals.transformers import attention_of
 from trainer.model.export import ModelExporter
 from trainer.model.plan import ExecutionPlan, choose_plan
 from trainer.model.weights import record_of
+from trainer.runs.billed_time import EVALUATING, SAVING, split_in
 from trainer.runs.folder import PREDICTIONS_JSONL, ROWS, RunFolder
 from trainer.spec import Recipe
 from trainer.spec.training import chosen_in_words
@@ -28,10 +29,11 @@ from trainer.tokenize.account import account
 from trainer.tokenize.questions import SAMPLES
 from trainer.train import tracking
 from trainer.train.checkpointer import BestStepLost, Checkpointer
+from trainer.train.clock import PhaseClock
 from trainer.train.evaluation import Evaluator
 from trainer.train.loop import TrainingLoop
 from trainer.train.progress import ProgressLogger
-from trainer.train.result import report_result, result_of
+from trainer.train.result import copy_model_to_bucket, report_result, result_of
 from trainer.train.resume import ResumePoint
 from trainer.train.start import RunInputs, require_same_run, resolve_inputs
 
@@ -49,7 +51,10 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     try:
         inputs = resolve_inputs(recipe, folder, rows, resume)
         loop, exporter = _set_up(inputs, resume, store, rows, scratch)
-        _train_and_report(inputs, loop, exporter, scratch)
+        try:
+            _train_and_report(inputs, loop, exporter, scratch)
+        finally:
+            loop.clock.stop_recording()
     except (BadInput, RuntimeError) as error:
         refused = ranks.rank() == 0 if isinstance(error, BadInput) else out_of_memory.is_final(error)
         if refused and not folder.markers():  # The next start is the first, and reads the mended data.
@@ -76,6 +81,7 @@ def _set_up(
         data.mean,
         images=bool(data.image_encoder),
         adapter=origin.adapter,
+        earlier_rules=not origin.divides_rank,
     )
     if not inputs.is_stored:
         rows.put(data.folder, choices.to_json())
@@ -86,6 +92,7 @@ def _set_up(
 
     task = make_task(state, origin, inputs.tokenizer, data, trackers, scratch)
     description = description_of(inputs, plan, task.model, wandb_id)
+    clock = PhaseClock(folder)
     loop = TrainingLoop(
         task,
         state,
@@ -93,21 +100,24 @@ def _set_up(
         folder,
         description,
         Evaluator(state, task, scorer, data),
-        Checkpointer(state, store, description, scratch),
+        Checkpointer(state, store, description, clock, scratch),
         ProgressLogger(state, folder),
         tracking.EventCopier(folder, scratch),
+        clock,
     )
     exporter = ModelExporter(recipe, plan, origin, task.model, saved_tokenizer, data, store.storage, scratch)
     return loop, exporter
 
 
 def _train_and_report(inputs: RunInputs, loop: TrainingLoop, exporter: ModelExporter, scratch: Path) -> None:
-    state, checkpointer = loop.state, loop.checkpointer
+    state, checkpointer, clock = loop.state, loop.checkpointer, loop.clock
     try:
         with loop.task.model.get_input_embeddings().register_forward_pre_hook(activity.pulse):
             loop.train()
+            clock.switch(SAVING)
             kept = _save_model(checkpointer, exporter)
-            final = loop.evaluator.measure_trained()
+            with clock.during(EVALUATING):
+                final = loop.evaluator.measure_trained()
     except interruption.Interrupted:
         checkpointer.save_before_stopping()
         ranks.on_first(loop.flush)
@@ -119,6 +129,9 @@ def _train_and_report(inputs: RunInputs, loop: TrainingLoop, exporter: ModelExpo
         if final.comparison.scorer.names:
             loop.folder.write_lines(PREDICTIONS_JSONL, final.comparison.predictions())
         exporter.save_card(kept, result)
+        copy_model_to_bucket(loop.folder)
+        clock.stop_recording()
+        loop.folder.add_to_description(split_in(loop.folder))
         report_result(loop.folder, result, final.comparison.texts()[:SAMPLES], scratch)
         checkpointer.remove_temporary()
 
@@ -126,14 +139,18 @@ def _train_and_report(inputs: RunInputs, loop: TrainingLoop, exporter: ModelExpo
 
 
 def _save_model(checkpointer: Checkpointer, exporter: ModelExporter) -> int:
-    """Saves the model and the last step, so that no later failure can lose either. Returns the kept step."""
+    """Saves the model, and the last step if that failed or is affordable. Returns the kept step."""
     try:
-        kept = checkpointer.restore_best()
+        try:
+            kept = checkpointer.restore_best()
+        except BestStepLost:
+            exporter.save(checkpointer.state.step)
+            raise
         exporter.save(kept)
-    except BestStepLost:
-        exporter.save(checkpointer.state.step)
+    except BaseException:
+        checkpointer.save_last()
         raise
-    finally:
+    if checkpointer.affords_last():
         checkpointer.save_last()
     return kept
 

@@ -56,7 +56,11 @@ def test_a_signal_in_the_middle_of_a_step_gives_the_step_up_and_saves_the_one_be
     assert run.codes == [75, 75], run.output
     assert (complete(run), run.column("step")) == ([2, 3], [1, 2, 3])
     assert (run.folder / "checkpoints/step-3/weights-1.1.safetensors").exists()
+    interrupted = run.json("logs/phases-00000.json")
     assert_same_run(start(run.folder, recipe).succeeded(), whole, 1e-4)
+    billed = run.json("run.json")["billed_seconds"]
+    assert all(billed[phase] > seconds > 0 for phase, seconds in interrupted.items())
+    assert billed["training"] >= run.json("result.json")["seconds"] - 0.02
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.fixtures.training import as_if_killed, assert_same_run, chats, preferences, start, write_rows
+from trainer.checkpoints.staging import StagingFolder
 from trainer.checkpoints.store import SavedCheckpoint
 from trainer.tasks.state import History
 from trainer.train.resume import ResumePoint, TrainedState
@@ -144,12 +145,12 @@ def test_the_loss_scale_of_fp16_moves_between_ddp_and_zero(tmp_path):
     """Only a GPU trains in fp16."""
     ddp, zero = torch.amp.GradScaler("cpu", init_scale=128), SimpleNamespace(cur_scale=1)
     resume = ResumePoint(SavedCheckpoint(4, tmp_path, []))
-    TrainedState(Mock(), Mock(last_epoch=3), torch_scaler=ddp).save(tmp_path, History(), {})
+    TrainedState(Mock(), Mock(last_epoch=3), torch_scaler=ddp).save(StagingFolder(tmp_path), History(), {})
     resume.restore(sharded := TrainedState(Mock(), Mock(), zero_scaler=zero))
     assert zero.cur_scale == 128
     sharded.tensors.load.assert_called_once_with([], 3)
 
     zero.cur_scale = 32
-    sharded.save(tmp_path, History(), {})
+    sharded.save(StagingFolder(tmp_path), History(), {})
     resume.restore(TrainedState(Mock(), Mock(), torch_scaler=ddp))
     assert ddp.get_scale() == 32

@@ -10,6 +10,7 @@ import jinja2
 
 from stacks.config.document import flattened
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from trainer.runs.billed_time import BILLED_SECONDS, STARTS
 from trainer.runs.ending import of_attempt
 from trainer.runs.ranking import block, metric_of
 from trainer.runs.record import RunRecord
@@ -39,7 +40,17 @@ MEASURES = {
 }
 SPEED_POINTS = 40
 # Of run.json, what is no setting, or follows from the others.
-NOT_SETTINGS = "format", "run", "recipe", "chosen", "parameters", "steps", "wandb_run_id"
+NOT_SETTINGS = (
+    "format",
+    "run",
+    "recipe",
+    "chosen",
+    "parameters",
+    "steps",
+    "wandb_run_id",
+    BILLED_SECONDS,
+    STARTS,
+)
 ENDS = {
     EXIT_INTERRUPTED: "interrupted",
     EXIT_FAILED: "failed",
@@ -81,6 +92,7 @@ def page(shown: Overview) -> str:
         swept=list(map(swept_text, statuses)),
         compared=compared,
         summaries=list(enumerate(map(_summary, runs, statuses, _device_use(records)))),
+        billed=[(run, row) for run, record in enumerate(records) if (row := _billed_time(record))],
         plots=list(filter(None, _plots(records, _curve_groups(runs, statuses)))),
         resumed=[[start.step for start in record.starts[1:]] for record in records],
         settings=_differences(records),
@@ -141,6 +153,15 @@ def _summary(found: RunHandle, now: RunStatus, device_use: dict[str, str]) -> di
         "Wall time": duration(sum(start.seconds for start in record.starts)) if record.starts else UNKNOWN,
         "Restarts": restarts,
     } | ({"Cost": cost} if found.site.target else {})
+
+
+def _billed_time(record: RunRecord) -> dict[str, str]:
+    """Returns a run's row of the phases. Scripts and earlier releases record none."""
+    phases = record.billed_seconds or {}
+    if not (total := sum(phases.values())):
+        return {}
+    parts = {phase.title(): f"{duration(each)} ({each / total:.0%})" for phase, each in phases.items()}
+    return {"Billed time": duration(total), **parts}
 
 
 def _series(record: RunRecord, measure: str) -> list[Point]:
