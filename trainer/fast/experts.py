@@ -33,13 +33,15 @@ PRECISIONS = torch.float32, torch.bfloat16, torch.float16
 
 def unfold_experts(model: torch.nn.Module) -> None:
     """Patches PEFT's wrappers, and changes no parameter. Routers and unknown layouts stay folded."""
-    wrappers = [layer for layer in model.modules() if isinstance(layer, ParamWrapper)]
-    nested = {layer.base_layer for layer in wrappers}
-    for layer in wrappers:
-        if layer not in nested and _can_unfold(layer):
-            vars(layer)["forward"] = partial(_forward, layer, None)
-            if is_partitioned(layer.get_param()):
-                gather_together(layer)
+    for layer in filter(_can_unfold, _outer_wrappers(model)):
+        vars(layer)["forward"] = partial(_forward, layer, None)
+        if is_partitioned(layer.get_param()):
+            gather_together(layer)
+
+
+def folds_experts(model: torch.nn.Module) -> bool:
+    """Tells whether any adapted experts are of a layout that has to stay folded."""
+    return any(layer.num_experts > 1 and not _can_unfold(layer) for layer in _outer_wrappers(model))
 
 
 def can_quantise(layer: Any) -> bool:
@@ -58,6 +60,12 @@ def with_fixed_updates(layer: Any) -> Callable[..., torch.Tensor] | None:
     """Returns a forward pass that casts and arranges the adapters only once, or None for a folded layer."""
     is_unfolded = getattr(layer.forward, "func", None) is _forward
     return partial(_forward, layer, _updates(layer)) if is_unfolded else None
+
+
+def _outer_wrappers(model: torch.nn.Module) -> list[Any]:
+    wrappers = [layer for layer in model.modules() if isinstance(layer, ParamWrapper)]
+    nested = {layer.base_layer for layer in wrappers}
+    return [layer for layer in wrappers if layer not in nested]
 
 
 def _wrappers(layer: Any) -> list[Any]:

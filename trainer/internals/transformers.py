@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -36,6 +37,46 @@ def names_in_class(model: Any, keys: Iterable[str]) -> dict[str, str | None]:
     return names
 
 
+def fusions_of(model: Any, keys: Iterable[str]) -> dict[str, tuple[list[str], Callable[..., Any]]]:
+    """Finds the weights that loading makes of several of a checkpoint's, such as stacked experts.
+
+    For each it returns their keys, and a function that makes it with a given reader of keys.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import (
+        WeightConverter,
+        WeightRenaming,
+        dot_natural_key,
+        rename_source_key,
+    )
+
+    mapping, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    parts: dict[str, dict[str, str]] = {}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if pattern and name in state and len(by_pattern[pattern].target_patterns) == 1:
+            parts.setdefault(name, {})[key] = pattern
+
+    def fuse(name: str, read: Callable[[str], Any]) -> Any:
+        converter = deepcopy(by_pattern[next(iter(parts[name].values()))])
+        for key, pattern in parts[name].items():
+            converter.add_tensor(name, key, pattern, partial(read, key))
+        fused: Any = converter.convert(name, model=model, config=model.config)[name]
+        return fused[0] if isinstance(fused, list) else fused
+
+    return {name: (list(own), partial(fuse, name)) for name, own in parts.items() if len(own) > 1}
+
+
+def as_in_files(model: Any, name: str, weight: Any) -> dict[str, Any]:
+    """Returns the tensors that transformers saves a weight as, in the family's usual files."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, {name: weight}))
+
+
 def forget_unused_renamings(model: Any) -> None:
     """Saving undoes the renamings of loading. Under ZeRO-3 it would also undo those that didn't apply."""
     if conversions := getattr(model, "_weight_conversions", None):
@@ -45,9 +86,8 @@ def forget_unused_renamings(model: Any) -> None:
 def name_in_files(model: Any, name: str) -> str:
     """Returns the key that transformers saves a weight under, in the family's usual files."""
     import torch
-    from transformers.core_model_loading import revert_weight_conversion
 
-    return str(next(iter(revert_weight_conversion(model, {name: torch.empty(0)}))))
+    return next(iter(as_in_files(model, name, torch.empty(0))))
 
 
 def compile_chat_template(source: str) -> Any:

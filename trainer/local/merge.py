@@ -10,6 +10,7 @@ import torch
 from trainer.card.card import card_of_run, saved_in
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
+from trainer.local.merge_precision import choose_precision
 from trainer.local.merge_streamed import StreamedMerge
 from trainer.local.on_disk import CannotStream
 from trainer.model.loading import load_adapter, load_base
@@ -18,6 +19,7 @@ from trainer.model.plan import DTYPES
 from trainer.model.quantisation import quantisation
 from trainer.model.tokens import merged
 from trainer.model.trained import saved_tokenizer, set_up_generation
+from trainer.model.weights import description_beside
 from trainer.runs.folder import MODEL_CARD, PROMPTS
 from trainer.spec import Settings
 
@@ -25,9 +27,12 @@ PROBE = "The merged model must give the same answers as the adapter did: 12 + 30
 TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # as a share of the logits' own size
 
 
-def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: str | None = None) -> float:
+def merge(
+    adapter: Path, recipe: Settings, precision: str | None, target: Path, base: str | None = None
+) -> float:
     """Writes the merged model to `target`, which is new, and returns its logits' relative error.
 
+    Without a `precision` it has the run's, unless that would round the adapter's update away.
     All is computed in fp32, so that the check before rounding can be strict. A failure may leave
     files in `target`, so a command gives it a place in `scratch_in`.
     """
@@ -37,6 +42,7 @@ def merge(adapter: Path, recipe: Settings, precision: str, target: Path, base: s
     merger = _merger(origin, recipe)
     ranks.say(f"merging the adapter into {origin.base.name}")
     expected = _logits(merger.with_adapter, probe)
+    precision = choose_precision(merger.with_adapter, precision, description_beside(origin.source).precision)
 
     def checked(model: Any, tolerance: float) -> float:
         error = float((_logits(model, probe) - expected).norm() / expected.norm())

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -16,23 +17,22 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from trainer.datasets.rows import counted, listed
 from trainer.distributed import ranks
+from trainer.fast.experts import folds_experts, unfold_experts
 from trainer.fast.quantised_experts import quantise
 from trainer.internals.transformers import name_in_files
+from trainer.local.merge_files import StackedWeightFiles
 from trainer.local.on_disk import CannotStream, DiskBackedModel, empty_model
 from trainer.model.loading import load_adapter
 from trainer.model.origin import StartingModel
 from trainer.model.quantisation import quantisation
-from trainer.model.shards import WeightFiles, file_of, write_shards
+from trainer.model.shards import file_of, write_shards
 from trainer.sources.locations import ModelSource
 from trainer.spec import Settings
 
 SHARD_BYTES = 2 * 10**9  # at most: they are no larger than the base model's either
 PROGRESS_SECONDS = 10
 # Settings of PEFT that do more than add a product of two matrices to a layer's weight.
-BEYOND_LORA = (
-    *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices"),
-    *("target_parameters", "layer_replication"),
-)
+BEYOND_LORA = "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication"
 
 
 class StreamedMerge:
@@ -41,20 +41,15 @@ class StreamedMerge:
     def __init__(self, origin: StartingModel, recipe: Settings) -> None:
         """Raises CannotStream before it has read any weight of the base model."""
         _require_plain(origin, recipe)
-        self.origin, self.shards = origin, WeightFiles(origin.base)
+        self.origin, self.shards = origin, _files(origin.base, origin.config, origin)
         if not self.shards.files:
             raise CannotStream("its weights aren't safetensors")
         self.base = DiskBackedModel(origin.config, self.shards, origin.loader)
         self.four_bits = _four_bit_weights(origin) if recipe.method == "qlora" else set()
         self.with_adapter = load_adapter(self.base.model, origin)
-        layers = {m.get_base_layer(): m for m in self.with_adapter.modules() if isinstance(m, LoraLayer)}
-        if any(layer.lora_variant for layer in layers.values()):
-            raise CannotStream("the adapter is a variant of LoRA")
-        self.adapted: dict[str, Any] = {
-            name: layers[owner]
-            for name, owner in self.base.owners.items()
-            if owner in layers and name.endswith(".weight")
-        }
+        self.adapted = _adapted_weights(self.with_adapter, self.base.owners)
+        # A forward pass looks at a layer's two fused weights several times, and each is slow to make.
+        self._stacked = lru_cache(maxsize=2)(self._read_as_trained)
         self.base.attach(self._as_trained)
         self.model = DiskBackedModel(origin.config, self.shards, origin.loader).attach(self._merged)
         self.model.generation_config = _generation_config(origin)
@@ -81,8 +76,9 @@ class StreamedMerge:
         self.model.generation_config.save_pretrained(folder)
 
     def reopen(self, folder: Path) -> Any:
+        config = AutoConfig.from_pretrained(folder)
         saved = DiskBackedModel(
-            AutoConfig.from_pretrained(folder), WeightFiles(ModelSource(str(folder))), self.origin.loader
+            config, _files(ModelSource(str(folder)), config, self.origin), self.origin.loader
         )
         return saved.attach(saved.read)
 
@@ -94,9 +90,13 @@ class StreamedMerge:
                 ranks.say(f"wrote {done:,} of {len(names):,} weights")
             weight = self._merged(name)
             weight = weight.to(dtype) if weight.is_floating_point() else weight
-            yield key, weight
+            yield from self.shards.as_stored(key, weight)
 
     def _as_trained(self, name: str) -> torch.Tensor:
+        is_stacked = len(self.shards.shapes[self.base.keys[name]]) == 3
+        return self._stacked(name) if is_stacked else self._read_as_trained(name)
+
+    def _read_as_trained(self, name: str) -> torch.Tensor:
         """A QLoRA adapter has learnt on the rounded weights, so those are the ones that it is added to."""
         weight = self.base.read(name)
         if name not in self.four_bits:
@@ -104,11 +104,28 @@ class StreamedMerge:
         return _rounded(weight.T).T if isinstance(self.base.owners[name], Conv1D) else _rounded(weight)
 
     def _merged(self, name: str) -> torch.Tensor:
-        weight = self._as_trained(name)
-        if name in self.adapted:
-            with torch.no_grad():
-                weight += self.adapted[name].get_delta_weight("default")
-        return weight
+        if name not in self.adapted:
+            return self._as_trained(name)
+        with torch.no_grad():
+            update: torch.Tensor = self.adapted[name].get_delta_weight("default")
+            return self._as_trained(name) + update
+
+
+def _files(source: ModelSource, config: Any, origin: StartingModel) -> StackedWeightFiles:
+    return StackedWeightFiles(source, empty_model(config, origin.loader))
+
+
+def _adapted_weights(with_adapter: Any, owners: dict[str, torch.nn.Module]) -> dict[str, Any]:
+    """Returns PEFT's layer for each adapted weight. Its folding of experts can't take weights on disk."""
+    unfold_experts(with_adapter)
+    layers: list[Any] = [each for each in with_adapter.modules() if isinstance(each, LoraLayer)]
+    if any(layer.lora_variant for layer in layers):
+        raise CannotStream("the adapter is a variant of LoRA")
+    if folds_experts(with_adapter):
+        raise CannotStream("the adapter is on experts of an unusual layout")
+    places = {(each.get_base_layer(), getattr(each, "parameter_name", "weight")): each for each in layers}
+    found = {name: places.get((owner, name.rpartition(".")[2])) for name, owner in owners.items()}
+    return {name: layer for name, layer in found.items() if layer is not None}
 
 
 def _require_plain(origin: StartingModel, recipe: Settings) -> None:

@@ -159,22 +159,21 @@ def test_the_forecast_counts_the_bytes_that_are_held_and_one_unpacked_weight(pac
 
 
 @pytest.mark.parametrize("loading", [None, 2, 4])
-@pytest.mark.parametrize(
-    ("family", "target", "is_streamed"), [("mixtral", "all-linear", False), ("gpt_oss", "q_proj", True)]
-)
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_is_loaded_and_merged_as_it_was_trained(
-    family, target, is_streamed, loading, saved, tmp_path, capsys
+    family, is_streamed, loading, saved, tmp_path, capsys, monkeypatch
 ):
+    if not is_streamed:
+        monkeypatch.setattr("trainer.local.merge_streamed.BEYOND_LORA", ["target_parameters"])
     folder, run = saved(family), tmp_path / "run"
-    finished_run(run, folder, "qlora", target_modules=["q_proj"])
+    finished_run(run, folder, "qlora", target_modules=["lm_head"])
     description = json.loads((run / "run.json").read_text()) | {
         "loading": loading,
         "format": 2 if loading else 1,
     }
     (run / "run.json").write_text(json.dumps({k: v for k, v in description.items() if v is not None}))
-    trained = adapted(
-        base=reference(folder) if loading == 4 else loaded(folder, packs=False), targets=(target,)
-    )
+    trained = adapted(base=reference(folder) if loading == 4 else loaded(folder, packs=False))
     for name, bias in trained.named_parameters():
         if name.endswith("_proj_bias"):  # as they are in the files
             bias.data.zero_()

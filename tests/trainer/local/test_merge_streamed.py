@@ -11,12 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.fixtures.architectures import save_family
 from tests.fixtures.finished import finished_run, plain_answer, user
 from trainer.errors import BadInput
-from trainer.local import merge_streamed
 from trainer.local.merge import WholeMerge
 from trainer.local.merge import merge as merge_adapter
+from trainer.local.merge_files import StackedWeightFiles
 from trainer.model.origin import find_origin
+from trainer.model.shards import WeightFiles
 from trainer.spec import Settings
 from tunestack.commands.results import merge
 
@@ -41,7 +43,7 @@ def sharded(make_model):
 
 
 def test_no_more_than_two_shards_are_held_and_the_files_follow_the_umask(sharded, tmp_path, monkeypatch):
-    model, read, held, peaks = finished_run(tmp_path, sharded), merge_streamed.WeightFiles.read, [], []
+    model, read, held, peaks = finished_run(tmp_path, sharded), WeightFiles.read, [], []
 
     def watched(self, key):
         tensor = read(self, key)
@@ -49,7 +51,7 @@ def test_no_more_than_two_shards_are_held_and_the_files_follow_the_umask(sharded
         peaks.append(sum(size for alive, size in held if alive() is not None))
         return tensor
 
-    monkeypatch.setattr(merge_streamed.WeightFiles, "read", watched)
+    monkeypatch.setattr(WeightFiles, "read", watched)
     earlier = os.umask(0o027)
     try:
         merged_like(model, tmp_path)
@@ -102,13 +104,58 @@ def test_four_bit_weights_are_rounded_as_transformers_rounds_them(make_model, tm
     torch.testing.assert_close(streamed(TOKENS).logits, whole(TOKENS).logits, atol=1e-3, rtol=0)
 
 
+def test_what_cannot_stream_is_merged_in_memory(make_model, tmp_path, capsys):
+    merged_like(finished_run(tmp_path, make_model("llama"), use_dora=True), tmp_path)
+    assert re.search(f"{WHOLE}.*sets use_dora", capsys.readouterr().err)
+
+
+def test_adapted_experts_are_streamed_a_layer_at_a_time(small_tokenizer, tmp_path, capsys, monkeypatch):
+    base = save_family(
+        tmp_path / "base", small_tokenizer, "mixtral", num_hidden_layers=6, num_local_experts=12
+    )
+    model, read, held, peaks = finished_run(tmp_path, base), StackedWeightFiles.read, [], []
+
+    def watched(self, key):
+        tensor = read(self, key)
+        held.extend([weakref.ref(tensor)] if tensor.dim() == 3 else [])
+        peaks.append(sum(alive() is not None for alive in held))
+        return tensor
+
+    monkeypatch.setattr(StackedWeightFiles, "read", watched)
+    merged_like(model, tmp_path)
+    assert WHOLE not in capsys.readouterr().err and 0 < max(peaks) <= 4  # of twelve
+    keys = {key for file in tmp_path.glob("merged/*.safetensors") for key in load_file(file)}
+    assert keys == load_file(base / "model.safetensors").keys()
+
+
 @pytest.mark.parametrize(
-    ("family", "lora", "reason"),
-    [("llama", {"use_dora": True}, "sets use_dora"), ("mixtral", {"target_modules": ["q_proj"]}, "experts")],
+    ("size", "asked", "saved", "said"),
+    [
+        (3e-2, None, torch.bfloat16, ""),
+        (1e-4, None, torch.float32, "so they are saved in fp32"),
+        (1e-4, "bf16", torch.bfloat16, "warning: bf16 weights keep only"),
+    ],
 )
-def test_what_cannot_stream_is_merged_in_memory(make_model, tmp_path, capsys, family, lora, reason):
-    merged_like(finished_run(tmp_path, make_model(family), **lora), tmp_path)
-    assert re.search(f"{WHOLE}.*{reason}", capsys.readouterr().err)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_bf16_run_is_merged_in_fp32_if_bf16_would_lose_its_update(
+    small_tokenizer, tmp_path, capsys, family, size, asked, saved, said
+):
+    base = save_family(tmp_path / "base", small_tokenizer, family)
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    model = finished_run(tmp_path, base).float()
+    for layer in (each for each in model.modules() if hasattr(each, "lora_B")):
+        layer.lora_B["default"].weight.data *= size * 0.2 / layer.get_delta_weight("default").std()
+    model.save_pretrained(tmp_path / "model")
+    described = tmp_path / "run.json"
+    described.write_text(described.read_text().replace("fp32", "bf16"))
+    merge_adapter(tmp_path / "model", Settings(), asked, tmp_path / "merged")
+    merged, output = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), capsys.readouterr().err
+    assert merged.dtype == saved and said in output and ("keep only" in output) == bool(said)
+    with torch.no_grad():
+        with model.disable_adapter():
+            before = model(TOKENS).logits
+        effect, kept = ((each(TOKENS).logits - before).flatten() for each in (model, merged.float()))
+    assert float(kept @ effect / (effect @ effect)) == pytest.approx(0 if asked else 1, abs=0.2)
 
 
 @pytest.mark.parametrize("template", [True, False])
