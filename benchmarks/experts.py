@@ -26,7 +26,7 @@ from trainer.model.plan import DTYPES, has_fast_bf16
 from trainer.sizing.memory import CPU_PACKED_TOKENS
 from trainer.spec import Lora
 
-# Its layers have half the width of Qwen3-30B-A3B's, and half its experts, both in all and for a token. So each
+# Its layers have half the width of Qwen3-30B-A3B's, and half its experts, in all and for a token. So each
 # expert gets as many of a micro-batch's tokens, and attention has about the same share of the work.
 CONFIG = Qwen3MoeConfig(
     vocab_size=2048,

@@ -72,6 +72,29 @@ def test_loss_gradients_and_names_are_pefts(family, monkeypatch):
     assert_close(loss_and_gradients(unfolded(model, monkeypatch)), expected)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_fp16_weights_under_autocast_give_the_gradients_of_fp32(family):
+    """As a T4 trains: the adapters are in fp32, and the loss is scaled."""
+    model = adapted(family, torch.float16)
+    layer = model.get_base_model().model.layers[0].mlp.experts
+    x = torch.randn(64, TEXT["hidden_size"]).half()
+    shares, chosen = torch.randn(len(x), 4).softmax(dim=-1).half().topk(2)
+
+    def outcome(dtype):
+        given = [each.to(dtype, copy=True).requires_grad_() for each in (x, shares)]
+        with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
+            output = layer(given[0], chosen, given[1])
+        trained = [each for each in layer.parameters() if each.requires_grad]
+        return output, *torch.autograd.grad(output.float().square().mean() * 128, [*given, *trained])
+
+    layer.get_base_layer().float()
+    expected = outcome(torch.float32)
+    layer.get_base_layer().half()
+    unfold_experts(model)
+    for ours, exact in zip(outcome(torch.float16), expected, strict=True):
+        assert (ours - exact).norm() / exact.norm() < 4e-3
+
+
 @pytest.mark.parametrize("target", ["gate_up_proj", "down_proj"])
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_one_weight_alone_can_be_adapted(target, recomputes, monkeypatch):

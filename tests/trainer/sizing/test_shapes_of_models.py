@@ -15,8 +15,8 @@ from trainer.model.adapters import new_adapter
 from trainer.model.classes import towers
 from trainer.model.plan import shape_in_pod
 from trainer.sizing.layout import why_plain
-from trainer.sizing.parameters import copied_parameters, trained_parameters
-from trainer.spec import Settings, families
+from trainer.sizing.parameters import copied_parameters, trained_parameters, under_earlier_rules
+from trainer.spec import Lora, Settings, families
 from trainer.spec.families import Family
 from tunestack.plan.forecast.model_files import FolderModelFiles, measure
 
@@ -87,8 +87,20 @@ def test_the_forecast_counts_a_familys_parameters_exactly(family, tmp_path):
 def test_experts_weights_are_copied_only_where_peft_folds(family, copied):
     settings = Settings(lora={"targets": ["experts.down_proj"], "rank": 2})
     shape = replace(shape_in_pod(family_config("mixtral", 401), False), family=Family.of(family))
-    layer = {"adapters": 4 * 2 * (64 + 64), "weights": 4 * 64 * 64}[copied]
+    layer = {"adapters": 4 * 8 * (64 + 64), "weights": 4 * 64 * 64}[copied]  # the rank is padded to 8
     assert [copied_parameters(settings, shape, recomputed) for recomputed in (0, 2)] == [3 * layer, 2 * layer]
+
+
+@pytest.mark.parametrize("divides_rank", [True, False])
+def test_an_earlier_adapter_on_experts_is_counted_with_the_ranks_that_it_has(divides_rank):
+    with torch.device("meta"):
+        empty = built("qwen3_moe")
+        adapter = new_adapter(Lora(), empty, divides_rank=divides_rank)
+        count, _ = get_peft_model(empty, adapter).get_nb_trainable_parameters()
+    assert trained_parameters(Settings(), shape_in_pod(empty.config, False, adapter)) == count
+    shape = shape_in_pod(empty.config, False)
+    assert (trained_parameters(Settings(), shape) == count) == divides_rank
+    assert (trained_parameters(Settings(), under_earlier_rules(Settings(), shape)) == count) != divides_rank
 
 
 def test_the_manuals_table_says_what_each_tested_family_has():
