@@ -72,6 +72,7 @@ MENTIONED = {
             "model._weight_conversions =",
             "def was_used(",
             "def revert_weight_conversion(",
+            *("def dot_natural_key(", "def add_tensor("),
         ],
         "transformers.quantizers.auto": ['"bitsandbytes_4bit": Bnb4BitHfQuantizer'],
         "transformers.integrations.deepspeed": ["global _hf_deepspeed_config_weak_ref"],
