@@ -19,6 +19,7 @@ HARMLESS_WARNINGS = (
     (".* is deprecated", FutureWarning),  # of one library to another, and repeated at every step
     (r"Detected call of `lr_scheduler\.step", UserWarning),  # a resumed run winds its schedule forward
     ("fan_in_fan_out is set to", UserWarning),  # PEFT sets it for each layer
+    ("All adapters are already merged", UserWarning),  # into FSDP's shards, one layer at a time
 )
 
 

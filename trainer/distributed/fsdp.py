@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.weak import WeakIdKeyDictionary
@@ -46,7 +47,7 @@ class Fsdp(ShardingStrategy):
         layout, accelerator = task.plan.layout, task.accelerator
         shape = layout.replicas, ranks.world_size() // layout.replicas
         mesh = init_device_mesh(ranks.device().type, shape, mesh_dim_names=("replicas", "shards"))
-        options = {
+        options: dict[str, Any] = {
             "mesh": mesh if layout.replicas > 1 else mesh["shards"],
             "mp_policy": MixedPrecisionPolicy(task.plan.dtype, torch.float32, cast_forward_inputs=False),
             "reshard_after_forward": True,  # the root too, or an evaluation would leave stale copies
@@ -57,7 +58,7 @@ class Fsdp(ShardingStrategy):
         accelerator.prepare_model(task.model, device_placement=False, evaluation_mode=True)
         for model in task.models:
             for unit in *_units(model), model:
-                _widen_kept_rows(unit, layout.replicas)
+                _prepare(unit, layout.replicas)
                 fully_shard(unit, **options)
             if task.recipe.trust_remote_code:  # whose idle experts get a gradient on some ranks only
                 model.set_reduce_scatter_unused_params(True)
@@ -97,6 +98,26 @@ class Fsdp(ShardingStrategy):
             yield
 
 
+@contextmanager
+def made_whole(module: torch.nn.Module, layout: Layout) -> Iterator[None]:
+    """Within, the weights of which `keep_shard` has kept only a part are whole. All ranks must enter it."""
+    weights = [weight for weight in module.parameters() if weight in _KEPT_ROWS]
+    for weight in weights:
+        _widen(weight, layout.replicas)
+        if ranks.rank() >= ranks.world_size() // layout.replicas:
+            weight.data.zero_()
+        dist.all_reduce(weight.data)
+    yield
+    for weight in weights:
+        Fsdp().keep_shard(weight, layout)
+
+
+def _widen(weight: torch.Tensor, replicas: int) -> None:
+    """Gives a weight its full size again, with this rank's rows among zeros."""
+    weight.data = torch.zeros(weight.shape, dtype=weight.dtype, device=ranks.device())
+    weight.data[_own_rows(len(weight), replicas)] = _KEPT_ROWS.pop(weight)
+
+
 def _replicas(parameter: Any) -> int:
     mesh = parameter.device_mesh
     return int(mesh.size() // mesh.size(-1))
@@ -118,15 +139,14 @@ def _units(model: Any) -> list[torch.nn.Module]:
     return [unit for unit in units if all(uses[parameter] == 1 for parameter in unit.parameters())]
 
 
-def _widen_kept_rows(unit: torch.nn.Module, replicas: int) -> None:
-    """Puts this rank's rows into weights of full size, of which `fully_shard` reads no others."""
+def _prepare(unit: torch.nn.Module, replicas: int) -> None:
+    """Gives a unit the weights that `fully_shard` expects, of which it reads only this rank's rows."""
     for module in unit.modules():
         if scales := getattr(getattr(module, "weight", None), "quant_state", None):
             module.quant_state = scales  # since FSDP replaces the weight by a plain one
     for parameter in unit.parameters():
-        if (rows := _KEPT_ROWS.pop(parameter, None)) is not None:
-            parameter.data = rows.new_empty(parameter.shape, device=ranks.device())
-            parameter.data[_own_rows(len(parameter), replicas)] = rows
+        if parameter in _KEPT_ROWS:
+            _widen(parameter, replicas)
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
         parameter.data = parameter.data.contiguous()

@@ -1,8 +1,8 @@
-"""Uses the private parts of PyTorch's FSDP2, and of the loader that gives it its weights."""
+"""Uses the private parts of PyTorch's FSDP2, and of the loaders that give it its weights."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -46,4 +46,19 @@ def after_each_weight(callback: Callable[[Any, str], None]) -> Iterator[None]:
         patch.object(core_model_loading, "set_param_for_module", set_and_call_back),
         patch.object(modeling_utils, "caching_allocator_warmup"),  # which reserves room for the whole model
     ):
+        yield
+
+
+@contextmanager
+def around_each_new_adapter(context: Callable[[Any], AbstractContextManager[None]]) -> Iterator[None]:
+    """Has PEFT enter the context of each layer while it gives that layer an adapter."""
+    from peft import LoraModel
+
+    adapt = LoraModel._create_and_replace
+
+    def adapt_within(model: Any, config: Any, name: str, layer: Any, *arguments: Any, **named: Any) -> None:
+        with context(layer):
+            adapt(model, config, name, layer, *arguments, **named)
+
+    with patch.object(LoraModel, "_create_and_replace", adapt_within):
         yield

@@ -22,7 +22,13 @@ from trainer.model.classes import adapter_for, loader_for, towers
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.model.quantisation import keep_four_bits_trainable, quantisation
-from trainer.model.sharded_loading import is_packed, keep_shards, loading_in_shards
+from trainer.model.sharded_loading import (
+    adapting_shards,
+    is_packed,
+    keep_shards,
+    loading_in_shards,
+    merge_into_shards,
+)
 from trainer.model.tokens import add_rows, are_new, grow, merged, pieces_of, settle_rows, vocabulary_size
 from trainer.runs.folder import ADAPTER_WEIGHTS
 from trainer.sizing.model_shape import UNPACKED
@@ -172,7 +178,8 @@ def load_for_training(
         _require_trainable(recipe, origin, are_new(pieces), sharded)
     model = _load_base_in_shards(recipe, plan, origin, plan.dtype)
     if origin.adapter:  # ZeRO-3 wants one type throughout
-        model = load_adapter(model, origin, is_trainable=True, autocast_adapter_dtype=not sharded)
+        with adapting_shards(recipe, plan.layout, origin):
+            model = load_adapter(model, origin, is_trainable=True, autocast_adapter_dtype=not sharded)
         settle_rows(model)
         return model, None
     if origin.loading == 1:
@@ -192,18 +199,20 @@ def load_whole(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel, train
     layout = plan.layout
     in_fp32 = not layout.shards_optimizer or (trained and not layout.has_master_weights)
     dtype = torch.float32 if in_fp32 else plan.dtype
-    if not origin.adapter:
-        model = _load_base_in_shards(recipe, plan, origin, dtype)
+    merges_whole = origin.adapter and layout.gathers_by_module  # Nothing merges into ZeRO-3's partitions.
+    with loading_whole() if merges_whole else nullcontext():
+        if merges_whole:
+            options = _options(recipe, plan, origin, dtype)
+            model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
+        else:
+            model = _load_base_in_shards(recipe, plan, origin, dtype)
+        if origin.adapter:
+            with adapting_shards(recipe, layout, origin):
+                model = load_adapter(model, origin)
+            merge_into_shards(model, layout)
+            model = merged(model).requires_grad_(True)
         add_rows(model, pieces_of(recipe, origin.source))
-        return model if trained else model.requires_grad_(False)
-    with loading_whole():
-        options = _options(recipe, plan, origin, dtype)
-        model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
-        model = merged(load_adapter(model, origin)).requires_grad_(trained)
-        add_rows(model, pieces_of(recipe, origin.source))
-    if layout.gathers_by_layer:  # before TRL moves a reference to the device
-        keep_shards(model, layout)
-    return model
+    return model if trained else model.requires_grad_(False)
 
 
 def _load_base_in_shards(
@@ -213,7 +222,7 @@ def _load_base_in_shards(
     unpacks_shards = plan.layout.shards_weights and is_packed(origin)
     if unpacks_shards:  # Each rank unpacks every weight, which only a GPU does quickly.
         options["device_map"] = {"": ranks.device()}
-    with loading_whole() if unpacks_shards else nullcontext(), loading_in_shards(recipe, plan, origin):
+    with loading_whole() if unpacks_shards else nullcontext(), loading_in_shards(recipe, plan.layout, origin):
         model = load_base(origin, recipe.trust_remote_code, whole=origin.loading > 2, **options)
     if unpacks_shards and plan.layout.gathers_by_module:  # ZeRO-3 wants the weights outside the layers too
         keep_shards(model, plan.layout)

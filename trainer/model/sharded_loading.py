@@ -3,16 +3,18 @@
 transformers does that by itself only for ZeRO-3, and only for weights that need no unpacking.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any
 
+import torch
+from peft.tuners.lora import LoraLayer
+
+from trainer.distributed.fsdp import made_whole
 from trainer.distributed.sharding import decoder_layers, strategy_for
 from trainer.internals.deepspeed import is_partitioned
-from trainer.internals.fsdp import after_each_weight
+from trainer.internals.fsdp import after_each_weight, around_each_new_adapter
 from trainer.model.origin import StartingModel
-from trainer.model.plan import ExecutionPlan
 from trainer.sizing.layout import Layout
 from trainer.sizing.model_shape import UNPACKED
 from trainer.spec import Recipe
@@ -24,19 +26,12 @@ def is_packed(origin: StartingModel) -> bool:
     return (getattr(origin.config, "quantization_config", None) or {}).get("quant_method") in UNPACKED
 
 
-@contextmanager
-def loading_in_shards(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> Iterator[None]:
+def loading_in_shards(recipe: Recipe, layout: Layout, origin: StartingModel) -> AbstractContextManager[None]:
     """Within, a rank keeps only its part of the layers' matrices. Embeddings and towers stay whole."""
-    layout, earlier = plan.layout, origin.adapter
-    if layout.gathers_by_layer:
-        is_ours = not _adapter_reads_weights(recipe, earlier)
-    else:
-        is_ours = layout.gathers_by_module and is_packed(origin)
-    if not is_ours:
-        yield
-        return
+    if not (layout.gathers_by_layer or (layout.gathers_by_module and is_packed(origin))):
+        return nullcontext()
     strategy = strategy_for(layout.sharding)
-    copied = (earlier or recipe.lora).modules_to_save or ()  # by PEFT, which needs their values
+    copied = (origin.adapter or recipe.lora).modules_to_save or ()  # by PEFT, which needs their values
 
     @cache
     def in_layers(model: Any) -> set[Any]:
@@ -45,19 +40,31 @@ def loading_in_shards(recipe: Recipe, plan: ExecutionPlan, origin: StartingModel
     def keep_shard(model: Any, name: str) -> None:
         path, _, own = name.rpartition(".")
         module = model.get_submodule(path)
-        weight = dict(module.named_parameters(recurse=False)).get(own)
-        is_matrix = weight is not None and weight.ndim > 1 and not weight.is_meta
+        weight = getattr(module, own)
+        is_matrix = isinstance(weight, torch.nn.Parameter) and weight.ndim > 1 and not weight.is_meta
         if is_matrix and module in in_layers(model) and not any(f"{each}." in name for each in copied):
             strategy.keep_shard(weight, layout)
 
-    with after_each_weight(keep_shard):
-        yield
+    return after_each_weight(keep_shard)
 
 
-def _adapter_reads_weights(recipe: Recipe, earlier: Any) -> bool:
-    if earlier:
-        return bool(earlier.use_dora) or earlier.init_lora_weights not in PLAIN_INITIALISATIONS
-    return recipe.lora.dora
+def adapting_shards(recipe: Recipe, layout: Layout, origin: StartingModel) -> AbstractContextManager[None]:
+    """Within, a layer is whole while it gets an adapter that begins from its weights, as DoRA does."""
+    reads_weights = recipe.lora.dora
+    if earlier := origin.adapter:
+        reads_weights = earlier.use_dora or earlier.init_lora_weights not in PLAIN_INITIALISATIONS
+    if not (reads_weights and layout.gathers_by_layer):
+        return nullcontext()
+    return around_each_new_adapter(partial(made_whole, layout=layout))
+
+
+def merge_into_shards(adapted: Any, layout: Layout) -> None:
+    """Merges the adapters of layers that are loaded in shards, one layer at a time."""
+    for layer in decoder_layers(adapted) if layout.gathers_by_layer else ():
+        with made_whole(layer, layout):
+            for module in layer.modules():
+                if isinstance(module, LoraLayer):
+                    module.merge()
 
 
 def keep_shards(model: Any, layout: Layout) -> None:

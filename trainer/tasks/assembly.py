@@ -15,7 +15,7 @@ from trainer.fast.forward import keep_freed_memory, speed_up
 from trainer.model.loading import load_for_training
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
-from trainer.model.sharded_loading import loading_in_shards
+from trainer.model.sharded_loading import adapting_shards, loading_in_shards
 from trainer.model.trained import set_up_generation
 from trainer.sizing.layout import suits_own_head
 from trainer.spec import Recipe
@@ -50,7 +50,8 @@ def make_task(
     model, new_adapter = load_for_training(recipe, plan, origin)
     set_up_generation(model, tokenizer)
     try:
-        with loading_in_shards(recipe, plan, origin):  # TRL loads GRPO's reference itself
+        # TRL adds a new adapter, and loads GRPO's reference.
+        with adapting_shards(recipe, plan.layout, origin), loading_in_shards(recipe, plan.layout, origin):
             task = kind(state, model=model, peft_config=new_adapter, **trl)
     except ValueError as error:  # TRL's word on arguments that don't go together, or not with this model
         if not recipe.trl.keys() - TRACKING.keys():

@@ -110,6 +110,16 @@ def test_two_nodes_each_hold_all_shards_and_train_as_one_process_does(recipe, al
         assert_same_run(resumed, alone(method))
 
 
+def test_dora_and_a_merge_read_weights_that_are_loaded_in_shards(recipe, tmp_path):
+    recipe = recipe | {"train": recipe["train"] | {"epochs": 1}}
+    keys = {"lora": {"dora": True, "modules_to_save": ["o_proj"]}, "special_tokens": ["<new>"]}
+    first = start(tmp_path / "first", recipe, **keys).succeeded()
+    assert_same_run(start(tmp_path / "two", recipe, 2, compute=FSDP, **keys).succeeded(), first)
+    keys = {"model": str(first.folder / "model"), "method": "full"}
+    whole = start(tmp_path / "whole", recipe, **keys).succeeded()
+    assert_same_run(start(tmp_path / "sharded", recipe, 2, compute=FSDP, **keys).succeeded(), whole)
+
+
 def overflow_on_one_rank():
     """Gives the run fp16's loss scale, and the second rank an infinite gradient in the first step."""
     from trainer.distributed.fsdp import Fsdp
