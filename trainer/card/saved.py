@@ -23,6 +23,8 @@ class Adapter:
     """The base model's config.json; empty if the base wasn't opened."""
     stops: Sequence[int] = ()
     """The tokens that end an answer, if the base model wouldn't stop at all of them by itself."""
+    has_four_bit_experts: bool = False
+    """Whether it was trained on fused experts that QLoRA had quantised, which transformers leaves alone."""
 
     @property
     def has_token_rows(self) -> bool:

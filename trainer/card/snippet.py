@@ -17,6 +17,12 @@ quantization = BitsAndBytesConfig(  # the adapter was trained on 4-bit weights
 NO_REPACKING = """\
 for layer in model.modules():
     layer.support_avx512bf16_for_cpu = False  # or bitsandbytes computes more coarsely on some CPUs"""
+ROUND_EXPERTS = """\
+for name, weight in model.named_parameters():  # the experts had 4 bits too, which transformers leaves out
+    if ".experts." in name and weight.dim() == 3:
+        for expert in weight.data.view(len(weight), -1, 64):
+            expert.copy_(dequantize_4bit(*quantize_4bit(expert, compress_statistics=True, quant_type="nf4")))
+"""
 RESIZE = "model.resize_token_embeddings(max(len(tokenizer), model.get_input_embeddings().num_embeddings))"
 RATE = """\
 model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
@@ -27,6 +33,8 @@ def snippet(saved: SavedModel, new_tokens: int) -> str:
     """`new_tokens` is the room for the answer."""
     names, loading = _loading(saved)
     imports = ["from peft import PeftConfig, PeftModel"] if saved.adapter else []
+    if saved.adapter and saved.adapter.has_four_bit_experts:
+        imports.insert(0, "from bitsandbytes.functional import dequantize_4bit, quantize_4bit")
     imports.append(f"from transformers import {', '.join(sorted(names))}")
     if saved.prompting.images:
         imports.append("from transformers.image_utils import load_image")
@@ -56,6 +64,8 @@ def _loading(saved: SavedModel) -> tuple[list[str], list[str]]:
     lines.append(_call(f"model = {loader}.from_pretrained", "base", "revision=config.revision", *options))
     if saved.recipe.method == "qlora":
         lines.append(NO_REPACKING)
+    if saved.adapter.has_four_bit_experts:
+        lines.append(ROUND_EXPERTS.rstrip())
     if saved.adapter.has_token_rows:
         lines.append(RESIZE)
     return names, [*lines, "model = PeftModel.from_pretrained(model, folder)"]

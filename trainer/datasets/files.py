@@ -19,7 +19,6 @@ from trainer.datasets.lines import IsHeader, Record, Say, TextFile, UnreadableFi
 from trainer.datasets.parquet_records import arrow_records, parquet_records
 from trainer.datasets.rows import BrokenRow, Row
 from trainer.datasets.table_records import DELIMITERS, UnknownHeader, table_records
-from trainer.datasets.workbooks import Workbook, sheet_records
 from trainer.errors import BadInput, Problem
 from trainer.location import HubPath, Location
 from trainer.sources import data_files
@@ -105,6 +104,8 @@ class DataFile:
     def sheets(self) -> tuple[list[str], set[str]]:
         """Returns a workbook's sheets that aren't empty, and the hidden ones."""
         if self.format == ".xlsx":
+            from trainer.datasets.workbooks import Workbook  # which alone needs calamine
+
             with suppress(UnreadableFile, *_DAMAGE), self._open() as binary:  # which `records` reports
                 book = Workbook(binary)
                 return book.sheets(), book.hidden
@@ -127,6 +128,8 @@ class DataFile:
         if self.format == ".arrow":
             return arrow_records(binary)
         if self.format == ".xlsx":
+            from trainer.datasets.workbooks import Workbook, sheet_records
+
             book = Workbook(binary)
             sheet = self.sheet or next(iter(book.sheets()), None)
             return sheet_records(book, sheet, self.other_sheets, is_header, named, say) if sheet else iter(())

@@ -4,6 +4,7 @@ import atexit
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -160,6 +161,7 @@ def conversation_with(
     trained = _origin(run, str(run.folder.model.absolute()), None, moved)
     origin = _before_training(run, trained, moved) if before else trained
     if before:
+        origin = replace(origin, quantises_experts=trained.quantises_experts)
         require_same_weights(run.description, "model", origin.source)
     print(f"Loading {origin.source.name if before else run.name}")
     tokenizer = saved_tokenizer(trained, run.settings.trust_remote_code)

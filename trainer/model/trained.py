@@ -12,6 +12,7 @@ from trainer.chat.tokenizer import load_plain_tokenizer, stop_token_ids
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.fast.experts import unfold_experts
+from trainer.fast.quantised_experts import is_quantised
 from trainer.model.loading import load_adapter, load_base
 from trainer.model.origin import StartingModel
 from trainer.model.plan import DTYPES, has_fast_bf16
@@ -50,7 +51,8 @@ def saved_model(
     adapter, prompting = None, Prompting.of(recipe, rows)
     if isinstance(model, PeftModel):
         config = model.peft_config["default"].to_dict()
-        adapter = Adapter(config, origin.config.to_dict(), _stops_beyond_base(origin, model))
+        stops, is_packed = _stops_beyond_base(origin, model), any(map(is_quantised, model.modules()))
+        adapter = Adapter(config, origin.config.to_dict(), stops, is_packed)
     parsers = parser_options(tokenizer, prompting.template_arguments)
     chat = bool(tokenizer.chat_template)
     return SavedModel(recipe, precision, origin.hub_id, adapter, prompting, chat, origin.vision, parsers)

@@ -21,7 +21,8 @@ def merge(
     ] = None,
     base: MovedBase = None,
     precision: Annotated[
-        Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="Of the saved weights; omitted: the run's.")
+        Literal["bf16", "fp16", "fp32"] | None,
+        typer.Option(help="Of the saved weights; omitted: the run's, or fp32 if that loses the update."),
     ] = None,
 ) -> None:
     """Fold a run's adapter into its base model, check the result, and print its path."""

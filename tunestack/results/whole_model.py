@@ -19,9 +19,7 @@ def merge_run(run: FinishedRun, target: Path, base: str | None, precision: str |
         quiet_libraries()
         from trainer.local.merge import merge
 
-        error = merge(
-            run.folder.model, run.settings, precision or run.description.precision, scratch / "model", base
-        )
+        error = merge(run.folder.model, run.settings, precision, scratch / "model", base)
         (scratch / "model").rename(target)
         print(f"The merged model's logits are within {max(error, 0.0001):.2%} of the adapter's.")
 

@@ -1,6 +1,9 @@
 """Whole runs on a mixture's adapted experts: each task, QLoRA, and a run that began under earlier rules."""
 
 import json
+import re
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,8 +68,11 @@ def test_qlora_resumes_chats_and_merges_with_the_experts_that_it_began_with(reci
         "eval_loss_before": [loaded(base, packs=False) if is_earlier else reference(base), before.model],
         "eval_loss_after": [AutoModelForCausalLM.from_pretrained(run.folder / "merged"), after.model],
     }
-    for key, pair in models.items():
-        assert [loss_alone(each, rows) for each in pair] == pytest.approx([result[key]] * 2, abs=1e-4)
+    with chdir(run.folder / "model"):
+        exec(re.search(r"(?s)```python\n(.*?)\n```", Path("README.md").read_text())[1], names := {})
+    models["eval_loss_after"].append(names["model"])
+    for key, own in models.items():
+        assert [loss_alone(model, rows) for model in own] == pytest.approx([result[key]] * len(own), abs=1e-4)
 
 
 def with_rounded_experts_and_folding():

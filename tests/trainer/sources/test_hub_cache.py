@@ -69,9 +69,13 @@ def test_nodes_that_start_together_download_each_file_once(server, bucket, tmp_p
 
 
 def test_the_lease_of_a_pod_that_is_gone_is_taken_over(server, bucket, monkeypatch):
-    lease = hub_cache._File(bucket.objects, "hub-cache", "model", "org/m", COMMIT, "one.safetensors").lease
+    from trainer.sources import cached_file
+
+    lease = cached_file.CachedFile(
+        bucket.objects, "hub-cache", "model", "org/m", COMMIT, "one.safetensors"
+    ).lease
     bucket.objects.blob(lease).upload_from_string("gone")
-    monkeypatch.setattr(hub_cache, "EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr(cached_file, "EXPIRY_SECONDS", 0.3)
     fetch_weights(SOURCE)
     assert downloaded(server) == list(SHARDS) and not bucket.names("hub-cache/leases/")
     assert server.sent[-1].endswith("one.safetensors")

@@ -92,7 +92,10 @@ def _convert(
     served = served_tokenizer(tokenizer, system, arguments, tools, padding)
     stops = vocabulary.stops_of(model, tokenizer)
     overrides = vocabulary.overrides_for(served, stops, run.settings.special_tokens)
-    file = llama.convert_model(model, name, overrides, run.description.precision, options.quantize)
+    # A merge is in fp32 where the run's precision would lose the adapter's update.
+    is_widened = run.is_adapter and (read_json(model / "config.json") or {}).get("dtype") == "float32"
+    precision = "fp32" if is_widened else run.description.precision
+    file = llama.convert_model(model, name, overrides, precision, options.quantize)
     return Converted(file, projector, Prompter(tokenizer, served, system, arguments), stops)
 
 

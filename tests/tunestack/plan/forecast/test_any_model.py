@@ -79,14 +79,15 @@ def online(workspace, model):
     return Forecast.of(Workload(workspace.target(), workspace.load(env="dev")), ModelFinder())
 
 
-@pytest.mark.parametrize("method", ["lora", "qlora"])
-def test_a_30b_mixture_is_refused_on_one_l4(workspace, forecast, method):
+def test_a_30b_mixture_fits_one_l4_only_in_four_bits(workspace, forecast):
     write(workspace.root / "model", files_of(mixture()))
-    found = forecast(MIXTURE, rows=2, method=method, compute={"sharding": "ddp"})
+    found = forecast(MIXTURE, rows=2, method="lora", compute={"sharding": "ddp"})
     shape = found.fit.model.shape
     assert (shape.parameters, shape.active_parameters) == (PARAMETERS, ACTIVE)
-    assert found.fit.need.parts["weights"] > 55 * GIB  # Under QLoRA too: the experts keep 16 bits.
-    assert "doesn't fit" in refusals([found])[0].message
+    assert found.fit.need.parts["weights"] > 55 * GIB and "doesn't fit" in refusals([found])[0].message
+    found = forecast(MIXTURE, method="qlora")
+    assert not refusals([found]) and not found.fit.layout.offload
+    assert 16 * GIB < found.fit.need.parts["weights"] < 17 * GIB
 
 
 def test_quantised_files_count_each_packed_value(workspace, forecast):
