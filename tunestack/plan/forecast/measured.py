@@ -11,8 +11,10 @@ from stacks.cloud.errors import CloudError
 from stacks.config.target import Target
 from stacks.workloads.pod import hardware_of
 from trainer.errors import BadInput
+from trainer.runs.billed_time import BILLED_SECONDS, STARTS, seconds_by_phase
 from trainer.runs.folder import ANY_RUN, RESULT_JSON, RUNS, run_of
 from trainer.runs.record import RunRecord
+from trainer.runs.schema import number
 from trainer.spec import Recipe, Settings
 from tunestack.plan.forecast.fit import Fit
 from tunestack.plan.forecast.model_files import DOWNLOAD_SECONDS, NoForecast, RemoteService
@@ -21,6 +23,11 @@ from tunestack.plan.forecast.work import TrainingWork
 NEWEST = 30  # finished runs are looked at
 LEAST_STEPS = 20  # in fewer, compiling and warming up are too much of the time
 ALIKE = 2  # the tokens of a step may differ by this factor
+FORMER_LAYOUT: dict[str, Any] = {
+    "replicas": 1,
+    "offload_activations": False,
+}  # of runs that don't state these
+LAYOUT_KEYS = "sharding", "offload", "gradient_checkpointing", *FORMER_LAYOUT
 
 
 @dataclass(frozen=True)
@@ -34,15 +41,25 @@ class MeasuredRun:
     tokens: float
     seconds: float
     """Both of an average step."""
+    steps: int
+
+    @property
+    def billed(self) -> dict[str, float] | None:
+        """The seconds of all its starts by phase. An earlier release recorded none."""
+        return seconds_by_phase(self.described.get(BILLED_SECONDS))
+
+    @property
+    def starts(self) -> float:
+        return max(1, number(self.described.get(STARTS)) or 1)
 
     def step_seconds(self, fit: Fit, work: TrainingWork) -> float | None:
         """Returns what a step of the other run would take, or None if the two aren't alike."""
         experiment, layout = fit.workload.run.experiment.with_train(work.chosen), fit.layout
         chosen = {"hardware": hardware_of(fit.workload), "precision": fit.footprint.precision}
-        chosen |= {name: getattr(layout, name) for name in ("sharding", "offload", "gradient_checkpointing")}
+        chosen |= {name: getattr(layout, name) for name in LAYOUT_KEYS}
         same_model = str(experiment.model) == self.recipe.model
         same_work = _work(experiment) == _work(self.recipe)
-        if not (same_model and same_work and chosen.items() <= self.described.items()):
+        if not (same_model and same_work and chosen.items() <= (FORMER_LAYOUT | self.described).items()):
             return None
         if work.row_tokens and not experiment.task_spec.samples:
             ratio = work.row_tokens * experiment.train.batch_size / self.tokens
@@ -88,7 +105,7 @@ def _measured(run: str, record: RunRecord) -> MeasuredRun | None:
         steps, tokens, seconds = _totals(record)
         if steps >= LEAST_STEPS and tokens > 0 and seconds > 0:
             recipe = Recipe.model_validate(record.description["recipe"])
-            return MeasuredRun(run, recipe, record.description, tokens / steps, seconds / steps)
+            return MeasuredRun(run, recipe, record.description, tokens / steps, seconds / steps, int(steps))
     return None
 
 

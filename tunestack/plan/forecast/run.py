@@ -131,7 +131,9 @@ class Forecast:
             "tokens": self.work.tokens,
             "rows_cut": self.work.cut,
             "chosen": self.work.chosen,
-            **(asdict(self.duration) if self.duration else {"hours": None, "assumptions": []}),
+            "hours": self.duration and self.duration.hours,
+            "hours_by_phase": self.duration and self.duration.phases,
+            "assumptions": self.duration.assumptions if self.duration else [],
         }
 
 

@@ -8,6 +8,7 @@ from stacks.workloads import cost
 from stacks.workloads.workload import Workload
 from trainer.datasets.rows import counted
 from trainer.spec.training import USUAL_LENGTH, chosen_in_words, chosen_keys
+from tunestack.plan.forecast.duration import Duration
 from tunestack.plan.forecast.fit import GIB
 from tunestack.plan.forecast.run import Forecast
 
@@ -28,6 +29,16 @@ def time(forecast: Forecast) -> str:
         return UNKNOWN
     ends = (f"{h * 60:.0f} min" if h < 1.5 else f"{h:,.1f} h" for h in forecast.duration.hours)
     return " to ".join(ends)
+
+
+def phases(duration: Duration) -> str:
+    def amount(hours: float) -> str:
+        if hours * 3600 < 59.5:
+            return f"{hours * 3600:.0f} s"
+        return f"{hours * 60:.0f} min" if hours < 1.5 else f"{hours:,.1f} h"
+
+    ranges = {phase: " to ".join(dict.fromkeys(map(amount, ends))) for phase, ends in duration.phases.items()}
+    return ", ".join(f"{phase} {text}" for phase, text in ranges.items())
 
 
 def hardware(workload: Workload) -> str:
@@ -116,6 +127,7 @@ def details(forecast: Forecast) -> Iterator[tuple[str, str]]:
         yield "Chosen", chosen_keys(work.chosen)
     if forecast.duration:
         yield "Time", f"{time(forecast)}, assuming {'; '.join(forecast.duration.assumptions)}"
+        yield "Phases", phases(forecast.duration)
     if (rate := cost.usd_per_hour(workload)) is None:
         yield "Cost", f"unknown; state pools.{workload.pool}.usd_per_hour"
     else:

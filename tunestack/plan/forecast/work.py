@@ -49,6 +49,9 @@ class TrainingWork:
     """About how many training rows `train.max_length` cuts or drops."""
     longest_held_out: int = 0
     """The tokens of the longest held-out row, which is never cut."""
+    held_out: int | None = 0
+    """The number of held-out rows."""
+    steps_per_epoch: int | None = None
 
     @property
     def epochs(self) -> float | None:
@@ -99,6 +102,7 @@ def work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
         warnings=tuple(replace(each, file=f"experiment {run.name}") for each in warnings),
         first_image=next((each.first_image for each in read if each.first_image), None),
         longest_held_out=max((n for n in _held_out_lengths(found) if n <= positions), default=0),
+        held_out=_held_out_rows(recipe, found.get("eval"), sum(share.rows for share in shares)),
         bounded=bool(shares) and not rows,
         chosen=work.chosen if rows else {},
     )
@@ -145,6 +149,7 @@ def _training(recipe: Recipe, shares: list[EpochShare], model: SizedModel | None
         None,
         image_tokens=fmean([share.image_tokens for share in shares], weighed),
         chosen=chosen,
+        steps_per_epoch=train.steps_per_epoch(count),
         cut=math.ceil(sum(share.cut for share in shares)),
     )
 
@@ -173,6 +178,15 @@ def _longest(recipe: Recipe, positions: int, read: list[RowSurvey]) -> int:
             tokens = min(tokens, lengths.text_row_tokens(recipe.train.max_length, positions))
         longest = max(longest, tokens)
     return min(longest, recipe.train.max_length or lengths.row_limit(recipe, positions))
+
+
+def _held_out_rows(recipe: Recipe, survey: RowSurvey | None, trained: float) -> int | None:
+    if fraction := recipe.data.eval_fraction:
+        return math.ceil(trained * fraction / (1 - fraction)) or None
+    if survey:
+        return survey.count
+    limits = [source.max_rows or 0 for source in recipe.data.sources("eval")]
+    return sum(limits) if all(limits) else None
 
 
 def _held_out_lengths(found: dict[str, RowSurvey]) -> Iterator[int]:

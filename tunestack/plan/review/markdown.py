@@ -191,6 +191,8 @@ class Review:
         if forecast:
             swept = ", ".join(code(f"{key}: {value}") for key, value in forecast.workload.run.swept.items())
             yield f"- {name} {_what(forecast)}." + (f" It has {swept}." if swept else "")
+        if forecast and forecast.duration:
+            yield f"- The time of {code(run.after.experiment)}: {words.phases(forecast.duration)}."
         if run.before:
             same = run.before.run == run.after.run
             what = "keeps its checkpoints" if same else f"starts afresh, in place of {code(run.before.run)}"

@@ -9,12 +9,13 @@ from trainer import variables
 from tunestack.plan.forecast.run import forecasts_in
 
 TRAIN = {"max_steps": 1000}
+DATA = {"train": "data/rows.jsonl", "eval": "data/rows.jsonl"}
 
 
 @pytest.fixture
 def after(workspace, forecast, google):
     """Forecasts a run of 100-token rows after one whose steps of 1,600 tokens took 9 s has finished."""
-    found = forecast(rows=32, words=99, train=TRAIN)
+    found = forecast(rows=32, words=99, train=TRAIN, data=DATA)
     target, run = found.workload.target, found.workload.run
     hardware = "1 x g2-standard-24, 2 on each"
     assert json.dumps({"name": variables.HARDWARE, "value": hardware}) in json.dumps(manifests(target, run))
@@ -37,9 +38,27 @@ def after(workspace, forecast, google):
 
 
 def test_a_similar_runs_speed_is_taken_and_scaled_by_the_tokens(after):
-    assert after().hours == pytest.approx((0.9 * 2.5 + 3 / 60, 1.2 * 2.5 + 15 / 60))
+    assert after().phases["training"] == pytest.approx((0.9 * 2.5, 1.2 * 2.5))
+    assert after().phases["starting"] == pytest.approx(
+        (3 / 60, 15 / 60)
+    )  # which an earlier release didn't time
     assert after().assumptions[0] == "the speed of earlier/0123456789"
-    assert after({"tokens": 50 * 1000}).hours[0] == pytest.approx(0.9 * 2.5 * 1.6 + 3 / 60)
+    assert after({"tokens": 50 * 1000}).phases["training"][0] == pytest.approx(0.9 * 2.5 * 1.6)
+
+
+def test_its_other_phases_are_taken_where_their_settings_are_the_same(after):
+    billed = {
+        "billed_seconds": {"starting": 720, "training": 9000, "evaluating": 36, "saving": 360},
+        "starts": 2,
+    }
+    totals = {"steps": 1000, "tokens": 1000 * 1600, "seconds": 1000 * 9}
+    same = after(totals, **billed).phases
+    assert same["starting"] == pytest.approx((0.9 * 0.1 + 2 / 60, 1.2 * 0.1 + 8 / 60))
+    assert same["evaluating"] == pytest.approx((0.9 * 0.01, 1.2 * 0.01), rel=0.01)
+    assert same["saving"] == pytest.approx((0.9 * 0.1, 1.2 * 0.1), rel=0.01)
+    assert after(**billed).phases["evaluating"][0] > 5 * same["evaluating"][0]  # which had fewer epochs
+    other = after(totals, {"eval": {"every_steps": 7}, "checkpoint": {"every_steps": 7}}, **billed).phases
+    assert other == after(totals).phases | {"starting": same["starting"]}
 
 
 def test_the_planner_takes_it_from_the_metrics_as_it_may_not_read_the_result(after, google, workspace):
@@ -56,6 +75,7 @@ def test_the_planner_takes_it_from_the_metrics_as_it_may_not_read_the_result(aft
     [
         {"hardware": "1 x h100"},
         {"sharding": "zero3"},
+        {"offload_activations": True},
         {"recipe": {"model": "another/model"}},
         {"recipe": {"method": "qlora"}},
         {"recipe": {"a_key_of_a_later_release": 1}},

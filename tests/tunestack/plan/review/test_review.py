@@ -131,6 +131,7 @@ def test_a_new_environment_has_its_runs_their_ceiling_and_its_idle_cost(reviews)
         "trains `model` (sft, lora) on `data/rows.jsonl`: 1 row, 20 steps, 20 epochs; chosen for the data"
     )
     assert all(f"- `{run}` {trains}" in found["Runs"] for run in ids.values())
+    assert re.search(r"The time of `\S+`: starting .+, training .+, evaluating 0 s, saving ", found["Runs"])
     assert "$0.00 → **$131.58** a month" in found["Idle cost"]
     assert "create `google_container_cluster.gke_cluster`" in new.markdown().partition("<details>")[2]
 
