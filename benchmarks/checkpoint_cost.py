@@ -1,97 +1,109 @@
-"""What saving and stopping cost, with SmolLM2-135M and LoRA under `tunestack run`.
+"""The share of a run that goes into saving on a slow boot disk, with and without room in host memory.
 
     python -m benchmarks.checkpoint_cost
 
-The store is the Cloud Storage emulator on loopback, with its bandwidth limited. The run has Spot's notice.
-Fails unless training waits for less than 2% of the time, and every stop takes less than 15 seconds.
+It is a scale model of a large full fine-tune, in which two seconds stand for the default ten minutes.
+The disk is throttled so that a checkpoint takes seven of those minutes. The shares are run.json's, and
+include the saving of the model. Fails unless both runs with default settings stay under 5%.
 """
 
 import os
-import random
 import re
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import mean
 
-from tests.fixtures.flaky_bucket import flaky_bucket
-from tests.fixtures.models import SMOLLM
-from tests.fixtures.training import chats, write_rows
-from tests.fixtures.workspace import Folder, read_lines
-from trainer import variables
-from trainer.launch.options import SPOT_SECONDS
+from tests.fixtures.families import family_tokenizer
+from tests.fixtures.models import save_model
+from tests.fixtures.training import chats, start, write_rows
 
-SLOW, FAST = 2e6, 50e6  # bytes a second
-SAVES = 3
-
-
-class Attempt:
-    def __init__(self, workspace: Folder, cloud: Any, bytes_per_second: float, ranks: int = 1) -> None:
-        cloud.bytes_per_second = bytes_per_second
-        self.setting = f"{bytes_per_second / 1e6:g} MB/s | {ranks}"
-        environment = {"STORAGE_EMULATOR_HOST": cloud.url, variables.OUTPUT_URL: "gs://b/run"}
-        environment[variables.NOTICE] = str(SPOT_SECONDS)
-        layout = f"compute.processes_per_node={ranks}"
-        self.process = workspace.start("run", "x", "--output", "run", "--set", layout, **environment)
-        self.output = ""
-        self.seen: dict[int, float] = {}
-        """When each step was shown."""
-
-    def follow(self, text: str, times: int) -> None:
-        while self.output.count(text) < times:
-            line = self.process.stderr.readline()
-            assert line, self.output
-            self.output += line
-            if step := re.search(r"step (\d+)/", line):
-                self.seen[int(step[1])] = time.monotonic()
-
-    def stop(self, when: str) -> float:
-        began = time.monotonic()
-        self.process.terminate()
-        rest = self.process.stderr.read()
-        assert self.process.wait() == 75, rest
-        seconds = time.monotonic() - began
-        saved = "yes" if "saved checkpoint" in rest else "no"
-        print(
-            f"| {self.setting} | {when} | {seconds:.1f} s | {saved} | {os.getloadavg()[0]:.1f} |", flush=True
-        )
-        return seconds
+SCALE = 2 / 600
+DISK_SECONDS = 7 * 60 * SCALE  # for a checkpoint
+# Whether host memory has room, the `checkpoint` block, and the seconds of training.
+CASES = {
+    "No room, every_minutes: 10": (False, {"every_minutes": 10 * SCALE}, 8),
+    "Room, default": (True, {}, 40),
+    "No room, default": (False, {}, 58),
+}
 
 
-def main() -> None:
-    os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:9")
-    dice = random.Random(0)
-    with tempfile.TemporaryDirectory() as temporary, flaky_bucket() as cloud:
-        workspace = Folder.create(Path(temporary))
-        write_rows(workspace.root / "data/rows.jsonl", chats(200))
-        workspace.experiment(model=SMOLLM, train={"max_steps": 10_000}, checkpoint={"every_minutes": 1})
-        print("| Store | Ranks | SIGTERM comes | To exit | Saved | Load |\n|---|---|---|---|---|---|")
+class SlowFile:
+    """A file whose writes take as long as a disk of this many bytes a second would."""
 
-        attempt = Attempt(workspace, cloud, SLOW)
-        attempt.follow("saved checkpoint", SAVES)
-        load = os.getloadavg()[1]
-        stops = [attempt.stop("between saves")]
-        first, last = min(attempt.seen), max(attempt.seen)
-        steps = [line["seconds"] for line in read_lines(workspace.root / "run/metrics.jsonl")[first:last]]
-        wall = attempt.seen[last] - attempt.seen[first]
-        saves = re.findall(r"waited ([\d.]+) s, and the upload took ([\d.]+) s", attempt.output)
-        waited, uploads = (sum(map(float, column)) for column in zip(*saves, strict=True))
+    def __init__(self, file, rate):
+        self.file, self.rate, self.free_at = file, rate, time.monotonic()
 
-        for ranks in 1, 1, 2:
-            attempt = Attempt(workspace, cloud, FAST, ranks)
-            attempt.follow("tokens/s", 1)
-            time.sleep(dice.uniform(0, 5))
-            stops.append(attempt.stop("in a step"))
-        attempt = Attempt(workspace, cloud, FAST)
-        attempt.follow("rows", 1)
-        stops.append(attempt.stop("while the model loads"))
-    print(
-        f"\n{SAVES} saves at {SLOW / 1e6:g} MB/s in {wall:.0f} s, of which uploads ran for {uploads:.0f} s; "
-        f"{len(steps)} steps; load {load:.1f}.\nTraining waited {waited:.2f} s ({waited / wall:.2%}). "
-        f"All time outside the steps: {1 - sum(steps) / wall:.2%}."
-    )
-    sys.exit(waited / wall >= 0.02 or max(stops) >= SPOT_SECONDS)
+    def write(self, content):
+        self.free_at += self.file.write(content) / self.rate
+        time.sleep(max(0, self.free_at - time.monotonic()))
+
+    def __getattr__(self, name):
+        return getattr(self.file, name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.file.close()
+
+
+def scale_down(has_room, rate, seconds):
+    """Gives a rank the slow disk and the shorter times, and ends its training after so many seconds."""
+    from trainer.checkpoints import host_memory
+    from trainer.checkpoints.staging import StagingFolder
+    from trainer.model import export
+    from trainer.sizing import saving
+    from trainer.train.loop import TrainingLoop
+
+    def save_model(model, weights, folder, own=export._save_model):
+        own(model, weights, folder)
+        time.sleep(sum(file.stat().st_size for file in folder.iterdir()) / rate)
+
+    def on_step_end(loop, args, state, control, own=TrainingLoop.on_step_end, **context):
+        own(loop, args, state, control, **context)
+        control.should_training_stop = loop.clock.seconds["training"] + loop.clock.seconds["saving"] > seconds
+
+    on_disk = StagingFolder._on_disk
+    StagingFolder._on_disk = lambda folder, name: SlowFile(on_disk(folder, name), rate)
+    export._save_model, TrainingLoop.on_step_end = save_model, on_step_end
+    saving.DEFAULT_MINUTES *= SCALE
+    saving.BRIEF_SECONDS *= SCALE
+    if not has_room:
+        host_memory.room = lambda: 0
+
+
+def main():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    shares = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        model = save_model(folder / "model", family_tokenizer("qwen"), "llama", hidden_size=512)
+        size = 3 * (model / "model.safetensors").stat().st_size
+        recipe = {
+            "model": str(model),
+            "method": "full",
+            "data": {"train": write_rows(folder / "rows.jsonl", chats(200))},
+            "train": {"max_steps": 10**6, "precision": "fp32"},
+        }
+        print(f"A checkpoint of {size / 1e6:.0f} MB, on a disk of {size / DISK_SECONDS / 1e6:.0f} MB/s.\n")
+        print("| Memory and interval | Saves | Mean pause, s | Training, s | Saving, s | Share | Load |")
+        print("|---|--:|--:|--:|--:|--:|--:|")
+        for number, (name, (has_room, checkpoint, seconds)) in enumerate(CASES.items()):
+            fault = partial(scale_down, has_room, size / DISK_SECONDS, seconds)
+            run = start(folder / str(number), recipe, fault=fault, checkpoint=checkpoint).succeeded()
+            billed = run.json("run.json")["billed_seconds"]
+            pauses = list(map(float, re.findall(r"training waited ([\d.]+) s", run.output)))
+            share = billed["saving"] / (billed["training"] + billed["saving"])
+            shares += [] if checkpoint else [share]
+            print(
+                f"| {name} | {len(pauses)} | {mean(pauses or [0]):.2f} | {billed['training']:.1f} "
+                f"| {billed['saving']:.2f} | {share:.1%} | {os.getloadavg()[0]:.1f} |",
+                flush=True,
+            )
+    sys.exit(max(shares) >= 0.05)
 
 
 if __name__ == "__main__":

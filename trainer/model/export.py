@@ -91,7 +91,7 @@ def _save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> N
     model.save_pretrained(folder, state_dict=buffers | weights)
     model.config.dtype = next(iter(weights.values())).dtype  # ddp trains bf16 models through fp32 weights
     model.config.save_pretrained(folder)
-    loaded = type(model).from_pretrained(folder)
+    loaded = type(model).from_pretrained(folder, use_kernels=False)
     _require_same(weights, dict(loaded.named_parameters(remove_duplicate=False)))
 
 

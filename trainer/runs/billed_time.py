@@ -46,7 +46,8 @@ def split(starts: Mapping[int, Any], phases: Mapping[int, Any]) -> dict[str, Any
     return {BILLED_SECONDS: rounded, STARTS: len(held.keys() | timed.keys())}
 
 
-def split_in(folder: RunFolder) -> dict[str, Any]:
+def split_in(folder: RunFolder, without: int | None = None) -> dict[str, Any]:
     """Returns those keys as the folder's records stand. A trainer without a launcher is start 0."""
-    starts = {number: read_json(path) for number, path in folder.starts().items()}
-    return split(starts, {number: read_json(folder.path / phases_name(number)) for number in (0, *starts)})
+    starts = {number: read_json(path) for number, path in folder.starts().items() if number != without}
+    numbered = (number for number in (0, *starts) if number != without)
+    return split(starts, {number: read_json(folder.path / phases_name(number)) for number in numbered})

@@ -1,7 +1,7 @@
 """Holds how much waiting for checkpoints a run affords. The pod and the forecast both go by it."""
 
 DEFAULT_MINUTES = 10  # between checkpoints, at least
-WAITING_SHARE = 0.04  # of a run's time, which leaves some of 5% for its model
+WAITING_SHARE = 0.03  # of a run's time, which leaves some of 5% for saving its model
 BRIEF_SECONDS = 10  # a run's last checkpoint may always take so long
 SPARE_MEMORY_SHARE = 0.2  # of the host's memory, which no checkpoint takes
 COPY_RATE = 1e9  # bytes a second that a rank copies into new pages of host memory, until that is measured

@@ -107,7 +107,7 @@ class Checkpointer:
         if self._has_own_interval:
             return True
         self.wait()
-        needed, spent = sum(self._expected_seconds()), self.clock.seconds
+        needed, spent = sum(self._expected_seconds()), self.clock.run_seconds
         return ranks.on_first(
             lambda: saving.affords_last_checkpoint(needed, spent[SAVING], sum(spent.values()))
         )
@@ -140,9 +140,12 @@ class Checkpointer:
         return bool(every.every_minutes or every.every_steps or every.every_epochs)
 
     def _affords_another(self) -> bool:
-        """Postpones a save until waiting for it stays within its share. Every rank must call this."""
+        """Postpones a save until waiting for it stays within its share. Every rank must call this.
+
+        Earlier starts count, so a run that is always interrupted before it saves comes to afford a save.
+        """
         self.wait()
-        (pause, upload), spent, state = self._expected_seconds(), self.clock.seconds, self.state
+        (pause, upload), spent, state = self._expected_seconds(), self.clock.run_seconds, self.state
         training_left = (state.order.steps - state.step) * state.history.latest.get("seconds", 0)
         waiting = pause + max(0, upload - training_left)
         delay = saving.seconds_until_affordable(spent[SAVING] + waiting, sum(spent.values()) + waiting)

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from trainer.distributed import ranks
-from trainer.runs.billed_time import PHASES, STARTING, phases_name, seconds_by_phase, split_in
+from trainer.runs.billed_time import BILLED_SECONDS, PHASES, STARTING, phases_name, seconds_by_phase, split_in
 from trainer.runs.folder import RunFolder, StartRecord, Superseded, read_json, start_name
 
 WRITE_SECONDS = 10  # so a start that is killed loses no more of its figures than its launcher does
@@ -21,6 +21,7 @@ class PhaseClock:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._phase, self._since = folder, STARTING, time.monotonic()
         self._seconds = ranks.on_first(self._so_far)
+        self._earlier = ranks.on_first(lambda: split_in(folder, without=folder.start).get(BILLED_SECONDS, {}))
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
 
@@ -44,6 +45,11 @@ class PhaseClock:
     def seconds(self) -> dict[str, float]:
         with self._lock:
             return self._seconds | {self._phase: self._seconds[self._phase] + time.monotonic() - self._since}
+
+    @property
+    def run_seconds(self) -> dict[str, float]:
+        """With those of the run's earlier starts."""
+        return {phase: seconds + self._earlier.get(phase, 0) for phase, seconds in self.seconds.items()}
 
     def start_recording(self) -> dict[str, Any]:
         """Returns the keys of run.json for all starts so far. Call it on the first rank."""

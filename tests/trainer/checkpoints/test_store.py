@@ -7,6 +7,8 @@ import threading
 
 import pytest
 
+pytest.importorskip("google.cloud.storage")
+
 from tests.fixtures.flaky_bucket import flaky_bucket
 from trainer.checkpoints.store import CheckpointStore
 from trainer.runs.folder import MARKER, RunFolder, Superseded, storage_fault, write_json

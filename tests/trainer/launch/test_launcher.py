@@ -305,3 +305,4 @@ def test_a_pod_says_which_peer_it_waits_for_and_spends_no_hours_on_it(pod, first
 
     both = [pod.start("pass", *flags[:2], JAX_PROCESS_ID=str(node), **address) for node in (first, 1 - first)]
     assert [each.wait(120) for each in both] == [0, 0] and (pod.output / "result.json").exists()
+    assert json.loads((pod.output / "logs/start-00001.json").read_text())["waited"] > 0  # It is billed.

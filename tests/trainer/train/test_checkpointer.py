@@ -7,8 +7,8 @@ import pytest
 
 from trainer.checkpoints import host_memory, staging
 from trainer.distributed import interruption
-from trainer.runs.billed_time import SAVING, TRAINING
-from trainer.runs.folder import RunFolder
+from trainer.runs.billed_time import SAVING, TRAINING, phases_name
+from trainer.runs.folder import RunFolder, start_name, write_json
 from trainer.sizing.layout import Layout
 from trainer.spec import Recipe
 from trainer.train import checkpointer, clock
@@ -42,7 +42,7 @@ class Run:
             order=SimpleNamespace(steps=round(hours * 360), steps_per_epoch=100),
             history=SimpleNamespace(latest={"seconds": 10}),
         )
-        self.clock = clock.PhaseClock(RunFolder(folder))
+        self.clock = clock.PhaseClock(RunFolder(folder, start=2))
         self.checkpointer = checkpointer.Checkpointer(
             self.state, Mock(cache=folder / "c"), {}, self.clock, folder
         )
@@ -72,11 +72,17 @@ def test_with_room_in_memory_a_slow_disk_changes_nothing(run):
     assert found.share < 0.002 and found.checkpointer.affords_last()
 
 
-@pytest.mark.parametrize(("hours", "saves"), [(0.5, 0), (3, 1), (12, 4)])
+@pytest.mark.parametrize(("hours", "saves"), [(0.5, 0), (4, 1), (12, 3)])
 def test_without_room_the_default_interval_stretches(run, hours, saves):
     found = run(hours, 400, has_room=False)
-    assert len(found.saved) == saves and found.share <= 0.04
+    assert len(found.saved) == saves and found.share <= 0.03
     assert not found.checkpointer.affords_last()
+
+
+def test_a_start_that_was_lost_without_a_save_brings_the_next_ones_nearer(run, tmp_path):
+    write_json(tmp_path / start_name(1), {})
+    write_json(tmp_path / phases_name(1), {"starting": 0, "training": 3 * 3600, "evaluating": 0, "saving": 0})
+    assert len(run(1, 400, has_room=False).saved) == 1
 
 
 @pytest.mark.parametrize("interval", [{"every_minutes": 10}, {"every_steps": 60}], ids=str)

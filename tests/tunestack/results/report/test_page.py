@@ -53,6 +53,17 @@ def described(run, **recipe):
     return {"run.json": json.dumps({"format": 1, "run": run, "steps": 100, "recipe": recipe})}
 
 
+def test_the_billed_time_is_split_for_the_runs_that_recorded_it(report, tmp_path):
+    billed = {"starting": 360, "training": 2880, "evaluating": 288, "saving": 72}
+    for name, keys in {"a": {"billed_seconds": billed, "starts": 2}, "b": {}}.items():
+        description = json.dumps({"format": 2, "run": f"x/{name}", "steps": 100, "recipe": {}} | keys)
+        save(tmp_path / name, run_files(f"x/{name}", result={"steps": 100}) | {"run.json": description})
+    rows = report("a", "b").rows
+    at = rows.index(["Run", "Billed time", "Starting", "Training", "Evaluating", "Saving"])
+    assert rows[at + 1] == ["x/a", "1h 00m", "6m 00s (10%)", "48m 00s (80%)", "4m 48s (8%)", "1m 12s (2%)"]
+    assert rows[at + 2][0] != "x/b" and not any(row[0].startswith(("billed", "starts")) for row in rows)
+
+
 def test_runs_are_compared(report, tmp_path):
     sample = {"prompt": "Hello?", "reference": "Hi.", "before": "Eh", "after": "Hi."}
     first = run_files("x/a", starts=[(600, 75), (30, None), (90, 0)], result={"samples": [sample]})
