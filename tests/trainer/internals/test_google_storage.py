@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.importorskip("google.cloud.storage")
+
 from tests.fixtures.flaky_bucket import flaky_bucket
 from trainer.internals import google_storage
 from trainer.storage.client import open_bucket

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("google.cloud.storage")
+
 from tests.fixtures.flaky_bucket import flaky_bucket
 from trainer.runs import folder
 from trainer.runs.folder import RunFolder, read_json, write_json
