@@ -59,9 +59,9 @@ install-test: $(INSTALLED)
 gpu-test: $(INSTALLED)
 	$(BIN)/pytest -m gpu
 
-# The GPU's tests, the benchmark against its peers, a profile, and the forecast against the real peak.
+# The GPU's kernels, speed, memory, tests and GRPO, in stages. STAGES names some of them.
 gpu-report: $(INSTALLED)
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu $(STAGES)
 
 # Against stock TRL, on a GPU if there is one.
 benchmark: $(INSTALLED)

@@ -60,10 +60,10 @@ def even(completion_ids, **kwargs):
 """
 
 
-def options():
+def options(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=inputs.RANDOM if GPU else inputs.SMOLLM)
-    parser.add_argument("--layers", type=int, default=8, help=f"of {inputs.RANDOM}; default: %(default)s")
+    parser.add_argument("--layers", type=int, default=8, help="of a random model; default: %(default)s")
     parser.add_argument("--turns", type=int, default=0, help="pairs of turns before each question")
     parser.add_argument("--method", choices=["lora", "full"], default="lora")
     parser.add_argument("--prompts", type=int, default=4, help="in a step; default: %(default)s")
@@ -74,7 +74,7 @@ def options():
         "--against", nargs="+", metavar="SIDE", choices=SETTINGS, default=["trl"], help="%(choices)s"
     )
     parser.add_argument("--apart", action="store_true", help="one side at a time, to save memory")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def prompts_of(chosen):
@@ -159,6 +159,7 @@ def ours(_, recipe, folder, connection):
     from trainer.tasks.grpo import Grpo
     from trainer.train.progress import ProgressLogger
 
+    os.dup2(2, 1)  # or its summary would land in the table
     os.environ[variables.RECIPE] = recipe.model_dump_json()
     os.environ.update({variables.OUTPUT: str(folder / "run"), variables.SCRATCH: str(folder)})
     clock, begin, log = Clock(connection), ProgressLogger.begin_step, ProgressLogger.record
@@ -257,17 +258,21 @@ def take_turns(names, recipe, folder):
     return {name: each[1:] or each for name, each in steps.items()}
 
 
-def show(chosen, recipe, runs):
+def show_heading(chosen, recipe):
     device = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU thread(s)"
-    model = chosen.model + (f" with {chosen.layers} layers" if chosen.model == inputs.RANDOM else "")
+    model = chosen.model + (f" with {chosen.layers} layers" if chosen.model in inputs.RANDOM_MODELS else "")
     print(
         f"\nGRPO, {model}, {chosen.method}, {recipe.train.precision}, on {device}: {chosen.prompts} prompts, "
         f"{chosen.completions} completions of up to {chosen.tokens} tokens\n\n"
         "| Side | Seconds a step | Of them sampling | CPU seconds | Of them sampling | Tokens a completion "
-        "| Peak, GiB | Our lead (least to most) | In CPU seconds |\n|---|--:|--:|--:|--:|--:|--:|---|--:|"
+        "| Peak, GiB | Our lead (least to most) | In CPU seconds |\n|---|--:|--:|--:|--:|--:|--:|---|--:|",
+        flush=True,
     )
+
+
+def show(runs, ours):
     for name, steps in runs.items():
-        pairs = list(zip(steps, runs["tunestack"], strict=True))
+        pairs = list(zip(steps, ours, strict=True))
         leads, cpu_leads = ([step[key] / own[key] for step, own in pairs] for key in ("seconds", "cpu"))
         times = " | ".join(
             f"{median(step[key] for step in steps):.2f}"
@@ -276,7 +281,8 @@ def show(chosen, recipe, runs):
         print(
             f"| {name} | {times} | {mean(step['length'] for step in steps):.0f} "
             f"| {max(step['peak'] for step in steps) / 2**30:.2f} "
-            f"| {median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f}) | {median(cpu_leads):.2f} |"
+            f"| {median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f}) | {median(cpu_leads):.2f} |",
+            flush=True,
         )
 
 
@@ -285,8 +291,10 @@ if __name__ == "__main__":
     names = ["tunestack", *chosen.against]
     with tempfile.TemporaryDirectory() as folder:
         recipe = recipe_of(chosen, Path(folder))
+        show_heading(chosen, recipe)
         for together in [[name] for name in names] if chosen.apart else [names]:
-            runs |= take_turns(together, recipe, Path(folder))
-    if "tunestack" in runs:
-        show(chosen, recipe, runs)
+            runs |= (finished := take_turns(together, recipe, Path(folder)))
+            if "tunestack" not in runs:
+                break
+            show(finished, runs["tunestack"])
     sys.exit(len(runs) < len(names))

@@ -2,11 +2,11 @@
 
     python -m benchmarks.speed [CASE ...] [--data FILE] [--against SIDE ...]
 
-A case is ROWS-METHOD-RANKS, such as short-lora-1 or long-full-2.
+A case is ROWS-METHOD-RANKS, such as short-lora-1 or long-full-2. Long rows have 2,048 tokens; 4k and 16k
+are rows of 4,096 and 16,384.
 """
 
 import argparse
-import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -18,20 +18,21 @@ from benchmarks.speed.case import GPU, Case
 from benchmarks.speed.ours import WITHOUT
 from benchmarks.speed.stock import SETTINGS
 
-METHODS = ("lora", "qlora", "full") if GPU else ("lora", "full")
-CASES = ["-".join(case) for case in itertools.product(("short", "long"), METHODS, "12")]
+CASES = [case for case in inputs.CASES if GPU or "qlora" not in case]
 
 
 def options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help="default: all that the machine has ranks for"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: those of short and long rows")
     parser.add_argument(
         "--data", help="short conversations, in any shape that tunestack reads; default: random"
     )
-    parser.add_argument("--model", default=inputs.RANDOM if GPU else inputs.SMOLLM)
-    parser.add_argument("--layers", type=int, help=f"of {inputs.RANDOM}; default: 32, and 8 for full")
+    parser.add_argument(
+        "--model",
+        default=inputs.RANDOM if GPU else inputs.SMOLLM,
+        help=f"also {', '.join(inputs.RANDOM_MODELS)}",
+    )
+    parser.add_argument("--layers", type=int, help="of a random model; default: 32, and 8 for full")
     parser.add_argument(
         "--steps", type=int, help="the first is not timed; default: 8, or 4 of long rows; 10 on a GPU"
     )
@@ -45,7 +46,9 @@ def options():
     if unknown := set(found.cases) - set(CASES):
         parser.error(f"no case {unknown.pop()}; choose from {', '.join(CASES)}")
     most = torch.cuda.device_count() if GPU else 2
-    found.cases = found.cases or [case for case in CASES if int(case[-1]) <= most]
+    found.cases = found.cases or [
+        case for case in CASES if int(case[-1]) <= most and case.startswith(("short", "long"))
+    ]
     return found
 
 

@@ -12,33 +12,36 @@ from benchmarks.speed.side import Failed, Side
 from benchmarks.speed.stock import best_settings
 
 GPU = torch.cuda.is_available()
-# A GPU compiles kernels in the first two steps, and its last is profiled.
-TIMED = slice(2, -1) if GPU else slice(1, None)
 
 
 class Case:
     """Starts the sides, which import their libraries and then wait for `run`."""
 
-    def __init__(self, name, folder, model, layers=None, steps=None, data=None, against=None):
+    def __init__(self, name, folder, model, layers=None, steps=None, data=None, against=None, profiled=GPU):
         kind, method, ranks = name.split("-")
         self.name, self.ranks, self.runs, self.failures, self.rates = name, int(ranks), {}, {}, []
+        # A GPU compiles kernels in the first two steps, and the profiler slows the last.
+        self.timed = slice(2, -1) if profiled else slice(1, None)
         model = inputs.model_folder(model, layers or (8 if method == "full" else 32), folder)
         count = steps or (10 if GPU else 8 if kind == "short" else 4)
         self.recipe = inputs.recipe_of(model, kind, method, count, data, folder)
         self.steps = inputs.steps_of(self.recipe, folder)
         rows = [row for step in self.steps for row in step]
         self.sides = [
-            Side(side, self.recipe, rows, self.ranks, Path(tempfile.mkdtemp(dir=folder)))
+            Side(side, self.recipe, rows, self.ranks, Path(tempfile.mkdtemp(dir=folder)), profiled)
             for side in ["tunestack", *(against or best_settings(kind, GPU))]
         ]
 
     def run(self, apart):
         for sides in [[side] for side in self.sides] if apart else [self.sides]:
-            try:
-                self._take_turns(sides)
-            except Failed as failure:
-                self.failures[sides[0].name] = str(failure)
-                print(failure, file=sys.stderr)
+            self.run_together(sides)
+
+    def run_together(self, sides):
+        try:
+            self._take_turns(sides)
+        except Failed as failure:
+            self.failures[sides[0].name] = str(failure)
+            print(failure, file=sys.stderr)
 
     def _take_turns(self, sides):
         for side in sides:
@@ -56,14 +59,14 @@ class Case:
         return [sum(len(row["input_ids"]) for row in step) for step in self.steps]
 
     def speeds(self, side):
-        return _ratios(self.tokens, self.runs[side]["seconds"])
+        return self._ratios(self.tokens, self.runs[side]["seconds"])
 
     def share(self, side):
         operations = [work.operations(self.recipe, step) for step in self.steps]
-        return median(_ratios(operations, self.runs[side]["seconds"])) / median(self.rates)
+        return median(self._ratios(operations, self.runs[side]["seconds"])) / median(self.rates)
 
     def leads(self, side):
-        return _ratios(self.runs[side]["seconds"], self.runs["tunestack"]["seconds"])
+        return self._ratios(self.runs[side]["seconds"], self.runs["tunestack"]["seconds"])
 
     def table(self):
         if "tunestack" not in self.runs:
@@ -83,6 +86,5 @@ class Case:
             )
         return "\n".join(lines)
 
-
-def _ratios(above, below):
-    return [first / second for first, second in zip(above, below, strict=True)][TIMED]
+    def _ratios(self, above, below):
+        return [first / second for first, second in zip(above, below, strict=True)][self.timed]

@@ -38,6 +38,7 @@ def train(side, recipe, folder, turns):
         if "loss" in logs:
             plan = progress.state.plan
             turns.found["forecast"] = plan.footprint.need(plan.layout).parts
+            turns.found["layout"] = plan.layout.in_words
             turns.end_step(logs["loss"], progress.history.latest["seconds"])
 
     ProgressLogger.begin_step = lambda progress: (turns.begin_step(), begin(progress))[1]

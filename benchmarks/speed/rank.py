@@ -12,8 +12,8 @@ from benchmarks.speed.profile import summary
 class Turns:
     """Takes the benchmark's orders from the socket that is standard input, and keeps each step's figures."""
 
-    def __init__(self, folder, steps):
-        self.folder, self.steps, self.profile, self.gpu_peak = folder, steps, None, 0
+    def __init__(self, folder, profiled_step):
+        self.folder, self.profiled_step, self.profile, self.gpu_peak = folder, profiled_step, None, 0
         self.found = {"losses": [], "seconds": []}
 
     def wait(self):
@@ -25,11 +25,11 @@ class Turns:
         import torch
 
         self.wait()
-        if not torch.cuda.is_available():
-            return
-        torch.cuda.reset_peak_memory_stats()
-        if len(self.found["losses"]) == self.steps - 1:
-            self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        if gpu := torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        if len(self.found["losses"]) + 1 == self.profiled_step:
+            devices = torch.profiler.ProfilerActivity
+            self.profile = torch.profiler.profile(activities=[devices.CUDA if gpu else devices.CPU])
             self.profile.start()
 
     def end_step(self, loss, seconds):
@@ -40,7 +40,7 @@ class Turns:
         self.found["seconds"].append(seconds)
         if self.profile:  # saving a model of this size would take longer than all the steps
             self.profile.stop()
-            self.found["profile"] = summary(self.profile)
+            self.found["profile"] = summary(self.profile, torch.cuda.is_available())
             self.write()
             os._exit(0)
 
@@ -56,6 +56,6 @@ class Turns:
 
 if __name__ == "__main__":
     side, recipe, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-    turns = Turns(folder, json.loads(recipe)["train"]["max_steps"])
+    turns = Turns(folder, json.loads(recipe)["train"]["max_steps"] if sys.argv[4:] else None)
     (stock if side in stock.SETTINGS else ours).train(side, recipe, folder, turns)
     turns.write()

@@ -20,7 +20,7 @@ class Failed(Exception):
 
 
 class Side:
-    def __init__(self, name, recipe, rows, ranks, folder):
+    def __init__(self, name, recipe, rows, ranks, folder, profiled):
         self.name, self.folder, self.processes, self.sockets = name, folder, [], []
         (folder / "rows.json").write_text(json.dumps(rows))
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -34,6 +34,7 @@ class Side:
             variables = {key: str(value) for key, value in (shared | (own if ranks > 1 else {})).items()}
             ours, theirs = socket.socketpair()
             command = [python, "-m", "benchmarks.speed.rank", name, recipe.model_dump_json(), folder]
+            command += ["profiled"] if profiled else []
             with theirs, (folder / "log").open("a") as log:
                 streams = {"stdin": theirs, "stdout": log, "stderr": log}
                 self.processes.append(subprocess.Popen(command, env=os.environ | variables, **streams))

@@ -5,6 +5,7 @@ import os
 import time
 
 UNSLOTH = "UNSLOTH_PYTHON"  # names the Python of an environment that has it; its pins and ours conflict
+MOST_TOKENS = 8192  # of long rows, that a side takes at a time. It recomputes a longer row's activations.
 
 # `rows` is how many a device takes at a time; None is all of its share.
 _ONE = {"rows": 1, "attention": "eager", "pad_to_multiple_of": 64, "activation_checkpointing": False}
@@ -57,9 +58,9 @@ def register_varlen():
 
 def _transformers_model(recipe, attention):
     import torch
-    from peft import LoraConfig
     from transformers import AutoModelForCausalLM
 
+    from trainer.model.adapters import new_adapter
     from trainer.model.quantisation import quantisation
 
     register_varlen()
@@ -72,16 +73,15 @@ def _transformers_model(recipe, attention):
         device_map={"": int(os.getenv("LOCAL_RANK", 0))} if torch.cuda.is_available() else None,
         quantization_config=quantisation(dtype) if recipe.method == "qlora" else None,
     )
-    adapter = LoraConfig(
-        task_type="CAUSAL_LM", r=recipe.lora.rank, lora_alpha=recipe.lora.alpha, target_modules="all-linear"
-    )
-    return {"model": model, "peft_config": adapter if adapted else None}
+    # The same layers at the same ranks as ours, which for a mixture isn't what PEFT would choose.
+    return {"model": model, "peft_config": new_adapter(recipe.lora, model) if adapted else None}
 
 
 def _unsloth_model(recipe):
     from unsloth import FastLanguageModel
 
-    options = {"use_gradient_checkpointing": False, "max_seq_length": recipe.train.max_length}
+    length = recipe.train.max_length
+    options = {"use_gradient_checkpointing": length > MOST_TOKENS and "unsloth", "max_seq_length": length}
     four_bits, full = recipe.method == "qlora", recipe.method == "full"
     model, _ = FastLanguageModel.from_pretrained(
         recipe.model, load_in_4bit=four_bits, full_finetuning=full, float32_mixed_precision=full, **options
@@ -106,6 +106,10 @@ def train(side, recipe, folder, turns):
     recipe, settings = Recipe.model_validate_json(recipe), dict(SETTINGS[side])
     share = recipe.train.global_batch_size // int(os.getenv("WORLD_SIZE", 1))
     rows = min(settings.pop("rows") or share, share)
+    if (length := recipe.train.max_length) > MOST_TOKENS // 4:
+        rows = min(rows, max(1, MOST_TOKENS // length))
+    if length > MOST_TOKENS:
+        settings["gradient_checkpointing" if unsloth else "activation_checkpointing"] = True
     turns.wait()
     model = _unsloth_model(recipe) if unsloth else _transformers_model(recipe, settings.pop("attention"))
     config = SFTConfig(

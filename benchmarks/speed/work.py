@@ -1,30 +1,45 @@
 """The arithmetic that a step needs, and the rate at which this machine can do it."""
 
 import time
+from functools import cache
 
 import torch
 from transformers import AutoConfig
 
 from trainer.datasets.rows import IGNORED
-from trainer.sizing.model_shape import shape_of
+from trainer.model.plan import shape_in_pod
+
+
+@cache
+def _shape(model):
+    return shape_in_pod(AutoConfig.from_pretrained(model), trust_remote_code=False)
 
 
 def operations(recipe, rows):
     """Of the matrix products, forward and back. Nothing is counted twice: not a recomputed score, and not a
     prefix that rows share."""
-    shape = shape_of(AutoConfig.from_pretrained(recipe.model).to_dict())
+    shape = _shape(recipe.model)
     passes, tokens, labels = 3 if recipe.method == "full" else 2, {}, 0
     for row in rows:
         labelled = [at for at, label in enumerate(row["labels"][1:]) if label != IGNORED]
         labels, token = labels + len(labelled), None
         for at, value in enumerate(row["input_ids"][: labelled[-1] + 1]):
             token = tokens.setdefault((token, at, value), len(tokens))
-    linear = passes * sum(inputs * outputs for _, inputs, outputs in shape.linears)
+    layers = passes * (shape.active_parameters - shape.embedding_parameters)
     if recipe.method != "full":
-        linear += 3 * recipe.lora.rank * sum(inputs + outputs for _, inputs, outputs in shape.linears)
+        layers += 3 * _active_adapters(recipe, shape)
     attention = 6 * shape.hidden * sum(at + 1 for _, at, _ in tokens)
     head = passes * labels * shape.vocabulary * shape.hidden
-    return 2 * (shape.layers * (len(tokens) * linear + attention) + head)
+    return 2 * (len(tokens) * layers + shape.layers * attention + head)
+
+
+def _active_adapters(recipe, shape):
+    """The adapters' parameters that a token passes through. Its experts share one rank."""
+    dense = sum(each.copies * (each.inputs + each.outputs) for each in shape.matrices if not each.experts)
+    routed = sum(
+        each.copies / each.experts * (each.inputs + each.outputs) for each in shape.matrices if each.experts
+    )
+    return recipe.lora.rank * (dense + routed)
 
 
 def matrix_rate(precision):
