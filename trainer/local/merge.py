@@ -10,7 +10,7 @@ import torch
 from trainer.card.card import card_of_run, saved_in
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
-from trainer.local.merge_precision import choose_precision
+from trainer.local.merge_precision import choose_precision, trained_in
 from trainer.local.merge_streamed import StreamedMerge
 from trainer.local.on_disk import CannotStream
 from trainer.model.loading import load_adapter, load_base
@@ -76,13 +76,15 @@ class WholeMerge:
 
     def __init__(self, origin: StartingModel, recipe: Settings) -> None:
         self.remote, self.loader = recipe.trust_remote_code, origin.loader
-        options: dict[str, Any] = {"dtype": torch.float32}
         if recipe.method == "qlora":  # The adapter has learnt on rounded weights, so it is added to those.
-            four_bits = quantisation(torch.float32, origin.quantises_experts)
-            options |= {"quantization_config": four_bits, "device_map": {"": "cpu"}}
-            base = load_base(origin, self.remote, **options).dequantize()
+            dtype = trained_in(origin)
+            options: Any = {
+                "quantization_config": quantisation(dtype, origin.quantises_experts),
+                "dtype": dtype,
+            }
+            base = load_base(origin, self.remote, device_map={"": "cpu"}, **options).dequantize().float()
         else:
-            base = load_base(origin, self.remote, **options)
+            base = load_base(origin, self.remote, dtype=torch.float32)
         self.with_adapter = load_adapter(base, origin)
 
     def merge(self) -> Any:

@@ -1,4 +1,4 @@
-"""Chooses a precision for merged weights in which the adapter's update is still there."""
+"""Chooses the precisions of a merge, so that its result is the model that was scored."""
 
 from typing import Any
 
@@ -6,10 +6,17 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 
 from trainer.distributed import ranks
+from trainer.model.origin import StartingModel
 from trainer.model.plan import DTYPES
+from trainer.model.weights import description_beside
 
 LEAST_KEPT = 0.9
 SAMPLE = 2**20  # values of each weight
+
+
+def trained_in(origin: StartingModel) -> torch.dtype:
+    """Returns the type in which the adapter's run loaded its base. From another, NF4 rounds differently."""
+    return DTYPES[description_beside(origin.source).precision]
 
 
 def choose_precision(adapted: Any, asked: str | None, of_run: str) -> str:

@@ -21,6 +21,7 @@ from trainer.fast.experts import folds_experts, unfold_experts
 from trainer.fast.quantised_experts import quantise
 from trainer.internals.transformers import name_in_files
 from trainer.local.merge_files import StackedWeightFiles
+from trainer.local.merge_precision import trained_in
 from trainer.local.on_disk import CannotStream, DiskBackedModel, empty_model
 from trainer.model.loading import load_adapter
 from trainer.model.origin import StartingModel
@@ -46,6 +47,7 @@ class StreamedMerge:
             raise CannotStream("its weights aren't safetensors")
         self.base = DiskBackedModel(origin.config, self.shards, origin.loader)
         self.four_bits = _four_bit_weights(origin) if recipe.method == "qlora" else set()
+        self.trained_in = trained_in(origin)
         self.with_adapter = load_adapter(self.base.model, origin)
         self.adapted = _adapted_weights(self.with_adapter, self.base.owners)
         # A forward pass looks at a layer's two fused weights several times, and each is slow to make.
@@ -101,7 +103,8 @@ class StreamedMerge:
         weight = self.base.read(name)
         if name not in self.four_bits:
             return weight
-        return _rounded(weight.T).T if isinstance(self.base.owners[name], Conv1D) else _rounded(weight)
+        weight, is_transposed = weight.to(self.trained_in), isinstance(self.base.owners[name], Conv1D)
+        return (_rounded(weight.T).T if is_transposed else _rounded(weight)).float()
 
     def _merged(self, name: str) -> torch.Tensor:
         if name not in self.adapted:

@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from operator import attrgetter
 
 import pytest
 import torch
@@ -18,7 +19,8 @@ from trainer.fast import experts, quantised_experts
 from trainer.fast.experts import unfold_experts
 from trainer.fast.quantised_experts import quantise
 from trainer.inference.sampling.weights import cast_once
-from trainer.local.merge import merge
+from trainer.local.merge import WholeMerge, merge
+from trainer.local.merge_streamed import StreamedMerge
 from trainer.model import quantisation as quantising
 from trainer.model.adapters import new_adapter
 from trainer.model.loading import load_base
@@ -184,6 +186,19 @@ def test_a_run_is_loaded_and_merged_as_it_was_trained(
     assert ("loading the whole model" not in capsys.readouterr().err) == is_streamed
     merged = plain_loader(trained.config).from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(logits(merged), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("merger", [StreamedMerge, WholeMerge])
+def test_a_merge_quantises_from_the_precision_that_the_run_loaded(merger, saved, tmp_path):
+    """The files are in fp32, and from that some weights would round to a neighbouring value of NF4."""
+    folder = saved()
+    finished_run(tmp_path, folder, "qlora", target_modules=["lm_head"])
+    described = json.loads((tmp_path / "run.json").read_text()) | {"loading": 4, "precision": "bf16"}
+    (tmp_path / "run.json").write_text(json.dumps(described))
+    merged = merger(find_origin(str(tmp_path / "model"), False), QLORA).merge().model.layers[0]
+    trained = loaded(folder, dtype=torch.bfloat16).dequantize().model.layers[0]
+    for weight in map(attrgetter, ("mlp.experts.down_proj", "self_attn.q_proj.weight")):
+        assert torch.equal(weight(merged), weight(trained).float())
 
 
 def test_plain_peft_loads_the_adapter_with_its_divided_rank(saved, tmp_path):
