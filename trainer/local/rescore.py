@@ -1,12 +1,14 @@
 """Scores a finished run on this machine, by loading the model that it began with and the one it saved."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from trainer.card.card import with_results
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
+from trainer.inference.answering import Answerer, AnsweringPlan
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
 from trainer.inference.scoring.scores import Comparison, ScoredAnswers, Scorer
@@ -20,8 +22,6 @@ from trainer.tokenize import TokenizedDataset
 from trainer.train.choices import RunChoices
 from trainer.train.result import summary_lines, with_scores
 from trainer.train.rows import RunRows
-
-BATCH_TOKENS = 8192
 
 
 def rescore(folder: RunFolder, recipe: Recipe, name: str, own_rows: bool) -> list[str]:
@@ -44,6 +44,7 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
     require_same_weights(described, "model", first.source)
     base = f"{first.base.path}@{first.base.revision}" if first.base.revision else first.base.path
     trained = find_origin(str(folder.model.absolute()), remote, base=base)
+    first = replace(first, quantises_experts=trained.quantises_experts)
     with tempfile.TemporaryDirectory() as cache:
         tokenizer = load_tokenizer(recipe, first.source)
         rows = RunRows(first.source, first.config.to_dict(), first.processors, tokenizer, Path(cache))
@@ -53,13 +54,11 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
 
         def scored(origin: StartingModel, when: str) -> ScoredAnswers:
             ranks.say(f"answering {asked:,} of {data.held_out.rows:,} rows {when} training")
-            model = load_to_generate(origin, recipe, described.precision)
+            model = load_to_generate(origin, recipe, described.precision).requires_grad_(False)
             set_up_generation(model, tokenizer)
             room = TokenBudget.of(recipe, data.questions)
-            answers = generate_answers(
-                model, scorer.parser, data.questions, room, BATCH_TOKENS, image_encoder=data.image_encoder
-            )
-            found = scorer.score(answers)
+            answerer = Answerer(model, tokenizer, AnsweringPlan.of_loaded(model, recipe), data.image_encoder)
+            found = scorer.score(generate_answers(answerer, scorer.parser, data.questions, room))
             found.require_complete()
             return found
 

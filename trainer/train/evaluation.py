@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trainer.distributed import ranks
+from trainer.inference.answering import Answerer, AnsweringPlan
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
 from trainer.inference.scoring.scores import Comparison, ScoredAnswers, Scorer
+from trainer.model.plan import ExecutionPlan
 from trainer.runs.ranking import evaluations_since_best, metric_of
-from trainer.sizing.memory import SAMPLED_PER_TRAINED
 from trainer.spec.evaluation import score_name
 from trainer.tasks.base import Row
 from trainer.tasks.state import RowSum, TrainingState
@@ -21,6 +22,7 @@ class EvaluatedModel(Protocol):
     """The model in training, as far as an evaluation uses it. `Task` implements this."""
 
     judged_by: str
+    plan: ExecutionPlan
 
     def units(self, row: Row) -> int: ...
     def held_out_loss(self, rows: Any, tallied: bool) -> tuple[float, list[RowSum]]: ...
@@ -94,20 +96,18 @@ class Evaluator:
         return {}, self.model.measure(self.data.eval)[1] if self.data.eval else []
 
     def _answer(self, scorer: Scorer, when: str) -> list[list[int]]:
-        plan, questions, held_out = self.state.plan, scorer.questions, self.data.held_out.rows
+        questions, held_out = scorer.questions, self.data.held_out.rows
         if not questions:
             return []
         if scorer.names:
             asked = len({question.row for question in questions})
             of = f" of {held_out:,}" if held_out > asked else ""
             ranks.say(f"answering {asked:,}{of} held-out rows {when}")
-        tokens = SAMPLED_PER_TRAINED * plan.layout.micro_batch_size * plan.longest
-        # A few samples take less time than a checkpoint, so a signal doesn't cut them short.
-        before_batch = ranks.stop_if_asked if scorer.names else lambda: None
+        plan = AnsweringPlan.in_training(self.model.plan)
         with self.model.generating() as model:
-            return generate_answers(
-                model, scorer.parser, questions, self.budget, tokens, before_batch, self.data.image_encoder
-            )
+            answerer = Answerer(model, scorer.parser.tokenizer, plan, self.data.image_encoder)
+            # A few samples take less time than a checkpoint, so a signal doesn't cut them short.
+            return generate_answers(answerer, scorer.parser, questions, self.budget, bool(scorer.names))
 
     def _score(self, scorer: Scorer, when: str, names: list[str] | None = None) -> ScoredAnswers:
         answers = self._answer(scorer, when)

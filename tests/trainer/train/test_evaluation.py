@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from tests.fixtures.faults import kill_once_saved
+from tests.fixtures.scoring import no_room_to_gather, room_for_one_answer
 from tests.fixtures.training import WORDS, reworded, start, write_rows
 from tests.fixtures.workspace import read_lines
+from trainer import variables
 from tunestack.cli import app
 
 pytestmark = pytest.mark.slow
@@ -112,10 +114,20 @@ def test_scores_are_those_of_a_plain_loop(scored, quick_model):
     assert "| `exact_match` | 0.0000 |" in (scored.folder / "model/README.md").read_text()
 
 
-def test_so_they_are_on_two_ranks_under_zero3(recipe, quick_model, tmp_path):
-    run = start(tmp_path / "run", recipe, 2, method="full", compute={"sharding": "zero3"}).succeeded()
+def test_so_they_are_on_two_ranks_under_zero3_of_which_one_runs_out_of_memory(recipe, quick_model, tmp_path):
+    changes = {"method": "full", "compute": {"sharding": "zero3"}}
+    run = start(tmp_path / "run", recipe, 2, fault=room_for_one_answer, **changes).succeeded()
+    assert "rank 1 ran out of memory answering 2 prompts" in run.output
     assert_scored_like_a_plain_loop(run, quick_model)
     assert run.json("result.json")["scores"]["exact_match"]["after"] > 0
+
+
+def test_on_weights_that_stay_sharded_only_the_answers_batch_is_halved(recipe, quick_model, tmp_path):
+    changes = {"method": "full", "compute": {"sharding": "zero3"}, "fault": no_room_to_gather}
+    run = start(tmp_path / "run", recipe, 2, **changes).wait()
+    assert run.codes == [78, 78], run.output  # on which the launcher does what follows
+    run = start(run.folder, recipe, 2, {variables.ANSWER_HALVINGS: "1"}, **changes).succeeded()
+    assert_scored_like_a_plain_loop(run, quick_model)
 
 
 def test_score_gives_a_finished_run_the_same_and_leaves_its_result_alone_for_other_rows(

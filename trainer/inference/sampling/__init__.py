@@ -1,1 +1,1 @@
-"""Samples GRPO's completions from the distribution that `generate` would, with less work."""
+"""Samples completions from the distribution that `generate` would, with less work."""

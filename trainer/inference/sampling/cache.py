@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -50,8 +49,9 @@ class PrefillPass:
 
     cache: KeyValueCache
     token_of_slot: torch.Tensor
-    """By prompt. After its end, any token."""
+    """By prompt. Prompts that begin alike share those tokens. After a prompt's end, any token."""
     slot_of_token: torch.Tensor
+    """In the first prompt that has it."""
     rows: slice
     prompt_of_row: torch.Tensor
 
@@ -145,6 +145,21 @@ def _attention(
 Tokens = tuple[int, ...]
 
 
+def _prefix_tree(prompts: list[Tokens], slots: int) -> tuple[list[int], list[int], list[list[int]]]:
+    """Returns the token that ends each distinct prefix, its first slot, and each prompt's prefixes."""
+    nodes: dict[tuple[int, int], int] = {}  # by the node before, and the token
+    places, paths = list[int](), []
+    for at, prompt in enumerate(prompts):
+        node, path = -1, []
+        for slot, token in enumerate(prompt):
+            node = nodes.setdefault((node, token), len(nodes))
+            if node == len(places):
+                places.append(at * slots + slot)
+            path.append(node)
+        paths.append(path)
+    return [token for _, token in nodes], places, paths
+
+
 class DecodingBatch:
     """The sequences that are sampled together, of which the first `size` are still computed.
 
@@ -159,23 +174,19 @@ class DecodingBatch:
         """Of each row's latest token."""
 
     def read_prompts(self) -> torch.Tensor:
-        """Returns the logits of each row's first token. A prompt is computed once for all its rows."""
+        """Returns the logits of each row's first token. What prompts begin with alike is computed once."""
         copies, start, logits = Counter(self.prompts), 0, []
         left = list(copies)
         while left:
             slots = len(left[0])
             count = max(1, PROMPT_TOKENS // slots)
             prompts, left = left[:count], left[count:]
-            ends = list(accumulate(map(len, prompts)))
+            tokens, places, paths = _prefix_tree(prompts, slots)
             of_row = self._tensor([at for at, prompt in enumerate(prompts) for _ in range(copies[prompt])])
-            places = [at * slots + slot for at, prompt in enumerate(prompts) for slot in range(len(prompt))]
-            starts, slot_of_token = self._tensor([0, *ends[:-1]]), self._tensor(places)
-            token_of_slot = starts[:, None] + torch.arange(slots, device=self.device)
-            token_of_slot = token_of_slot.clamp(max=ends[-1] - 1)
-            rows = slice(start, start := start + len(of_row))
+            token_of_slot = self._tensor([path + path[-1:] * (slots - len(path)) for path in paths])
+            slot_of_token, rows = self._tensor(places), slice(start, start := start + len(of_row))
             sampled = PrefillPass(self.cache, token_of_slot, slot_of_token, rows, of_row)
-            tokens = self._tensor([token for prompt in prompts for token in prompt])
-            last = self._logits(tokens, slot_of_token % slots, sampled, self._tensor(ends) - 1)
+            last = self._logits(self._tensor(tokens), slot_of_token % slots, sampled, token_of_slot[:, -1])
             logits.append(last[of_row])
         return torch.cat(logits)
 

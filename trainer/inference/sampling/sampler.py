@@ -1,6 +1,7 @@
 """Samples a completion for each prompt, in as few batches as the cache allows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -40,6 +41,11 @@ def _rounded_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _longest_first(prompts: list[list[int]]) -> list[int]:
+    """Orders the rows, with equal prompts as neighbours."""
+    return sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
+
+
 class Sampler:
     """A faster `generate` for the fast path's families, in which only attention looks back."""
 
@@ -70,21 +76,35 @@ class Sampler:
             return f"this model's rotary embeddings change after {usual:,} tokens"
         return None
 
-    @torch.no_grad()
     def sample(self, prompts: list[list[int]], capacity: Callable[[int], int]) -> list[list[int]]:
         """`capacity` says how many rows of a length fit. A signal to stop leaves completions unfinished."""
         completions: list[list[int]] = [[] for _ in prompts]
-        left = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
-        with attending_to_cache(self.model), cast_once(self.model, self.dtype, self.prepack):
+        left = _longest_first(prompts)
+        with self.ready():
             while left and not interruption.requested.is_set():
                 size = capacity(len(prompts[left[0]]) + self.config.max_new_tokens)
                 rows, left = left[:size], left[size:]
                 with out_of_memory.holding(len(rows)):
-                    self._complete([tuple(prompts[row]) for row in rows], [completions[row] for row in rows])
+                    found = self.complete([prompts[row] for row in rows], self.config.max_new_tokens)
+                for row, completion in zip(rows, found, strict=True):
+                    completions[row] = completion
         return completions
 
-    def _complete(self, prompts: list[Tokens], completions: list[list[int]]) -> None:
-        most, longest = self.config.max_new_tokens, len(prompts[0])
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """Prepares the model for any number of calls of `complete`."""
+        with torch.no_grad(), attending_to_cache(self.model), cast_once(self.model, self.dtype, self.prepack):
+            yield
+
+    def complete(self, prompts: list[list[int]], most: int, stoppable: bool = True) -> list[list[int]]:
+        """Gives each prompt of one batch at most so many tokens. If `stoppable`, a signal ends them early."""
+        completions: list[list[int]] = [[] for _ in prompts]
+        rows = _longest_first(prompts)
+        self._fill([tuple(prompts[row]) for row in rows], [completions[row] for row in rows], most, stoppable)
+        return completions
+
+    def _fill(self, prompts: list[Tokens], completions: list[list[int]], most: int, stoppable: bool) -> None:
+        longest = len(prompts[0])
         cache = KeyValueCache(
             len(prompts), _rounded_up(longest + most, SLOT_MULTIPLE), self.dtype, self.eager
         )
@@ -98,7 +118,7 @@ class Sampler:
             batch.append(unread[-1])
             if len(unread) == every.tokens or drawn == most:
                 going = self._extend(completions, torch.stack(unread, dim=1).tolist())
-                if not going or drawn == most or interruption.requested.is_set():
+                if not going or drawn == most or (stoppable and interruption.requested.is_set()):
                     return
                 unread.clear()
                 if batch.size - len(going) >= max(every.finished, every.share * batch.size):

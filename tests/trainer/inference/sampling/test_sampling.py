@@ -87,6 +87,17 @@ def test_a_prompt_is_computed_once_and_a_finished_row_no_further():
     assert sum(computed[1:]) == sum(len(completion) - 1 for completion in completions)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_a_start_that_prompts_share_is_computed_once(family):
+    model, computed = build(family, "lora"), []
+    system = PROMPTS[1][:20]
+    prompts = [[*system, 11, 12, 13], [*system, 11, 14], system, [*system, 15, 12], [16, *system[1:5]]]
+    expected = generated(model, prompts, do_sample=False)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
+    assert sampled(model, prompts, do_sample=False) == expected
+    assert computed[0] == 20 + 3 + 1 + 2 + 5
+
+
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_in_bf16_a_small_update_counts_and_no_weight_changes(method, monkeypatch):
     model, logits = build("llama", method), []

@@ -15,6 +15,7 @@ from tests.fixtures.training import WORDS, start, write_rows
 from tests.fixtures.trl_templates import trl_tokenizer
 from tests.fixtures.workspace import read_lines
 from trainer.chat.parser import ResponseParser
+from trainer.inference.answering import Answerer, AnsweringPlan
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
 from trainer.inference.scoring.scores import Comparison, Scorer
@@ -122,7 +123,8 @@ def test_an_answer_gets_room_to_finish_and_one_that_runs_out_is_counted(run):
             {"model": "m", "data": {"train": "t"}, "eval": {"scores": "contains"} | keys}
         )
         room = TokenBudget.of(recipe, scorer.questions)
-        return scorer.score(generate_answers(model, scorer.parser, scorer.questions, room, 4096))
+        answerer = Answerer(model, tokenizer, AnsweringPlan.of_loaded(model, recipe))
+        return scorer.score(generate_answers(answerer, scorer.parser, scorer.questions, room))
 
     result = Comparison(scorer, scored(max_new_tokens=64), scored()).result_keys()
     assert result["scores"] == {"contains": {"before": 0, "after": 1}}
