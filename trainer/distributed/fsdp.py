@@ -18,6 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainer.distributed import ranks
+from trainer.distributed.shard_updates import LossScaler, hand_over_gradients
 from trainer.distributed.sharding import ShardingStrategy, decoder_layers
 from trainer.internals.deepspeed import Fragment
 from trainer.internals.fsdp import initialise, shard_of, without_hooks
@@ -64,7 +65,8 @@ class Fsdp(ShardingStrategy):
                 model.set_reduce_scatter_unused_params(True)
             initialise(model)
         task.model.no_sync = partial(_summing_within_nodes, task.model)
-        accelerator.clip_grad_norm_ = partial(_clip_and_hand_over, accelerator.scaler, layout.replicas)
+        accelerator.scaler = accelerator.scaler and LossScaler()
+        accelerator.clip_grad_norm_ = partial(hand_over_gradients, accelerator.scaler, layout.replicas)
 
     def regroup(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:
@@ -160,26 +162,3 @@ def _summing_within_nodes(model: Any) -> Iterator[None]:
         yield
     finally:
         model.set_requires_all_reduce(True)
-
-
-@torch.no_grad()
-def _clip_and_hand_over(
-    scaler: Any, replicas: int, parameters: Iterable[torch.Tensor], max_norm: float
-) -> torch.Tensor:
-    """Gives each shard its gradient, clipped by the norm over all ranks. Returns that norm.
-
-    If fp16 has overflowed on any rank, all gradients become NaN, so that every rank skips the step.
-    """
-    gradients = []
-    for parameter in parameters:
-        shard = shard_of(parameter)
-        shard.grad = shard_of(parameter.grad)
-        if shard.grad is not None and shard.numel():
-            gradients.append(shard.grad)
-    own = torch.nn.utils.get_total_norm(gradients).item()
-    norm = math.sqrt(ranks.total(own**2) / replicas) / (scaler.get_scale() if scaler else 1)
-    factor = min(1, max_norm / (norm + 1e-6)) if math.isfinite(norm) else math.nan
-    if factor != 1:
-        for gradient in gradients:
-            gradient.mul_(factor)
-    return torch.tensor(norm)

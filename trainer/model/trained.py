@@ -7,8 +7,7 @@ from peft import PeftModel
 from transformers import GenerationConfig
 
 from trainer.card.saved import Adapter, Prompting, SavedModel
-from trainer.chat import ChatTemplate
-from trainer.chat.tokenizer import load_plain_tokenizer, stop_token_ids
+from trainer.chat.tokenizer import generation_stops, load_plain_tokenizer
 from trainer.chat.vllm_parsers import parser_options
 from trainer.distributed import ranks
 from trainer.fast.experts import unfold_experts
@@ -75,12 +74,9 @@ def set_up_generation(model: Any, tokenizer: Any) -> None:
     if not model.can_generate():
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         return
-    own = model.generation_config.eos_token_id
-    inner = ChatTemplate(tokenizer).inner_tokens if tokenizer.chat_template else set()
-    own = [own] if isinstance(own, int) else own or []
-    stops = [*stop_token_ids(tokenizer), *(t for t in own if tokenizer.convert_ids_to_tokens(t) not in inner)]
+    stops = generation_stops(tokenizer, model.generation_config.eos_token_id)
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # such as a temperature without sampling: it loads, but would be refused when saved
         model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
+    model.generation_config.eos_token_id = stops

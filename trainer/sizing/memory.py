@@ -61,7 +61,7 @@ NATIVE_HOLES = 0.35  # likewise with the fast path's kernels, which make fewer t
 NATIVE_KEPT = 100 * MIB, 2 / 3  # they keep freed memory: so much, and this share of the gradients
 HEAP_BLOCK = 32 * MIB  # malloc maps larger tensors one by one, and so leaves no holes
 CUDA_ON_DEVICE = 768 * MIB  # the context, cuBLAS and NCCL
-SAVED_AT_ONCE = 1024 * MIB  # of a checkpoint, through host memory
+SAVED_AT_ONCE = 64 * MIB  # of a checkpoint, through host memory
 CUDA_ON_HOST = 2048 * MIB
 
 

@@ -120,10 +120,13 @@ def _under_fsdp(run: "Footprint", layout: "Layout") -> ModelStates:
     # The root has the output layer and the towers. It is gathered into a buffer, and copied out of that.
     root = (_table(run) + shape.tower_parameters) * width
     layers = gathered_bytes(run) - (shape.embedding_parameters + shape.tower_parameters) * width
-    gathering = max(root + FSDP_LAYERS * layers / shape.layers, 2 * root)
+    layers *= FSDP_LAYERS / shape.layers
     # A layer's whole gradients are copied into an fp32 buffer, which lasts until the next is scattered.
-    in_layers = run.trained - shape.embedding_parameters * is_full
-    scattering = in_layers / shape.layers * (width + 4) + _head_gradient(run) * (1 + width / 4)
+    trained = (run.trained - shape.embedding_parameters * is_full) / shape.layers
+    in_a_layer = layers + trained * (width + 4) + _table(run) * width * is_full
+    at_the_head = max(root, _head_gradient(run) * (1 + width / 4))
+    gathering = root + layers
+    scattering = max(in_a_layer, at_the_head) - layers
     passing, beside = gathering + scattering, _beside_packed(run)
     if layout.offload:
         return ModelStates(beside + gathering, scattering, 0, weights + gradients + optimizer, passing)

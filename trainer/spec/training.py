@@ -139,7 +139,7 @@ class Checkpoint(Section):
     """The `checkpoint` block: how often a run saves its state, and how many checkpoints it keeps."""
 
     every_minutes: PositiveFloat | None = None
-    """Ten, unless one of the other intervals is set."""
+    """Ten, or longer if training would wait too much, unless one of the other intervals is set."""
     every_steps: Count | None = None
     every_epochs: Count | None = None
     keep: Count = 2

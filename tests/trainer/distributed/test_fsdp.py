@@ -144,13 +144,7 @@ def overflow_on_one_rank():
 
 
 def test_an_overflow_on_one_rank_has_all_skip_the_step(recipe, tmp_path):
-    train = {
-        "shuffle": False,
-        "global_batch_size": 11,
-        "epochs": 3,
-        "schedule": "constant",
-        "warmup_ratio": 0,
-    }
+    train = {"shuffle": False, "global_batch_size": 11, "epochs": 3}
     run = start(
         tmp_path / "run", recipe, 2, compute=FSDP, train=train, fault=overflow_on_one_rank
     ).succeeded()
@@ -161,6 +155,23 @@ def test_an_overflow_on_one_rank_has_all_skip_the_step(recipe, tmp_path):
         assert scales == ("65536", "32768", "32768")
         assert float(norms[1]) == pytest.approx(first_norm, abs=1e-3)
     assert run.column("loss")[1:] == pytest.approx(unscaled.column("loss")[:2], abs=1e-3)
+
+
+def test_the_loss_scale_moves_as_torchs_does():
+    from trainer.distributed.shard_updates import LossScaler
+
+    ours, torchs = LossScaler(), torch.amp.GradScaler("cpu")
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer, scales = torch.optim.SGD([weight]), set()
+    for step in range(4100):
+        ours.overflowed = step in (3, 4, 50)
+        weight.grad = torchs.scale(torch.tensor([math.inf if ours.overflowed else 1.0]))
+        torchs.step(optimizer)
+        for scaler in ours, torchs:
+            scaler.update()
+        assert ours.get_scale() == torchs.get_scale()
+        scales.add(ours.get_scale())
+    assert ours.get_scale() == 2**15 and min(scales) == 2**13
 
 
 def without_room_to_gather():

@@ -118,7 +118,8 @@ def test_each_step_logs_its_share_of_the_matrix_rate_and_its_peak_memory(alone):
 
 
 @pytest.mark.parametrize(
-    ("method", "sharding"), [("lora", "ddp"), ("full", "ddp"), ("lora", "zero2"), ("full", "zero3")]
+    ("method", "sharding"),
+    [("lora", "ddp"), ("full", "ddp"), ("lora", "zero2"), ("full", "zero3"), ("full", "fsdp")],
 )
 def test_bf16_stays_close_to_fp32(recipes, alone, tmp_path, method, sharding):
     changes = {"train": {"precision": "bf16"}, "compute": {"sharding": sharding}}

@@ -63,7 +63,10 @@ def test_a_simple_reward_rises(recipe, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "sharding", "loss"), [("lora", "ddp", "dapo"), ("full", "zero3", "grpo")])
+@pytest.mark.parametrize(
+    ("method", "sharding", "loss"),
+    [("lora", "ddp", "dapo"), ("full", "zero3", "grpo"), ("full", "fsdp", "dapo")],
+)
 def test_two_ranks_equal_one_given_the_same_draws(recipe, rewards, tmp_path, method, sharding, loss):
     fixed = rewards.with_name("fixed.py")
     fixed.write_text(FIXED_DRAWS + REWARDS)
@@ -77,6 +80,17 @@ def test_two_ranks_equal_one_given_the_same_draws(recipe, rewards, tmp_path, met
         alone.column("reward") + alone.column("eval_reward")
     )
     assert min(alone.column("grad_norm")) > 0.01
+
+
+@pytest.mark.slow
+def test_trl_samples_from_fsdps_shards_what_ours_does_from_the_whole_model(recipe, tmp_path):
+    recipe = recipe | {"method": "qlora", "trl": recipe["trl"] | {"generation_kwargs": {"do_sample": False}}}
+    alone = start(tmp_path / "alone", recipe, train={"max_steps": 1}).succeeded()
+    sharded = {"compute": {"sharding": "fsdp"}, "trl": {"ds3_gather_for_generation": False}}
+    two = start(tmp_path / "two", recipe, 2, train={"max_steps": 1}, **sharded).succeeded()
+    assert "sampling with TRL's sampler" in two.output and "sampling with TRL's" not in alone.output
+    for column in "reward", "eval_reward", "tokens":
+        assert two.column(column) == pytest.approx(alone.column(column))
 
 
 @pytest.mark.slow

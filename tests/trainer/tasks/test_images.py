@@ -80,7 +80,7 @@ def test_a_familys_loss_is_the_plain_models_on_each_row_alone(small_tokenizer, r
 
 @pytest.mark.parametrize(
     ("method", "train_tower", "sharding"),
-    [("lora", False, "zero3"), ("full", True, "zero3"), ("lora", True, "ddp")],
+    [("lora", False, "zero3"), ("full", True, "zero3"), ("lora", True, "fsdp"), ("lora", True, "ddp")],
 )
 def test_micro_batches_ranks_and_a_stop_change_nothing(recipe, tmp_path, method, train_tower, sharding):
     recipe = recipe | {
