@@ -61,7 +61,7 @@ def fusions_of(model: Any, keys: Iterable[str]) -> dict[str, tuple[list[str], Ca
             parts.setdefault(name, {})[key] = pattern
 
     def fuse(name: str, read: Callable[[str], Any]) -> Any:
-        converter = deepcopy(by_pattern[next(iter(parts[name].values()))])
+        converter: Any = deepcopy(by_pattern[next(iter(parts[name].values()))])
         for key, pattern in parts[name].items():
             converter.add_tensor(name, key, pattern, partial(read, key))
         fused: Any = converter.convert(name, model=model, config=model.config)[name]
