@@ -8,6 +8,7 @@ import os
 import weakref
 from dataclasses import replace
 from functools import partial
+from operator import call
 from unittest.mock import patch
 
 import torch
@@ -141,6 +142,8 @@ def pretend(fake, ranks=1, memory=H100_BYTES):
         "trl.kernels.chunked_logprob._use_triton": lambda _: True,
         "trl.trainer.utils._use_triton": lambda _: True,
         "trl.kernels.chunked_logprob._addmm_fp32": fake.launch,  # which is one operation on a GPU
+        "trainer.distributed.offload.save_on_cpu": _saved_elsewhere,
+        "torch.Tensor.is_cpu": False,
         "torch.nn.functional.rms_norm": _FusedNorm.apply,
         "torch.UntypedStorage.resize_": lambda storage, size: fake.resize(storage, size),
         "trainer.train.run.choose_plan": partial(_gpu_plan, memory),
@@ -160,6 +163,13 @@ def pretend(fake, ranks=1, memory=H100_BYTES):
     load_no_values()
 
 
+def _saved_elsewhere(pin_memory):
+    """What is offloaded takes no memory until it comes back."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: partial(torch.empty, x.shape, dtype=x.dtype), call
+    )
+
+
 def _without_sums(ddp, *arguments, own=DistributedDataParallel.__init__, **keywords):
     own(ddp, *arguments, **keywords)
     ddp.register_comm_hook(None, noop_hook)
@@ -172,7 +182,7 @@ def _gpu_plan(memory, *arguments, **keywords):
     plan = choose_plan(*arguments, **keywords)
     footprint = replace(plan.footprint, on_gpu=True)
     layout = footprint.choose_layout(memory)
-    kernels = CheckedKernels("flash", list(FUSED))
+    kernels = CheckedKernels("flash", [*FUSED, "lora"])
     changes = {"native": False, "packed_attention": plan.packed_attention and "flash", "kernels": kernels}
     return replace(
         plan,

@@ -1,5 +1,6 @@
 """Gives transformers' real loader a checkpoint that has names and shapes, but no values and no files."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,7 @@ def _checkpoint(config):
 
 
 def load_no_values():
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # What other threads allocate isn't counted.
     load = PreTrainedModel.from_pretrained.__func__
 
     def from_pretrained(kind, folder, *arguments, **options):

@@ -33,7 +33,7 @@ MODELS = {
     },  # its defaults
 }
 GPU_BYTES = {gpu.name: int(gpu.usable_gib * 2**30) for gpu in catalog().gpus.values()}
-# The model, the method, the ranks, the GPU, and the sharding and checkpointing unless they are chosen.
+# The model, the method, the ranks, the GPU, the sharding and checkpointing unless chosen, and the length.
 CASES = [
     ("Llama 8B", "lora", 1, "h100", "ddp", False),
     ("Llama 8B", "lora", 1, "h100", "ddp", True),
@@ -51,18 +51,19 @@ CASES = [
     ("Llama 70B", "qlora", 4, "l4"),
     ("Qwen3-30B-A3B", "qlora", 1, "l4"),
     ("gpt-oss-120b", "lora", 8, "h100"),
+    ("Llama 8B", "lora", 1, "l4", None, None, 16384),
 ]
 ROWS, LENGTH = 4, 1024  # in each of a step's two micro-batches, unless the layout is chosen
 
 
-def measure(model, method, ranks, gpu, sharding=None, recompute=None, **further):
+def measure(model, method, ranks, gpu, sharding=None, recompute=None, length=LENGTH, **further):
     """Returns the most bytes allocated in loading or in a step, and the forecast's parts but for CUDA's."""
     compute = {}
     if sharding:
         compute = {"sharding": sharding, "gradient_checkpointing": recompute, "micro_batch_size": ROWS}
-    rows = 2 * ROWS if sharding else 16 // ranks
+    rows = 2 * ROWS if sharding else min(ROWS, 16 // ranks)
     config = MODELS[model] | further
-    found = count("tunestack", config, rows, LENGTH, ranks, GPU_BYTES[gpu], method=method, compute=compute)
+    found = count("tunestack", config, rows, length, ranks, GPU_BYTES[gpu], method=method, compute=compute)
     print(
         f"{found['loading'] / 2**30:.1f} GiB in loading, {found['peak'] / 2**30:.1f} in a step",
         file=sys.stderr,
@@ -71,13 +72,17 @@ def measure(model, method, ranks, gpu, sharding=None, recompute=None, **further)
     return max(found["loading"], found["peak"]), parts
 
 
+def _in_words(method, ranks, gpu, sharding=None, recompute=None, length=LENGTH):
+    checkpointing = ", gradient checkpointing" if recompute else ""
+    return f"{method}, {sharding or 'auto'} on {ranks} {gpu}{checkpointing}, rows of {length:,}"
+
+
 if __name__ == "__main__":
     print("| Model | Training | Allocated, GiB | Forecast, GiB | Error |\n|---|---|--:|--:|--:|")
     for number in map(int, sys.argv[1:] or range(len(CASES))):
         model, method, ranks, gpu, *layout = CASES[number]
         peak, parts = measure(*CASES[number])
-        sharding, recompute = layout or ("auto", False)
-        training = f"{method}, {sharding} on {ranks} {gpu}{', gradient checkpointing' * recompute}"
+        training = _in_words(method, ranks, gpu, *layout)
         print({part: round(size / 2**30, 2) for part, size in parts.items()}, file=sys.stderr)
         forecast = sum(parts.values())
         figures = f"{peak / 2**30:.1f} | {forecast / 2**30:.1f} | {forecast / peak - 1:+.1%}"

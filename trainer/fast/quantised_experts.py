@@ -1,7 +1,7 @@
 """Packs a mixture's fused experts into NF4, and unpacks them. Each is rounded as a dense layer would be.
 
 The packed bytes are the module's parameter, under the weight's own name, so that FSDP can shard them. It may
-replace that parameter, and store it in any type. So the scales are kept on the module, and never on it.
+replace that parameter, so the scales are kept on the module, and never on it.
 """
 
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class QuantState:
         """Returns the matrices of the experts that `which` selects."""
         from bitsandbytes.functional import dequantize_blockwise
 
-        codes, size = packed.detach().view(torch.uint8)[which], self.shape[1:].numel()
+        codes, size = packed[which], self.shape[1:].numel()
         nested = self.nested_scales[which].flatten()
         scales = dequantize_blockwise(self.scales[which], None, nested, self.code, blocksize=NESTED_BLOCK)
         scales = scales[:, : size // BLOCK] + self.offsets[which]
@@ -54,7 +54,7 @@ class QuantState:
         return blocks.view(-1, *self.shape[1:])
 
 
-def quantise(weight: torch.Tensor, storage: torch.dtype = torch.uint8) -> tuple[torch.Tensor, QuantState]:
+def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, QuantState]:
     """Returns a row of bytes for each expert. One is packed at a time, which bounds the temporary copies."""
     from bitsandbytes.functional import quantize_4bit
 
@@ -66,7 +66,7 @@ def quantise(weight: torch.Tensor, storage: torch.dtype = torch.uint8) -> tuple[
         row.copy_(codes.flatten())
         states.append(state)
     scales = torch.stack([state.absmax for state in states])
-    return packed.view(storage), QuantState(
+    return packed, QuantState(
         shape=weight.shape,
         dtype=weight.dtype,
         scales=pad(scales, (0, -scales.shape[1] % NESTED_BLOCK)),

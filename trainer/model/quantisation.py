@@ -13,12 +13,10 @@ from trainer.internals.peft import read_adapted_parameters_with
 from trainer.internals.transformers import load_four_bits_with
 
 
-def quantisation(
-    dtype: torch.dtype, experts: bool = False, storage: torch.dtype = torch.uint8
-) -> BitsAndBytesConfig:
+def quantisation(dtype: torch.dtype, experts: bool = False) -> BitsAndBytesConfig:
     """Returns QLoRA's settings, and sees to it that weights which are packed by them unpack rightly.
 
-    `experts` quantises a mixture's fused experts too. `storage` is the type that holds the packed bytes.
+    `experts` quantises a mixture's fused experts too.
     """
     mend_unpacking_on_cpu()
     config = BitsAndBytesConfig(
@@ -26,7 +24,6 @@ def quantisation(
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        bnb_4bit_quant_storage=storage,
     )
     if experts:
         load_four_bits_with(MixtureQuantizer)
@@ -52,8 +49,7 @@ class MixtureQuantizer(Bnb4BitHfQuantizer):
         return bool(super().param_needs_quantization(model, param_name, **options))
 
     def get_quantize_ops(self) -> "QuantiseOnLoad":
-        dense = super().get_quantize_ops()  # type: ignore[no-untyped-call]
-        return QuantiseOnLoad(dense, self.quantization_config.bnb_4bit_quant_storage)
+        return QuantiseOnLoad(super().get_quantize_ops())  # type: ignore[no-untyped-call]
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for experts in filter(is_quantised, model.modules()):
@@ -66,8 +62,8 @@ class MixtureQuantizer(Bnb4BitHfQuantizer):
 class QuantiseOnLoad:
     """The last step of loading one weight, which packs it before the next one is read."""
 
-    def __init__(self, dense: Any, storage: torch.dtype) -> None:
-        self.dense, self.storage = dense, storage
+    def __init__(self, dense: Any) -> None:
+        self.dense = dense
 
     def convert(self, weights: dict[str, Any], model: Any, **options: Any) -> dict[str, torch.Tensor]:
         converted: dict[str, torch.Tensor] = {}
@@ -79,7 +75,7 @@ class QuantiseOnLoad:
             weight, expected = value[0] if isinstance(value, list) else value, getattr(experts, name).shape
             if weight.shape != expected:  # transformers doesn't compare the shapes of what is quantised
                 raise ValueError(f"{key} has the shape {tuple(weight.shape)}, not {tuple(expected)}")
-            packed, experts.quant_states[name] = quantise(weight, self.storage)
+            packed, experts.quant_states[name] = quantise(weight)
             converted[key] = torch.nn.Parameter(packed, requires_grad=False)
         return converted
 

@@ -51,7 +51,6 @@ CPU_PACKED_TOKENS = 2048  # in a micro-batch; beyond this a CPU gains nothing
 CPU_PADDED_TOKENS = 384  # likewise on the plain path, where padding costs
 GPU_TOKENS = 8192  # and beyond this a GPU gains little
 HEAD_TOKENS = 256  # the fast path computes the logits for so many at a time
-SAMPLED_PER_TRAINED = 8  # sampling keeps no activations, so it takes more rows at a time
 LOSS_TILE = 4096, 32768  # TRL computes the logits for so many tokens, and so much vocabulary, at a time
 # These were set from measured CPU runs: see benchmarks/memory_forecast.py.
 LIBRARIES = 650 * MIB  # a process that has run the trainer's code

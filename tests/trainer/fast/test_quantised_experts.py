@@ -47,10 +47,10 @@ def saved(small_tokenizer, tmp_path):
     return save
 
 
-def loaded(folder, packs=True, dtype=torch.float32, storage=torch.uint8):
+def loaded(folder, packs=True, dtype=torch.float32):
     options = {"dtype": dtype, "device_map": {"": "cpu"}}
     origin = find_origin(str(folder), False)
-    return load_base(origin, False, quantization_config=quantisation(dtype, packs, storage), **options)
+    return load_base(origin, False, quantization_config=quantisation(dtype, packs), **options)
 
 
 def rounded(weight):
@@ -72,7 +72,7 @@ def reference(folder):
 def test_each_expert_is_rounded_as_a_dense_layer(shape, dtype, monkeypatch):
     quantisation(dtype)
     weight = (torch.randn(shape) * torch.arange(1, shape[0] + 1)[:, None, None]).to(dtype)
-    (packed, state), some = quantise(weight, storage=dtype), torch.tensor([2, 0, 2])
+    (packed, state), some = quantise(weight), torch.tensor([2, 0, 2])
     assert packed.nbytes == weight.numel() // 2
     assert torch.equal(state.unpack(packed), rounded(weight))
     monkeypatch.setattr(quantised_experts, "MOST_AT_ONCE", 2 * weight[0].numel())
@@ -104,23 +104,23 @@ def test_a_gpus_ways_to_sample_agree(family, is_batched, saved, monkeypatch):
         assert_close(logits(model), expected)
 
 
-def test_the_parameter_may_be_replaced_and_hold_its_bytes_as_floats(saved):
+def test_the_parameter_may_be_replaced_between_the_passes(saved):
     """As FSDP has it. Nothing of the weight is kept from the forward pass to the backward pass."""
     folder = saved()
-    plain, model = adapted(base=reference(folder)), adapted(base=loaded(folder, storage=torch.float32))
+    plain, model = adapted(base=reference(folder)), adapted(base=loaded(folder))
     unfold_experts(model)
     expected = loss_and_gradients(plain)
     loss = model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss
     for layer in filter(quantised_experts.is_quantised, model.modules()):
         for name, old in list(layer.named_parameters()):
-            assert old.dtype == torch.float32 and not old.requires_grad
+            assert old.dtype == torch.uint8 and not old.requires_grad
             setattr(layer, name, torch.nn.Parameter(old.clone(), requires_grad=False))
             old.zero_()
     loss.backward()
     trained = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
     assert_close({"loss": loss} | trained, expected)
     with pytest.raises(BadInput, match="4-bit weights"):
-        new_adapter(Lora(modules_to_save=["experts"]), loaded(folder, storage=torch.float32))
+        new_adapter(Lora(modules_to_save=["experts"]), loaded(folder))
 
 
 def test_loading_holds_one_fused_weight_unquantised_at_a_time(saved, monkeypatch):
@@ -134,7 +134,7 @@ def test_loading_holds_one_fused_weight_unquantised_at_a_time(saved, monkeypatch
         return tensor
 
     monkeypatch.setattr(core_model_loading, "_materialize_copy", lambda *given: note(read(*given)))
-    monkeypatch.setattr(quantising, "quantise", lambda weight, storage: quantise(note(weight), storage))
+    monkeypatch.setattr(quantising, "quantise", lambda weight: quantise(note(weight)))
     model = loaded(folder)
     unquantised = sum(each.nbytes for each in model.parameters() if each.is_floating_point())
     assert len(seen) > 4 * 4 * 3 and max(peaks) - unquantised <= 4 * 3 * 64 * 64 * 4  # one layer's experts

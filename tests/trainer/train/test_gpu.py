@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from transformers import Gemma2Config, LlamaConfig
+from transformers import Gemma2Config, GptOssConfig, LlamaConfig
 
 from tests.fixtures.families import family_tokenizer
 from tests.fixtures.models import save_model
@@ -40,7 +40,16 @@ def on_cpu(recipe, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "compute", [{}, {"sharding": "zero2"}, {"sharding": "zero3"}, {"offload": True}], ids=str
+    "compute",
+    [
+        {},
+        {"sharding": "zero2"},
+        {"sharding": "zero3"},
+        {"offload": True},
+        {"sharding": "fsdp"},
+        {"sharding": "fsdp", "offload": True},
+    ],
+    ids=str,
 )
 def test_fp32_gives_the_cpus_run_and_resumes_from_its_checkpoint(recipe, on_cpu, tmp_path, compute):
     ignore = shutil.ignore_patterns("model", "result.json", "step-12")
@@ -60,6 +69,11 @@ def test_fp32_gives_the_cpus_run_and_resumes_from_its_checkpoint(recipe, on_cpu,
             "compute": {"attention": "flash", "sharding": "zero3"},
         },
         {"train": {"precision": "fp16"}},
+        {"train": {"precision": "fp16"}, "compute": {"sharding": "fsdp"}},
+        pytest.param(
+            {"method": "qlora", "train": {"precision": "auto"}, "compute": {"sharding": "fsdp"}},
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="its FSDP can't shard integers"),
+        ),
         {"train": {"precision": "fp16"}, "compute": {"sharding": "zero2"}},
     ],
     ids=str,
@@ -109,11 +123,11 @@ def test_dpo_gives_the_cpus_run(recipe, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_every_kernel_passes_its_check_at_a_real_models_widths(dtype):
-    """Gemma's have what Llama's lack: a window, GELU, a cap, and heads of 256."""
+    """Gemma's have what Llama's lack: a window, GELU, a cap, and heads of 256. gpt-oss has sinks."""
     if dtype == torch.bfloat16 and not has_fast_bf16():
         pytest.skip("needs bf16")
     attentions = ["efficient", "sdpa", *["flash"] * (has_fast_bf16() and dtype != torch.float32)]
-    for config in LlamaConfig(vocab_size=128256, num_key_value_heads=8), Gemma2Config():
+    for config in LlamaConfig(vocab_size=128256, num_key_value_heads=8), Gemma2Config(), GptOssConfig():
         check = KernelCheck(LayerSizes.of(config), dtype, torch.device("cuda"))
-        faults = {kernel: check.fault_of(kernel) for kernel in (*attentions, *FUSED, "head")}
+        faults = {kernel: check.fault_of(kernel) for kernel in (*attentions, *FUSED, "lora", "head")}
         assert faults == dict.fromkeys(faults)

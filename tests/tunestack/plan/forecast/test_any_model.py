@@ -42,7 +42,7 @@ def header(weights, dtype="BF16"):
     """The start of a safetensors file. A forecast that read any further would fail."""
     tensors, end = {}, 0
     for name, sizes in weights.items():
-        start, end = end, end + math.prod(sizes) * {"BF16": 2, "I32": 4}[dtype]
+        start, end = end, end + math.prod(sizes) * {"BF16": 2, "I32": 4, "U8": 1}[dtype]
         tensors[name] = {"dtype": dtype, "shape": sizes, "data_offsets": [start, end]}
     text = json.dumps(tensors).encode()
     return len(text).to_bytes(8, "little") + text
@@ -88,6 +88,40 @@ def test_a_30b_mixture_fits_one_l4_only_in_four_bits(workspace, forecast):
     found = forecast(MIXTURE, method="qlora")
     assert not refusals([found]) and not found.fit.layout.offload
     assert 16 * GIB < found.fit.need.parts["weights"] < 17 * GIB
+
+
+def with_pool(workspace, gpu, count):
+    pools = {"large": {"gpu": gpu, "gpus_per_node": count, "disk_gb": 400}}
+    workspace.write(
+        "environments/dev.yaml",
+        json.dumps({"project": "my-project", "region": "us-central1", "pools": pools}),
+    )
+    return {"pool": "large"}
+
+
+def test_a_70b_qlora_fits_four_l4s(workspace, forecast):
+    found = forecast(LLAMA_70B, method="qlora", compute=with_pool(workspace, "l4", 4))
+    assert found.verdict == "fits" and found.fit.layout.in_words.startswith("fsdp, gradient checkpointing")
+
+
+def test_gpt_oss_120b_fits_eight_h100s_unpacked(workspace, forecast):
+    plain = {"model.embed_tokens.weight": (201088, 2880), "lm_head.weight": (201088, 2880)}
+    attention = {"q": (4096, 2880), "k": (512, 2880), "v": (512, 2880), "o": (2880, 4096)}
+    packed = {}
+    for layer in (f"model.layers.{n}" for n in range(36)):
+        plain |= {f"{layer}.self_attn.{name}_proj.weight": sizes for name, sizes in attention.items()}
+        plain[f"{layer}.mlp.router.weight"] = 128, 2880
+        for name, outputs in ("gate_up_proj", 5760), ("down_proj", 2880):
+            packed[f"{layer}.mlp.experts.{name}_blocks"] = 128, outputs, 90, 16
+            packed[f"{layer}.mlp.experts.{name}_scales"] = 128, outputs, 90
+    index = {"weight_map": dict.fromkeys(plain, "a.safetensors") | dict.fromkeys(packed, "b.safetensors")}
+    files = {"a.safetensors": header(plain), "b.safetensors": header(packed, "U8")}
+    write(workspace.root / "model", files | {"model.safetensors.index.json": json.dumps(index).encode()})
+    config = {"model_type": "gpt_oss", "num_experts_per_tok": 4, "num_attention_heads": 64}
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    found = forecast(config, compute=with_pool(workspace, "h100", 8))
+    assert found.fit.model.shape.parameters == pytest.approx(116.8e9, rel=0.001)
+    assert found.verdict == "fits" and found.fit.layout.shards_weights and not found.fit.layout.offload
 
 
 def test_quantised_files_count_each_packed_value(workspace, forecast):
@@ -200,8 +234,7 @@ def test_the_hubs_headers_are_read_once_and_then_serve_offline(workspace):
     assert not list((workspace.root / "hf").rglob("*.safetensors"))
 
 
-def test_an_adapters_new_tokens_rule_out_sharded_weights(forecast):
-    assert forecast(LLAMA_70B).fit.layout.sharding == "zero3"
-    assert forecast(LLAMA_70B, special_tokens=["<a>"]).fit.layout.sharding != "zero3"
+def test_an_adapters_new_tokens_rule_out_zero3_but_not_fsdp(forecast):
+    assert forecast(LLAMA_70B, special_tokens=["<a>"]).fit.layout.sharding == "fsdp"
     with pytest.raises(BadInput, match="zero3 can't train single rows"):
         forecast(special_tokens=["<a>"], compute={"sharding": "zero3"})

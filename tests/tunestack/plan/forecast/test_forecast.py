@@ -70,8 +70,9 @@ def test_data_elsewhere_is_not_read_and_its_length_is_a_stated_assumption(foreca
 
 def test_short_rows_fit_where_rows_of_max_length_would_not(forecast):
     keys = {"train": {"max_length": 100_000, "global_batch_size": 2}, "rows": 2}
-    assert forecast(words=100, **keys).verdict == "fits"
-    assert forecast(words=100_000, **keys).verdict == "doesn't fit"
+    assert forecast(words=100, compute={"offload": False}, **keys).verdict == "fits"
+    assert forecast(words=100_000, compute={"offload": False}, **keys).verdict == "doesn't fit"
+    assert forecast(words=100_000, **keys).fit.layout.offload_activations
 
 
 def test_broken_rows_are_refused_all_at_once_with_their_lines(workspace, forecast):

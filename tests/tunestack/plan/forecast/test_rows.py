@@ -42,7 +42,7 @@ def test_the_memory_follows_the_longest_row_beyond_the_sample_too(of):
 
 def test_a_length_that_the_memory_cannot_take_is_refused_with_one_that_it_can(workspace, forecast):
     workspace.write("data/long.jsonl", json.dumps({"question": "a " * 100_000, "answer": "b"}))
-    [problem] = refusals([forecast(data={"train": "data/long.jsonl"})])
+    [problem] = refusals([forecast(data={"train": "data/long.jsonl"}, compute={"pool": "t4"})])
     assert "doesn't fit" in problem.message and "train.max_length: " in problem.message
 
 
