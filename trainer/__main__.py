@@ -15,7 +15,9 @@ from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInp
 from trainer.runs.folder import RunFolder, Superseded, storage_fault
 
 EXPANDABLE = "expandable_segments:True"  # Micro-batches differ in size, which would fragment fixed segments.
-EXACT_PINNED = "pinned_max_round_threshold_mb:128"  # or offload's blocks are rounded up to powers of two
+# Or offload's large blocks are rounded up to powers of two. They must not be cached either: torch 2.13 would
+# hand one out again for a larger request.
+EXACT_PINNED = "pinned_max_round_threshold_mb:128,pinned_max_cached_size_mb:128"
 
 
 def main() -> int:

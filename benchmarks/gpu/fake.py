@@ -142,7 +142,9 @@ def pretend(fake, ranks=1, memory=H100_BYTES):
         "trl.kernels.chunked_logprob._use_triton": lambda _: True,
         "trl.trainer.utils._use_triton": lambda _: True,
         "trl.kernels.chunked_logprob._addmm_fp32": fake.launch,  # which is one operation on a GPU
-        "trainer.distributed.offload.save_on_cpu": _saved_elsewhere,
+        # What is offloaded takes no memory until it comes back.
+        "trainer.distributed.offload.Offloaded.of": lambda x: partial(torch.empty, x.shape, dtype=x.dtype),
+        "trainer.distributed.offload.Offloaded.restored": call,
         "torch.Tensor.is_cpu": False,
         "torch.nn.functional.rms_norm": _FusedNorm.apply,
         "torch.UntypedStorage.resize_": lambda storage, size: fake.resize(storage, size),
@@ -161,13 +163,6 @@ def pretend(fake, ranks=1, memory=H100_BYTES):
     for name, value in replaced.items():
         patch(name, value).start()
     load_no_values()
-
-
-def _saved_elsewhere(pin_memory):
-    """What is offloaded takes no memory until it comes back."""
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda x: partial(torch.empty, x.shape, dtype=x.dtype), call
-    )
 
 
 def _without_sums(ddp, *arguments, own=DistributedDataParallel.__init__, **keywords):

@@ -89,10 +89,13 @@ class Fsdp(ShardingStrategy):
         return ranks.rank() >= ranks.world_size() // _replicas(next(model.parameters()))
 
     @contextmanager
-    def generating(self, model: torch.nn.Module, whole: bool) -> Iterator[None]:
-        """The root's weights are always gathered, since PEFT's `generate` doesn't call the root."""
+    def generating(self, model: Any, whole: bool) -> Iterator[None]:
+        """Always gathers the root, which PEFT's `generate` doesn't call, and the embeddings.
+
+        `generate` puts its inputs where the embeddings are, and offloaded shards are on the host.
+        """
         with ExitStack() as stack:
-            for unit in model.modules() if whole else [model]:
+            for unit in model.modules() if whole else (model, model.get_input_embeddings()):
                 if isinstance(unit, FSDPModule):
                     unit.unshard()
                     stack.callback(unit.reshard)
@@ -104,6 +107,8 @@ class Fsdp(ShardingStrategy):
 def made_whole(module: torch.nn.Module, layout: Layout) -> Iterator[None]:
     """Within, the weights of which `keep_shard` has kept only a part are whole. All ranks must enter it."""
     weights = [weight for weight in module.parameters() if weight in _KEPT_ROWS]
+    for other in module.parameters() if weights else ():  # such as biases, which load into host memory
+        other.data = other.data.to(ranks.device())
     for weight in weights:
         _widen(weight, layout.replicas)
         if ranks.rank() >= ranks.world_size() // layout.replicas:

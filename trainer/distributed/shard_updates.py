@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from trainer.distributed import ranks
 from trainer.internals.fsdp import shard_of
 
+SUMMED_AT_ONCE = 2**20  # values; on a CPU, the norm of many more comes out too low in fp32
 GROWTH_STEPS = 2000  # without an overflow, after which the scale doubles, as in torch's GradScaler
 
 
@@ -60,7 +62,8 @@ def hand_over_gradients(
         if parameter.grad is not None and (shard := shard_of(parameter)).numel():
             shard.grad = shard_of(parameter.grad)
             gradients.append(shard.grad)
-    own, scale = torch.nn.utils.get_total_norm(gradients).item(), scaler.value if scaler else 1
+    parts = (each.view(-1).split(SUMMED_AT_ONCE) if each.is_cpu else [each] for each in gradients)
+    own, scale = torch.nn.utils.get_total_norm(chain(*parts)).item(), scaler.value if scaler else 1
     norm = math.sqrt(ranks.total(own * own) / replicas) / scale
     if scaler:
         scaler.overflowed = not math.isfinite(norm)

@@ -154,7 +154,9 @@ def _leanest(footprint: "Footprint") -> Iterator[Layout]:
             layout = Layout(sharding, offload, recompute, size)
             if not _is_candidate(footprint, layout):
                 continue
-            if layout.gathers_by_layer and 1 < footprint.nodes < footprint.ranks:
+            # Each node's host would need room for all of a whole model's optimizer.
+            too_large = offload and footprint.settings.method == "full"
+            if layout.gathers_by_layer and 1 < footprint.nodes < footprint.ranks and not too_large:
                 yield replace(layout, replicas=footprint.nodes)
             yield layout
 

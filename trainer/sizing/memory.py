@@ -149,6 +149,8 @@ class Footprint:
         if layout.shards_weights and self.gathers_to_sample(layout, memory):
             free = int(self._idle(layout, memory) - gathered_bytes(self))
             activations, spare = min(activations, free), max(0, spare - int(gathered_bytes(self)))
+        elif layout.gathers_by_layer and not self.shape.tied:  # The embeddings are gathered all the same.
+            activations = max(0, activations - self.shape.vocabulary * self.shape.hidden * self.width)
         prepacks = has_onednn and not self.on_gpu and self.precision == "fp32" and spare >= weights
         if prepacks:
             spare -= weights

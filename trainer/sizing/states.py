@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from trainer.sizing.parameters import SCALES, frozen_bytes
+from trainer.sizing.parameters import SCALES, frozen_bytes, token_rows
 
 if TYPE_CHECKING:
     from trainer.sizing.layout import Layout
@@ -113,21 +113,37 @@ def _under_zero(run: "Footprint", layout: "Layout") -> ModelStates:
 
 def _under_fsdp(run: "Footprint", layout: "Layout") -> ModelStates:
     shape, width, shards = run.shape, run.width, run.ranks // layout.replicas
-    is_full = run.settings.method == "full"
     frozen = _frozen(run, width) - _beside_packed(run)
+    if run.settings.method == "full":  # Frozen towers are loaded in fp32 with the rest.
+        frozen += (shape.parameters - run.trained) * (4 - width)
     weights, gradients = (frozen + 4 * run.trained) / shards, 4 * run.trained / shards
-    optimizer = _moments(run, layout) / shards
-    # The root has the output layer and the towers. It is gathered into a buffer, and copied out of that.
-    root = (_table(run) + shape.tower_parameters) * width
-    layers = gathered_bytes(run) - (shape.embedding_parameters + shape.tower_parameters) * width
+    optimizer, beside = _moments(run, layout) / shards, _beside_packed(run)
+    gathered, scattering = _passing_under_fsdp(run)
+    passing = gathered + scattering
+    if not layout.offload:
+        return ModelStates(weights + beside + gathered, gradients + scattering, optimizer, passing=passing)
+    waiting = gradients if layout.replicas > 1 else 0  # on the device, to be summed across nodes
+    offloaded = weights + gradients + optimizer
+    return ModelStates(beside + gathered, scattering + waiting, 0, offloaded, passing + waiting)
+
+
+def _passing_under_fsdp(run: "Footprint") -> tuple[float, float]:
+    """Sizes the weights that are gathered at a time, and what their buffers and gradients add at the most."""
+    settings, shape, width, table = run.settings, run.shape, run.width, _table(run)
+    is_full, lora = settings.method == "full", shape.adapter or settings.lora
+    copies = 0  # of the embeddings and the output layer, which PEFT trains beside the originals
+    if not is_full:
+        copies = max(lora.saves_tables) if shape.tied else sum(lora.saves_tables)
+    # The root has the output layer, the towers, and embeddings that are wrapped or shared with a tower.
+    has_embeddings = shape.tower_parameters or lora.saves_tables[0] or token_rows(settings, shape)
+    tables = 1 + copies + (1 if has_embeddings and not shape.tied else 0)
+    root = (tables * table + shape.tower_parameters) * width
+    outside_layers = shape.embedding_parameters + copies * table
+    layers = gathered_bytes(run) - (outside_layers + shape.tower_parameters) * width
     layers *= FSDP_LAYERS / shape.layers
     # A layer's whole gradients are copied into an fp32 buffer, which lasts until the next is scattered.
-    trained = (run.trained - shape.embedding_parameters * is_full) / shape.layers
-    in_a_layer = layers + trained * (width + 4) + _table(run) * width * is_full
-    at_the_head = max(root, _head_gradient(run) * (1 + width / 4))
-    gathering = root + layers
-    scattering = max(in_a_layer, at_the_head) - layers
-    passing, beside = gathering + scattering, _beside_packed(run)
-    if layout.offload:
-        return ModelStates(beside + gathering, scattering, 0, weights + gradients + optimizer, passing)
-    return ModelStates(weights + beside + gathering, gradients + scattering, optimizer, passing=passing)
+    trained = (run.trained - (outside_layers if is_full else copies * table)) / shape.layers
+    head = table if is_full or copies else 0  # whose gradient is summed in fp32, and then waits in the root
+    in_a_layer = layers + trained * (width + 4) + head * width
+    at_the_root = max(root, head * (width + 4))  # It is gathered into a buffer, and copied out of that.
+    return root + layers, max(in_a_layer, at_the_root) - layers

@@ -45,6 +45,8 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
     def __init__(self, run: TrainingState, **trl: Any) -> None:
         gathers = run.recipe.trl_arguments.get("ds3_gather_for_generation", run.plan.gather_to_generate)
         trl["args"].ds3_gather_for_generation = gathers
+        if run.plan.layout.gathers_by_layer:  # or the reference would be in fp32, like the trained shards
+            trl["args"].model_init_kwargs["dtype"] = run.plan.dtype
         super().__init__(run, **trl)
         plan = self.plan = replace(run.plan, gather_to_generate=gathers or run.plan.gather_to_generate)
         model, eager = self.accelerator.unwrap_model(self.model), plan.packed_attention == "eager"

@@ -22,10 +22,11 @@ FSDP = {"sharding": "fsdp"}
 
 
 @pytest.fixture(scope="module")
-def recipe(quick_model, tmp_path_factory):
+def recipe(make_model, tmp_path_factory):
+    """Untied embeddings are gathered on their own."""
     folder, rows = tmp_path_factory.mktemp("data"), chats(14)
     return {
-        "model": str(quick_model),
+        "model": str(make_model("llama", tie_word_embeddings=False)),
         "data": {
             "train": write_rows(folder / "train.jsonl", rows[:11]),
             "eval": write_rows(folder / "eval.jsonl", rows[11:]),
@@ -157,6 +158,14 @@ def test_an_overflow_on_one_rank_has_all_skip_the_step(recipe, tmp_path):
     assert run.column("loss")[1:] == pytest.approx(unscaled.column("loss")[:2], abs=1e-3)
 
 
+def test_the_norm_of_a_large_offloaded_gradient_is_exact():
+    from trainer.distributed.shard_updates import hand_over_gradients
+
+    weight = torch.nn.Parameter(torch.empty(2**26))
+    weight.grad = torch.full_like(weight, 0.1)
+    assert hand_over_gradients(None, 1, [weight], math.inf).item() == pytest.approx(0.1 * 2**13, rel=2e-3)
+
+
 def test_the_loss_scale_moves_as_torchs_does():
     from trainer.distributed.shard_updates import LossScaler
 
@@ -175,9 +184,15 @@ def test_the_loss_scale_moves_as_torchs_does():
 
 
 def without_room_to_gather():
+    from transformers import GenerationMixin
+
     from trainer.sizing.memory import Footprint
 
-    Footprint.gathers_to_sample = lambda *_: False
+    def generate(model, *arguments, own=GenerationMixin.generate, **named):
+        assert not hasattr(next(model.parameters()), "device_mesh"), "its device would be that of a shard"
+        return own(model, *arguments, **named)
+
+    Footprint.gathers_to_sample, GenerationMixin.generate = lambda *_: False, generate
 
 
 def test_a_model_that_cannot_be_gathered_gives_the_same_answers(recipe, alone, tmp_path):

@@ -27,7 +27,8 @@ def backward(folder, offload):
     return kept, [parameter.grad for parameter in model.parameters()]
 
 
-def test_a_layers_input_is_freed_until_the_backward_pass(quick_model):
+def test_a_layers_input_is_freed_until_the_backward_pass(quick_model, monkeypatch):
+    monkeypatch.setattr("trainer.distributed.offload.BLOCK_BYTES", 1000)
     (kept, expected), (kept_if_offloaded, gradients) = (backward(quick_model, each) for each in (False, True))
     assert kept and not kept_if_offloaded
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
@@ -38,15 +39,12 @@ def offloading():
     from trainer.distributed import offload
     from trainer.sizing.memory import Footprint, Layout
 
-    def save_on_cpu(own=offload.save_on_cpu, **options):
-        hooks = own(**options)
-        hooks.pack_hook = lambda x, pack=hooks.pack_hook: (
-            print("offloaded", list(x.shape), flush=True) or pack(x)
-        )
-        return hooks
+    def of(tensor, own=offload.Offloaded.of):
+        print("offloaded", list(tensor.shape), flush=True)
+        return own(tensor)
 
     Footprint.choose_layout = lambda *_: Layout("fsdp", False, True, 4, offload_activations=True)
-    offload.save_on_cpu = save_on_cpu
+    offload.Offloaded.of = of
 
 
 def test_a_run_still_offloads_after_its_reference_and_its_samples(quick_model, tmp_path):

@@ -168,7 +168,7 @@ def test_a_lone_rank_sees_one_gpu(given, shown):
     assert environ.get("CUDA_VISIBLE_DEVICES") == shown
 
 
-@pytest.mark.parametrize(("torch_version", "options"), [("2.11.0+cu130", 1), ("2.13.0", 2)])
+@pytest.mark.parametrize(("torch_version", "options"), [("2.11.0+cu130", 1), ("2.13.0", 3)])
 def test_the_allocator_gets_only_the_options_that_this_torch_knows(monkeypatch, torch_version, options):
     monkeypatch.setattr("trainer.__main__.version", lambda _: torch_version)
     set_cuda_variables(environ := {})

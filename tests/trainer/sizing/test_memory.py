@@ -76,6 +76,19 @@ def test_fsdp_shards_within_each_node_if_that_fits(config, method, replicas):
     assert (layout.replicas, layout.offload) == (replicas, False) and run.fits(layout, 100 * GIB)
 
 
+def test_with_offload_replicas_keep_their_gradients_on_the_device_and_never_train_in_full():
+    lora, full = (
+        replace(
+            footprint(LLAMA_70B, 16, method=method, compute={"sharding": "fsdp", "offload": True}), nodes=2
+        )
+        for method in ("lora", "full")
+    )
+    layout = lora.choose_layout(79 * GIB)
+    assert (layout.replicas, full.choose_layout(79 * GIB).replicas) == (2, 1)
+    more = lora.need(layout).device - lora.need(replace(layout, replicas=1)).device
+    assert more == pytest.approx(4 * lora.trained / 8)
+
+
 def test_between_nodes_replicas_send_only_a_steps_gradients():
     run, tcp = replace(footprint(LLAMA_70B, 16), nodes=2), Throughput(700e12, 2.5e9, node_bandwidth=1e15)
     layout = run.choose_layout(79 * GIB, tcp)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,11 +14,17 @@ Step = Callable[[], torch.Tensor]
 TOLERANCE = 0.02  # of the error's norm
 
 
+@cache
+def _capturing_stream() -> Any:
+    """There is one for all evaluations, since cuBLAS keeps a workspace for each stream that it has met."""
+    return torch.cuda.Stream()
+
+
 class CudaGraphRunner:
     """The recorder and player of CUDA graphs of decoding steps."""
 
     def __init__(self) -> None:
-        self.stream: Any = torch.cuda.Stream()
+        self.stream = _capturing_stream()
         # All graphs take turns in one pool of memory, which lasts only as long as some graph does.
         self.anchor, _ = self._captured(lambda: torch.zeros(1, device="cuda"), pool=None)
         self.proven = self.given_up = False
