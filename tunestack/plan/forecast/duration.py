@@ -60,8 +60,8 @@ def duration_of(fit: Fit, work: TrainingWork, finished: Iterable[MeasuredRun] = 
             break
     if work.held_out is None:
         assumptions.append(f"{HELD_OUT_SHARE:.0%} as many held-out rows as training rows")
-    for end, minutes in zip(ends, NODE_MINUTES, strict=True):
-        end[STARTING] += minutes * 60
+    for end, minutes in enumerate(NODE_MINUTES):
+        ends[end][STARTING] += minutes * 60
     phases = {phase: (ends[0][phase] / 3600, ends[1][phase] / 3600) for phase in ends[0]}
     return Duration(phases, [*assumptions, "no interruption, and no wait for capacity"])
 
