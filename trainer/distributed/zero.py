@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from trainer.internals.deepspeed import (
     is_partitioned,
     stage_2_fragments,
     stage_3_fragments,
+    without_step_hook,
 )
 from trainer.sizing.memory import Layout
 from trainer.sizing.states import LARGEST_GROUP
@@ -75,6 +77,9 @@ class Zero3(Zero2):
         host = "cpu" if layout.offload else None
         pinned = layout.offload and ranks.on_gpu()
         zero.Init(holder, remote_device=host, pin_memory=pinned, dtype=parameter.dtype)
+
+    def generating(self, model: torch.nn.Module, whole: bool) -> AbstractContextManager[None]:
+        return without_step_hook(model) if whole else nullcontext()
 
     def fragments(self, optimizer: Any, parameters: list[Any]) -> Iterable[Fragment]:
         return stage_3_fragments(optimizer, parameters, ranks.rank())

@@ -1,7 +1,9 @@
 """Uses DeepSpeed's private parts: what ZeRO attaches to parameters, and its optimizers' partitions."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 # A parameter, the start and size of a range of it, and the optimizer's buffer and offset that hold the range.
@@ -25,6 +27,23 @@ def whole_size(parameter: Any) -> int:
 
 def local_size(parameter: Any) -> int:
     return int(getattr(parameter, "ds_tensor", parameter).numel())
+
+
+@contextmanager
+def without_step_hook(model: Any) -> Iterator[None]:
+    """Silences the hook of ZeRO-3 that TRL leaves on a gathered model. Ranks wait for each other in it."""
+
+    def is_step_hook(hook: Any) -> bool:
+        wrapped = inspect.getclosurevars(hook).nonlocals.get("func") if inspect.isfunction(hook) else None
+        return getattr(wrapped, "__name__", None) == "_start_of_forward_hook"
+
+    hooks = model._forward_pre_hooks
+    found = {key: hook for key, hook in hooks.items() if is_step_hook(hook)}
+    hooks.update(dict.fromkeys(found, lambda *_: None))
+    try:
+        yield
+    finally:
+        hooks.update(found)
 
 
 def stage_2_fragments(optimizer: Any, parameters: list[Any]) -> Iterator[Fragment]:

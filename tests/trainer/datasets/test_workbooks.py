@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytest.importorskip("python_calamine")
+
 from tests.fixtures.records import read
 from tests.fixtures.workbooks import Raw, formatted, workbook
 from trainer.datasets import workbooks

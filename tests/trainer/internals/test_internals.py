@@ -63,6 +63,8 @@ MENTIONED = {
         PARTITIONING: [".ds_id =", ".ds_numel =", ".ds_tensor ="],
         STAGE_2: ["self.bit16_groups =", "self.single_partition_of_fp32_groups =", "._hp_mapping"],
         STAGE_3: ["self.grad_position =", "self.fp32_partitioned_groups_flat =", "def get_param_id("],
+        "deepspeed.runtime.zero.parameter_offload": ["@instrument_w_nvtx", "def _start_of_forward_hook("],
+        "deepspeed.utils.nvtx": ["def instrument_w_nvtx(func)"],
         "deepspeed.utils.tensor_fragment": ["lp_fragment_address", "hp_fragment_address"],
     },
     "transformers": {
