@@ -129,6 +129,6 @@ def could_have_been_right(line: Line, when: str, score: str) -> bool:
         return True
     if score == "exact_match":
         return reference.startswith(said[:-1])  # The last character may be half written.
-    if score == "json" and reference.startswith(("{", "[", "`")):
+    if score.partition(".")[0] in ("json", "json_fields") and reference.startswith(("{", "[", "`")):
         return said.startswith(("{", "[", "`"))
     return True

@@ -8,7 +8,8 @@ from trainer.errors import suggest
 from trainer.runs.ranking import LOSS, REWARD
 from trainer.spec.section import ONE_OR_MORE, Count, Section
 
-BUILT_IN_SCORES = "exact_match", "contains", "number", "json", "rouge_l"
+JSON_FIELDS = "json_fields"  # which also gives a figure `json_fields.NAME` for each field
+BUILT_IN_SCORES = "exact_match", "contains", "number", "json", JSON_FIELDS, "rouge_l"
 PREDICTION_KEYS = "prompt", "reference", "before", "after"
 PREDICTION_DETAILS = "row", "before_message", "after_message"
 PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
@@ -35,7 +36,7 @@ class Eval(Section):
     every_steps: Count | None = None
     """Omitted: after each epoch. There is always an evaluation before training and one at its end."""
     scores: Annotated[tuple[Annotated[str, AfterValidator(_names_a_score)], ...], ONE_OR_MORE] = ()
-    """Any of `exact_match`, `contains`, `number`, `json`, `rouge_l`, and your own as `FILE.py:FUNCTION`."""
+    """Any of `exact_match`, `contains`, `number`, `json`, `json_fields`, `rouge_l` and `FILE.py:FUNCTION`."""
     max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
     """How many held-out rows are answered and scored. They are a sample by a hash."""
     max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] | None = None

@@ -56,11 +56,11 @@ class RunRows:
 
     def prepare(self, recipe: Recipe, choices: RunChoices) -> tuple[TokenizedDataset, bool]:
         """Reads the data. Also returns whether these are the rows that the run's `choices` record."""
-        return self._prepare(RowRules(recipe, self._positions, choices.chooses, self._inherited), choices)
+        return self._prepare(RowRules(recipe, self._positions, choices.chooses, self.inherited), choices)
 
     def held_out_only(self, recipe: Recipe, finished: Path) -> TokenizedDataset:
         """Reads `data.eval` alone, to judge the run in the folder `finished` by."""
-        rules = RowRules(recipe, self._positions, earlier=self._lineage(finished, self._inherited))
+        rules = RowRules(recipe, self._positions, earlier=self._lineage(finished, self.inherited))
         return prepare(recipe, self.tokenizer, self.cache, self.processors, rules, keys=["eval"])
 
     def _prepare(self, rules: RowRules, choices: RunChoices) -> tuple[TokenizedDataset, bool]:
@@ -81,7 +81,7 @@ class RunRows:
         return positions_of(self.config)
 
     @cached_property
-    def _inherited(self) -> Lineage:
+    def inherited(self) -> Lineage:
         """That of the model which the runs start from. Of a model that isn't ours, nothing is known."""
         model = Path(self.source.path).absolute()
         if (model / PROMPTS).is_file():

@@ -1,5 +1,6 @@
-"""Implements the commands on a finished run's model: `score`, `chat`, `merge`, `export` and `push`."""
+"""Implements the commands on finished runs: `score`, `compare`, `chat`, `merge`, `export` and `push`."""
 
+import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -7,9 +8,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from trainer.errors import BadInput, Problem
+from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
 from trainer.runs.folder import MERGED
-from tunestack.commands.options import AcceptWorse, MovedBase, RunName, require_train_extra
+from tunestack.commands.options import RUN_HELP, AcceptWorse, Json, MovedBase, RunName, require_train_extra
 from tunestack.runs.find import local_folders
 
 
@@ -154,6 +155,49 @@ def score(
         with redirect_stdout(sys.stderr):  # what a library or a score prints would be taken for the result
             lines = each.run()
         print(*lines, sep="\n")
+
+
+def compare(
+    old: Annotated[str, typer.Argument(metavar="OLD", help=RUN_HELP)],
+    new: Annotated[str, typer.Argument(metavar="NEW", help=RUN_HELP)],
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Rows to answer; omitted: the held-out rows of NEW.")
+    ] = None,
+    scores: Annotated[
+        list[str] | None,
+        typer.Option("--score", metavar="SCORE", help="One of the scores; omitted: those of NEW."),
+    ] = None,
+    max_rows: Annotated[
+        int | None, typer.Option(min=1, max=100_000, help="How many rows; omitted: eval.max_rows of NEW.")
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="For a pull request, without any row's text.")
+    ] = False,
+    as_json: Json = False,
+    gate: Annotated[
+        bool, typer.Option("--gate", help="Exit with 1 if NEW is worse, and with 2 if that can't be told.")
+    ] = False,
+) -> None:
+    """Have two runs answer rows that neither was trained on, and say whether NEW is worse than OLD."""
+    from trainer.runs.comparison import TOO_FEW, UNCHECKED
+    from trainer.runs.verdict import WORSE
+    from tunestack.results import comparison_text
+    from tunestack.results.best_run import one_run
+    from tunestack.results.compare import compare_runs
+
+    if markdown and as_json:
+        raise BadInput("give either --markdown or --json, not both")
+    require_train_extra()
+    with redirect_stdout(sys.stderr):  # what a library or a score prints would be taken for the result
+        found = compare_runs(one_run(old), one_run(new), data, scores or [], max_rows)
+    if as_json:
+        print(json.dumps(comparison_text.as_json(found), indent=2))
+    else:
+        print(comparison_text.as_markdown(found) if markdown else comparison_text.as_text(found))
+    if gate:
+        raise typer.Exit(
+            {WORSE: EXIT_FAILED, TOO_FEW: EXIT_BAD_INPUT, UNCHECKED: EXIT_BAD_INPUT}.get(found.verdict, 0)
+        )
 
 
 def push(

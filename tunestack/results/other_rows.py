@@ -83,7 +83,8 @@ def _fitting(recipe: Recipe, file: str) -> tuple[str, Data, list[Example]]:
                 fitting = task, encoded, examples
                 if len(encodings) == 1 or (all(rows) and not reader.problems):
                     break
-        if fitting:
+        # A table that lacks one of the run's columns would pass for plain text, if it has a column `text`.
+        if fitting and not (all(_mappings(own)) and data is plain and fitting[2][0].text_keys):
             return fitting
     return *shapes[0], []
 

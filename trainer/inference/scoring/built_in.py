@@ -11,6 +11,8 @@ from typing import Any
 import regex
 
 from trainer.datasets.messages import Message, to_json
+from trainer.inference.scoring.fields import fields_of, share_right
+from trainer.spec.evaluation import JSON_FIELDS
 
 FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 # These scripts have no spaces, so each of their characters counts as a word, with its marks.
@@ -62,6 +64,19 @@ def same_json(answer: str, reference: str) -> float:
     return float(_canonical_json(answer) == wanted)
 
 
+def json_fields(answer: str, reference: str) -> float:
+    if (wanted := fields_in(reference)) is None:
+        raise ScoreError("isn't a JSON object")
+    return share_right(fields_in(answer), wanted)
+
+
+def fields_in(text: str) -> dict[str, str] | None:
+    try:
+        return fields_of(_canonical_json(text))
+    except RecursionError:
+        return None
+
+
 def rouge_l(answer: str, reference: str) -> float:
     if not WORD.search(reference):
         return exact_match(answer, reference)
@@ -82,6 +97,7 @@ SCORES: dict[str, Callable[[str, str], float]] = {
     "contains": contains,
     "number": number,
     "json": same_json,
+    JSON_FIELDS: json_fields,
     "rouge_l": rouge_l,
 }
 

@@ -11,9 +11,10 @@ from typing import Any
 from trainer.chat.parser import Answer, ResponseParser
 from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import loops
-from trainer.inference.scoring.built_in import SCORES, ScoreError, same_calls
+from trainer.inference.scoring.built_in import SCORES, ScoreError, fields_in, same_calls
+from trainer.inference.scoring.fields import MOST_FIELDS, field_names
 from trainer.inference.scoring.user_functions import load_functions
-from trainer.spec.evaluation import PREDICTION_MARKS, score_name
+from trainer.spec.evaluation import JSON_FIELDS, PREDICTION_MARKS, score_name
 from trainer.tokenize.questions import Question
 
 KEY = "eval.scores"
@@ -51,7 +52,10 @@ class Scorer:
         own = [score for score in scores if score not in SCORES]
         self._functions = dict(zip(map(score_name, own), load_functions(own, KEY), strict=True))
         built_in = [name for name in self.names if name not in self._functions]
-        self.score([[] for _ in questions], built_in).require_complete()
+        unanswered = self.score([[] for _ in questions], built_in)
+        unanswered.require_complete()
+        self.figures = [*self.names, *(name for name in unanswered.values if name not in self.names)]
+        """The scores' names, and then those of the fields of `json_fields`."""
 
     def of_rows(self, rows: Sequence[int]) -> "Scorer":
         other = copy.copy(self)
@@ -77,6 +81,8 @@ class Scorer:
                     scored.values[name] = self._own(name, answers, outputs)
                 else:
                     scored.values[name] = self._built_in(name, answers, references)
+                    if name == JSON_FIELDS:
+                        scored.values |= _by_field(answers, references)
             except ScoreError as error:
                 scored.errors[name] = f"{name} {error}"
             except (Exception, SystemExit) as error:
@@ -133,6 +139,21 @@ class Scorer:
         return [numbers.get(index) for index in range(len(answers))]
 
 
+def _by_field(answers: list[Answer], references: list[Answer]) -> dict[str, Values]:
+    """A field's figure counts the rows whose reference has that field."""
+    given, wanted = (
+        [{} if each.tool_calls else fields_in(each.content) or {} for each in side]
+        for side in (answers, references)
+    )
+    if len(names := field_names(wanted)) > MOST_FIELDS:
+        raise ScoreError(f"takes up to {MOST_FIELDS} fields, and the answers have {len(names):,}; use json")
+    rows = list(zip(given, wanted, strict=True))
+    return {
+        name: [float(own.get(name) == right[name]) if name in right else None for own, right in rows]
+        for name in names
+    }
+
+
 def _as_number(value: Any) -> float | None:
     value = value.item() if hasattr(value, "item") else value
     if value is None or value != value:
@@ -169,7 +190,7 @@ class Comparison:
             row["before_message"] = self.before.answers[index].message()
             row["after_message"] = self.after.answers[index].message()
             row |= {mark: True for mark in PREDICTION_MARKS if getattr(question, mark)}
-        for name in self.scorer.names:
+        for name in self.scorer.figures:
             missing = [None] * len(rows)
             before, after = self.before.values.get(name, missing), self.after.values.get(name, missing)
             for row, first, last in zip(rows, before, after, strict=True):
@@ -190,7 +211,7 @@ class Comparison:
     def _means(self, rows: list[int]) -> dict[str, Any]:
         means = {
             name: {"before": self.before.mean(name, rows), "after": self.after.mean(name, rows)}
-            for name in self.scorer.names
+            for name in self.scorer.figures
         }
         sides = {"before": self.before, "after": self.after}
         return {

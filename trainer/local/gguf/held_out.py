@@ -112,7 +112,7 @@ class StoredQuestions:
         """Also returns why it lacks any of the run's scores, such as one whose file isn't on this machine."""
         stated = {score_name(score): score for score in self.run.settings.eval.all_scores}
         usable, unscored = [], []
-        for name in self.run.result.get("scores", ()):
+        for name in dict.fromkeys(figure.partition(".")[0] for figure in self.run.result.get("scores", ())):
             try:
                 if name not in stated and name not in SCORES:
                     raise BadInput("the run doesn't record its function's file")
