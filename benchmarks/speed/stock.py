@@ -126,6 +126,7 @@ def train(side, recipe, folder, turns):
         optim="adamw_torch_fused",
         seed=recipe.train.seed,
         ddp_find_unused_parameters=False,
+        router_aux_loss_coef=0.0,  # as ours has it
         logging_steps=1,
         save_strategy="no",
         report_to=[],
