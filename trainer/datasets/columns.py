@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import product
 
+from trainer.datasets.row_shape import RowShape
 from trainer.datasets.rows import BrokenRow, column_name, keys_found
 from trainer.spec.data import LITERAL_BRACES, Columns, PromptTemplate
-from trainer.spec.tasks import TASKS
 
 # Each part of a row, and the names that its column usually has. The first one present is taken.
 USUAL = {
@@ -55,8 +55,8 @@ class ColumnMapping:
 class ColumnMapper:
     """Works out which columns of a data source's records hold the prompt, the answer and other parts."""
 
-    def __init__(self, task: str, columns: Columns, prompt: PromptTemplate | None) -> None:
-        self._task, self._kind = task, TASKS[task].kind
+    def __init__(self, task: str, kind: RowShape, columns: Columns, prompt: PromptTemplate | None) -> None:
+        self._task, self._kind = task, kind
         written = columns.model_dump(exclude_none=True)
         self._in_prompt = prompt.columns if prompt else ()
         self._in_answer = written.pop("completion") if isinstance(columns.completion, tuple) else ()

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import IO, cast
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from trainer.datasets import text_records
 from trainer.datasets.images import SUFFIXES
 from trainer.datasets.json_records import JsonUnwrapper, first_line, json_records, spans_lines
-from trainer.datasets.lines import IsHeader, Record, Say, TextFile, UnreadableFile, decoded
-from trainer.datasets.parquet_records import arrow_records, parquet_records
+from trainer.datasets.lines import MARKS, IsHeader, Record, Say, TextFile, UnreadableFile, decoded
+from trainer.datasets.parquet_records import arrow_records, open_arrow, parquet_records
 from trainer.datasets.rows import BrokenRow, Row
 from trainer.datasets.table_records import DELIMITERS, UnknownHeader, table_records
 from trainer.errors import BadInput, Problem
@@ -91,6 +92,18 @@ class DataFile:
                     yield from ((len(line), number, line) for number, line in numbered if not line.isspace())
                     return
         yield from ((len(repr(record)), line, record) for line, record in self.records(is_header, named))
+
+    def schema(self) -> pa.Schema | None:
+        """Returns the columns' types, if the format states them."""
+        if self.format not in (".parquet", ".arrow"):
+            return None
+        with self._open() as binary:
+            return pq.read_schema(binary) if self.format == ".parquet" else open_arrow(binary).schema
+
+    def is_from_spreadsheet(self) -> bool:
+        """Returns whether it is a workbook, or begins with the byte-order mark that spreadsheets need."""
+        with self._open() as binary:
+            return self.format == ".xlsx" or binary.read(4).startswith(tuple(MARKS))
 
     def is_prose(self) -> bool:
         """Returns whether it is plain text, going by its layout alone."""

@@ -18,12 +18,17 @@ def parquet_records(file: IO[bytes]) -> Iterator[Record]:
 
 
 def arrow_records(file: IO[bytes]) -> Iterator[Record]:
-    """Reads Arrow's stream format, which `save_to_disk` writes, or its file format."""
-    is_stream = file.read(6) != b"ARROW1"
-    file.seek(0)
-    reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+    reader = open_arrow(file)
+    is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
     batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     return _records(part for batch in batches for part in _slices(batch))
+
+
+def open_arrow(file: IO[bytes]) -> Any:
+    """Opens Arrow's stream format, which `save_to_disk` writes, or its file format."""
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    return pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
 
 
 def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainer.datasets.files import DataFile
 from trainer.datasets.instructions import IneffectiveField, LabelDetector, kind_of
-from trainer.datasets.lines import Record
+from trainer.datasets.lines import IsHeader, Record, Say
 from trainer.datasets.rows import MAX_PROBLEMS, BrokenRow, Row, UnusedColumn, column_name, in_yaml
 from trainer.datasets.schemas import Example, ExampleBuilder
 from trainer.errors import Problem, suggest
@@ -161,26 +161,12 @@ class RowReader:
             example.default_system(self._system)
 
     def _records(self, file: DataFile, builder: ExampleBuilder) -> Iterator[Record]:
-        """Returns the file's records. A table that lacks a column of the prompt or the answer says which."""
-        tried: list[list[str]] = []
-        searching = True
-
         def say(note: str) -> None:
             self.counts.file_notes[file.name] = note
 
-        def is_header(names: list[str]) -> bool:
-            nonlocal searching
-            fits = builder.is_header(names)
-            if searching := searching and not fits:
-                tried.append(names)
-            return fits
-
-        records = file.records(is_header if builder.composes else builder.is_header, builder.named, say)
-        first = list(islice(records, 1))
-        if searching and tried and first and isinstance(first[0][1], BrokenRow):
-            first = [(first[0][0], BrokenRow(builder.why_no_header(tried)))]
-        searching = False
-        return chain(first, records)
+        if builder.composes:
+            return explained_records(file, builder.is_header, builder, say)
+        return file.records(builder.is_header, builder.named, say)
 
     def _refuse(self, unheeded: tuple[IneffectiveField, ...], file: DataFile, line: int) -> None:
         for each in unheeded:
@@ -246,6 +232,26 @@ class RowReader:
                     yield Problem(f"no row has '{name}'; {fix}", f"data.columns.{part}")
                 else:
                     yield Problem(f"columns.{part}: no row has '{name}'; {fix}", f"data.{self._key}")
+
+
+def explained_records(file: DataFile, fits: IsHeader, builder: ExampleBuilder, say: Say) -> Iterator[Record]:
+    """Returns the file's records. A table in which no header `fits` says which column the builder lacks."""
+    tried: list[list[str]] = []
+    searching = True
+
+    def is_header(names: list[str]) -> bool:
+        nonlocal searching
+        found = fits(names)
+        if searching := searching and not found:
+            tried.append(names)
+        return found
+
+    records = file.records(is_header, builder.named, say)
+    first = list(islice(records, 1))
+    if searching and tried and first and isinstance(first[0][1], BrokenRow):
+        first = [(first[0][0], BrokenRow(builder.why_no_header(tried)))]
+    searching = False
+    return chain(first, records)
 
 
 def _with_marks(record: Row, whole: Row) -> Row:

@@ -10,6 +10,7 @@ from trainer.datasets.columns import ANSWER, PROMPT, ColumnMapper, ColumnMapping
 from trainer.datasets.images import RowImage
 from trainer.datasets.instructions import RowRemarks
 from trainer.datasets.messages import Message, shared_length
+from trainer.datasets.row_shape import RowShape
 from trainer.datasets.rows import BrokenRow, PaddedRow, Row, column_name, in_yaml
 from trainer.datasets.turns import as_list, as_text, as_tools, as_turns, is_turns, turn, turns_in_text
 from trainer.spec.data import Columns, PromptTemplate
@@ -54,11 +55,17 @@ class ExampleBuilder:
     """Converts the records of one data source to examples, for one task."""
 
     def __init__(
-        self, task: str, columns: Columns, ignored: Iterable[str] = (), prompt: str | None = None
+        self,
+        task: str,
+        columns: Columns,
+        ignored: Iterable[str] = (),
+        prompt: str | None = None,
+        shape: RowShape | None = None,
     ) -> None:
-        self._kind = TASKS[task].kind
+        """`shape` takes the place of the task's own."""
+        self._kind = shape or TASKS[task].kind
         self._prompt = PromptTemplate.parse(prompt) if prompt else None
-        self._mapper = ColumnMapper(task, columns, self._prompt)
+        self._mapper = ColumnMapper(task, self._kind, columns, self._prompt)
         self._others = instructions.UnusedColumnChecker(TASKS[task], columns)
         # Another entry may have no use for a column that this one names.
         self._ignored = {column_name(name) for name in ignored} - self._mapper.mapped

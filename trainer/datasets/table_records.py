@@ -61,8 +61,7 @@ def table_records(
         header = next(reader)
         names, width = _names(header), max(index for index, name in enumerate(header, 1) if name.strip())
         # A repeated name is kept apart, so that it is an error only if the column is used.
-        first = {name: index for index, name in reversed(list(enumerate(header)))}
-        keys = [name if first[name] == index else f"{name} " for index, name in enumerate(header)]
+        keys = _distinct(header)
         while True:
             line, size = above + reader.line_num + 1, 0
             taken.clear()
@@ -83,6 +82,18 @@ def table_records(
                 yield line, misfit(cells, width, delimiter) or dict(zip(keys, cells, strict=False))
     except csv.Error as error:
         raise UnreadableFile(line, f"a cell's quotes don't match ({error}); {QUOTE_IT}") from None
+
+
+def _distinct(header: list[str]) -> list[str]:
+    """Adds spaces to each name that is taken."""
+    keys: dict[str, str] = {}
+    latest: dict[str, str] = {}
+    for name in header:
+        key = latest.get(name, name)
+        while key in keys:
+            key += " "
+        keys[key], latest[name] = name, key
+    return list(keys)
 
 
 def _find_header(top: list[str], delimiters: str, is_header: IsHeader, settled: bool) -> tuple[int, str]:

@@ -20,6 +20,11 @@ class Prompt(NamedTuple):
     """The hashes of those that the tokens have places for."""
 
 
+def sampler_rows() -> int:
+    """Returns the most rows in the sampler's batch. More gain little, and delay the notice of a signal."""
+    return 256 if ranks.on_gpu() else 128
+
+
 class Decoder(Protocol):
     """A way to complete a batch of prompts on this rank."""
 
@@ -43,8 +48,7 @@ class SamplerDecoder:
 
     @property
     def most_rows(self) -> int:
-        """More gain little, and delay the other ranks' notice of a signal."""
-        return 256 if ranks.on_gpu() else 128
+        return sampler_rows()
 
     def ready(self) -> AbstractContextManager[None]:
         return self.sampler.ready()

@@ -158,7 +158,7 @@ def conversation_with(
     run: FinishedRun, before: bool, moved: str | None, new_tokens: int, temperature: float
 ) -> Conversation:
     """`before` takes the model that the run began with. It gets the run's template and system prompt too."""
-    trained = _origin(run, str(run.folder.model.absolute()), None, moved)
+    trained = origin_of(run, str(run.folder.model.absolute()), None, moved)
     origin = _before_training(run, trained, moved) if before else trained
     if before:
         origin = replace(origin, quantises_experts=trained.quantises_experts)
@@ -180,19 +180,19 @@ def _before_training(run: FinishedRun, trained: StartingModel, moved: str | None
     if not (model or moved or trained.adapter):
         raise BadInput(Problem("the run doesn't say which model it began with; add --base-model", "--base"))
     if not model:
-        return _origin(run, moved or trained.base.path, None if moved else trained.base.revision, None)
+        return origin_of(run, moved or trained.base.path, None if moved else trained.base.revision, None)
     try:
-        first = _origin(run, model, run.description.model_revision, moved)
+        first = origin_of(run, model, run.description.model_revision, moved)
     except BadInput:
         if not moved:
             raise
     else:
         if first.adapter or not moved:
             return first
-    return _origin(run, moved, None, None)
+    return origin_of(run, moved, None, None)
 
 
-def _origin(run: FinishedRun, model: str, revision: str | None, base: str | None) -> StartingModel:
+def origin_of(run: FinishedRun, model: str, revision: str | None, base: str | None) -> StartingModel:
     try:
         return find_origin(model, run.settings.trust_remote_code, revision, base)
     except BadInput as error:

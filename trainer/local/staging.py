@@ -1,6 +1,7 @@
 """Gives output a hidden folder beside its place, so that a failure leaves nothing half written."""
 
 import fcntl
+import os
 import shutil
 import signal
 import sys
@@ -39,6 +40,11 @@ def scratch_in(folder: Path) -> Iterator[Path]:
             if not storage_fault(error):
                 raise
             raise SystemExit(f"error: {folder}: {error}; nothing was written") from None
+
+
+def require_new(output: Path) -> None:
+    if os.path.lexists(output):
+        raise BadInput(Problem("exists already; remove it, or choose another --output", file=str(output)))
 
 
 def remove_abandoned(folder: Path) -> None:

@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.datasets.messages import Message
+from trainer.datasets.row_shape import RowShape
 from trainer.datasets.rows import Row
 
 if TYPE_CHECKING:
@@ -31,34 +31,14 @@ class AskedTurn(NamedTuple):
     """The text before the turn and the turn's own, as the template writes them for training."""
 
 
-class RowKind(ABC):
+class RowKind(RowShape, ABC):
     """The form of a task's training rows: which columns they come from, and which tokens they become."""
 
-    needs: str
-    """What a record must hold, in words."""
     columns: tuple[str, ...]
     """Of an encoded row. Each holds tokens, unless `schema` says otherwise."""
-    further_parts: tuple[str, ...] = ()
-    """Which of the keys `text`, `images` and `label` of `data.columns` it takes."""
     label_uses: tuple[str, ...] = ("label",)
     """The keys of `data.columns` to propose for an unused column that looks like a label."""
     sequences_per_row = 1
-    trains_each_turn = False
-    """Whether each of the assistant's turns is a target, in place of one answer that is judged whole."""
-    samples = False
-    """Whether the model writes the answers, for reward functions that also get the other columns."""
-
-    def is_pair(self, has_label: bool) -> bool:
-        """Returns whether a record's answers are `chosen` and `rejected`."""
-        return False
-
-    def misfit(self, present: Set[str], found: str, has_template: bool) -> str | None:
-        """Returns a better error than `needs` for these columns. `has_template`: `data.prompt` is set."""
-        return None
-
-    def examples(self, example: Example, record: Row, parts: dict[str, str]) -> list[Example]:
-        """Returns the examples that a record's one becomes. `parts` has the record's key for each part."""
-        return [example]
 
     def answers(self, example: Example) -> list[list[Message]]:
         """Returns the turns that follow the prompt in each sequence."""
@@ -68,7 +48,7 @@ class RowKind(ABC):
     def encode(self, encoder: Encoder, example: Example, record: Row) -> tuple[Row, bool]:
         """Returns the row, and whether it was cut."""
 
-    def require_trainable(self, row: Row, cut: bool) -> None:  # noqa: B027 (most kinds' rows always are)
+    def require_trainable(self, row: Row, cut: bool) -> None:
         """Raises DroppedRow for an encoded row that can't teach anything."""
 
     def schema(self, arrow: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Has a model answer the held-out rows, and gives an unfinished answer more room."""
+"""Has a model answer questions, and gives an unfinished answer more room."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,10 +20,12 @@ def generate_answers(
     questions: Sequence[Question],
     budget: TokenBudget,
     stoppable: bool = True,
+    progress: Callable[[int], None] | None = None,
 ) -> list[list[int]]:
     """Returns each answer's tokens, which end in a stop token unless it ran out of room.
 
-    Every rank must call this, and gets them all.
+    Every rank must call this, and gets them all. `progress` is told how many questions are answered, from 0
+    again when some get more room. Without it, they are reported as held-out rows.
     """
     # The model would look for a further image at each of these.
     image_tokens: set[int] = set()
@@ -33,7 +35,7 @@ def generate_answers(
     rows, new_tokens = list(range(len(questions))), budget.tokens
     while rows:
         prompts = [Prompt(questions[row].prompt_ids + answers[row], questions[row].images) for row in rows]
-        outputs, more = answerer.answer(prompts, new_tokens, stoppable, _progress(len(rows))), {}
+        outputs, more = answerer.answer(prompts, new_tokens, stoppable, progress or _progress(len(rows))), {}
         for row, prompt, output in zip(rows, prompts, outputs, strict=True):
             answers[row] += output
             if output[-1] in answerer.stops:  # which may be ones that the tokenizer doesn't know as stops
