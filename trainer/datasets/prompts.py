@@ -12,7 +12,7 @@ from trainer.datasets.files import DataFile, listing
 from trainer.datasets.instructions import kind_of
 from trainer.datasets.reader import explained_records
 from trainer.datasets.row_shape import RowShape
-from trainer.datasets.rows import BrokenRow, Row, column_name, keys_found
+from trainer.datasets.rows import BrokenRow, Row, column_name, keys_found, listed
 from trainer.datasets.schemas import Example, ExampleBuilder
 from trainer.datasets.turns import turn
 from trainer.errors import BadInput, Problem
@@ -32,6 +32,10 @@ class PromptFormat:
     """In place of the prompt of each of the block's entries."""
     continues_text: bool = False
     """Whether the model is asked to continue bare text too."""
+    system: str | None = None
+    """In place of `data.system`."""
+    ignored: tuple[str, ...] = ()
+    """Beside `data.ignore_columns`."""
 
 
 class PromptRow(NamedTuple):
@@ -63,7 +67,7 @@ class PromptBuilder:
 
     def __init__(self, form: PromptFormat, columns: Columns, prompt: str | None) -> None:
         self._form, self._columns = form, columns
-        ignored = form.data.ignore_columns
+        ignored = *form.data.ignore_columns, *form.ignored
         self._ignored = set(map(column_name, ignored))
         answers = [name for part in ANSWER_PARTS for name in USUAL[part]]
         for named in filter(None, (getattr(columns, part) for part in ANSWER_PARTS)):
@@ -71,6 +75,8 @@ class PromptBuilder:
         rest = columns.model_copy(update=dict.fromkeys(ANSWER_PARTS))
         self._labelled = ExampleBuilder(form.task, columns, ignored, prompt)
         self._unlabelled = ExampleBuilder(form.task, rest, [*ignored, *answers], prompt, _PromptAlone())
+        self.never_ignored = set(form.ignored)
+        """Those of the user's that no row has had, or that the prompt is made of."""
 
     def rows(self, file: DataFile, notes: dict[str, str]) -> Iterator[PromptRow]:
         """`notes` takes what the user should know of how the file is read."""
@@ -98,6 +104,10 @@ class PromptBuilder:
         if unseen := self._unseen(example):
             fix = f"put it in the prompt, or pass --ignore-column {unseen!r}"
             raise BrokenRow(f"has {unseen[:100]!r}, which the model wouldn't see; {fix}")
+        if self.never_ignored:
+            left_out = record.keys() - self._unlabelled.kept(record).keys()
+            names = set(map(column_name, [*left_out, *(each.column for each in example.remarks.unheeded)]))
+            self.never_ignored = {name for name in self.never_ignored if column_name(name) not in names}
         turns = example.prompt + example.answer
         if _is_plain_text(example):
             if not (self._form.continues_text or self._columns.text):
@@ -113,8 +123,10 @@ class PromptBuilder:
         joined = self._form.continues_text and self._columns.completion in (None, "completion")
         if example.template == "optional" and not joined:
             example.template = "needed"
-        if self._form.data.system:
-            example.default_system(self._form.data.system)
+        if self._form.system and example.template == "never":
+            raise BrokenRow("is plain text, which has no place for --system; omit that, or give --prompt")
+        if system := self._form.system or self._form.data.system:
+            example.default_system(system)
         return example
 
     def _with_answers(self, record: Row) -> list[Example]:
@@ -154,6 +166,12 @@ class PromptReader:
     def __iter__(self) -> Iterator[PromptRow]:
         for file, builder in self._readings:
             yield from builder.rows(file, self.notes)
+
+    def require_ignored_found(self) -> None:
+        """Once all rows are read, refuses a column to ignore that made no difference, as with a typo."""
+        if names := set.intersection(*(builder.never_ignored for _, builder in self._readings)):
+            message = f"no row has {listed(sorted(names))}, or the prompt names it; correct it, or omit it"
+            raise BadInput(Problem(message, "--ignore-column"))
 
     def require_unchanged(self) -> None:
         """Refuses files that were edited since they were opened, so that no answer gets another's row."""

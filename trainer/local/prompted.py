@@ -83,9 +83,7 @@ class PromptedModel:
         if system and not self.tokenizer.chat_template:
             message = f"{self.name} has no chat template to place it; put the text in --prompt"
             raise BadInput(Problem(message, "--system"))
-        data = self.form.data
-        changes = {"system": system or data.system, "ignore_columns": (*data.ignore_columns, *ignored)}
-        return replace(self, form=replace(self.form, data=data.model_copy(update=changes), prompt=prompt))
+        return replace(self, form=replace(self.form, prompt=prompt, system=system, ignored=ignored))
 
     def encoder(self) -> PromptEncoder:
         def image_encoder() -> ImageEncoder | None:

@@ -81,6 +81,7 @@ class PromptEncoder:
                 raise BadInput(*problems[:MAX_PROBLEMS], stopped)
         if problems or not rows:
             raise BadInput(*problems or [Problem("holds no rows", file=reader.location)])
+        reader.require_ignored_found()
         return CheckedPrompts(rows, records.hexdigest(), prompts.hexdigest())
 
     def batches(self, rows: Iterable[PromptRow], size: int) -> Iterator[PromptBatch]:

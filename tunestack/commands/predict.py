@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainer import quiet
 from trainer.errors import EXIT_INTERRUPTED, BadInput, Problem
 from trainer.runs.folder import ADAPTER_CONFIG, MODEL, RUNS, is_run_folder
 from trainer.spec.data import PromptTemplate
@@ -58,7 +57,6 @@ def predict(
         if base_model:
             finished.require_adapter_for("--base-model")
     quiet_libraries()
-    quiet.no_progress_bars()
     with _resumable(), redirect_stdout(sys.stderr):  # what a library prints would be taken for the path
         from trainer.local import predict as local
         from trainer.local.prompted import PromptedModel

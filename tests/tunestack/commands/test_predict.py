@@ -87,6 +87,13 @@ def test_any_model_takes_a_prompt_and_a_system_prompt(quick_model, tokenizer):
     assert answers() == plain_loop(AutoModelForCausalLM.from_pretrained(quick_model), tokenizer)
 
 
+def test_a_model_in_bf16_can_answer_in_fp32(quick_model, tokenizer):
+    folder = shutil.copytree(quick_model, "rounded")
+    AutoModelForCausalLM.from_pretrained(quick_model, dtype="bfloat16").save_pretrained(folder)
+    predict(folder, *DESCRIBE, "--system", SYSTEM, "--fp32")
+    assert answers() == plain_loop(AutoModelForCausalLM.from_pretrained(folder, dtype="float32"), tokenizer)
+
+
 def test_a_model_without_a_template_continues_the_text(quick_model, tokenizer):
     model = finished_run(Path("run"), quick_model, template=False)
     predict(base := shutil.copytree("run/model", "adapter"), "--prompt", "A {thing} is")
@@ -170,6 +177,8 @@ def test_mistakes_are_named_before_the_weights_are_loaded(make_model):
         (DESCRIBE, "rows.csv/out.csv", "can't be written to"),
         (("--prompt", "Describe"), "out.csv", "--prompt: names no column"),
         ((*DESCRIBE, "--system", " "), "out.csv", "--system: is empty"),
+        ((*DESCRIBE, "--ignore-column", "idd"), "out.csv", "--ignore-column: no row has idd"),
+        ((*DESCRIBE, "--ignore-column", "thing"), "out.csv", "or the prompt names it"),
         ((*DESCRIBE, "--base-model", "x"), "out.csv", "is for an adapter"),
     ],
 )
