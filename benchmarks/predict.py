@@ -43,9 +43,9 @@ def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--data", type=Path, default=TICKETS, help="JSON Lines with `prompt`")
-    parser.add_argument("--rows", type=int, default=128, help="default: %(default)s")
+    parser.add_argument("--rows", type=int, default=192, help="default: %(default)s")
     parser.add_argument("--tokens", type=int, default=64, help="in an answer at most; default: %(default)s")
-    parser.add_argument("--memory-rows", type=int, default=2000, help="default: %(default)s")
+    parser.add_argument("--memory-rows", type=int, default=1500, help="default: %(default)s")
     parser.add_argument("--fp32", action="store_true", help="even on a machine with fast bf16")
     return parser.parse_args()
 

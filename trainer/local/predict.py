@@ -20,10 +20,14 @@ from trainer.runs.folder import storage_fault
 
 UNFINISHED = ".unfinished"  # ends the name of the log beside the output
 PROGRESS_SECONDS = 5
+# oneDNN and torch each keep 1,024 CPU kernels by their shapes, and each batch brings new shapes.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 def predict(model: PromptedModel, data: str, output: Path, new_tokens: int | None) -> None:
     """Checks every row before it loads the weights, and continues the output's log if there is one."""
+    for name, size in KERNEL_CACHES.items():
+        os.environ.setdefault(name, size)
     reader, encoder, budget = PromptReader(data, model.form), model.encoder(), model.budget(new_tokens)
     file = format_of_output(output)(reader)
     checked = encoder.check(reader, file.admit, _progress(lambda rows: f"checked {rows:,} rows"))
