@@ -12,7 +12,7 @@ from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
 from tunestack.commands.check import check
 from tunestack.commands.deploy import PASS_THROUGH, cdktf, doctor, down, plan, secret, up
 from tunestack.commands.predict import predict
-from tunestack.commands.results import chat, export, merge, push, score
+from tunestack.commands.results import chat, compare, export, merge, push, score
 from tunestack.commands.run import run
 from tunestack.commands.runs import fetch, logs, report, status, stop
 from tunestack.commands.workspace import ci, data, import_, init, render
@@ -24,7 +24,8 @@ app = typer.Typer(
 )
 for command in (
     *(init, check, data, render, run, doctor, plan, up, down),
-    *(status, logs, stop, fetch, report, score, predict, chat, merge, export, push, import_, ci),
+    *(status, logs, stop, fetch, report, score, compare, predict),
+    *(chat, merge, export, push, import_, ci),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(secret, name="secret")

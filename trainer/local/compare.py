@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.card.saved import Prompting
+from trainer.chat.parser import ResponseParser
 from trainer.datasets.files import listing
 from trainer.datasets.reader import RowReader
 from trainer.datasets.rows import BrokenRow, DroppedRow, Row, counted
@@ -19,15 +19,12 @@ from trainer.datasets.schemas import Example
 from trainer.datasets.split import hash_of, prompt_hash
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
-from trainer.inference.answering import Answerer, AnsweringPlan
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
 from trainer.inference.scoring.scores import ScoredAnswers, Scorer
 from trainer.local.finished import FinishedRun
-from trainer.model.origin import find_origin
-from trainer.model.trained import load_to_generate, saved_tokenizer, set_up_generation
+from trainer.local.prompted import PromptedModel
 from trainer.runs.comparison import ComparedAnswers, ModelComparison
-from trainer.runs.folder import ROWS
 from trainer.sizing.lengths import positions_of
 from trainer.spec import Eval, Recipe
 from trainer.tokenize.encoding import Encoder
@@ -52,61 +49,49 @@ class Contender:
 
     def __init__(self, run: FinishedRun, readings: Sequence[Recipe], scratch: Path) -> None:
         """Each of `readings` names one file in `data.eval`, and says how this run reads it."""
-        self.run, self.readings, remote = run, readings, run.settings.trust_remote_code
-        self.origin = find_origin(str(run.folder.model.absolute()), remote)
-        if self.origin.adapter:
-            base = self.origin.base
-            run.require_base(f"{base.path}@{base.revision}" if base.revision else base.path)
-        self.tokenizer, config = saved_tokenizer(self.origin, remote), self.origin.config.to_dict()
-        self.positions = positions_of(config)
-        rows = RunRows(self.origin.source, config, self.origin.processors, self.tokenizer, scratch)
-        self.lineage = rows.inherited
-        self.known = np.union1d(self.lineage.trained, self.lineage.chose)
+        self.model = model = PromptedModel.of_run(run, None)
+        self.name, self.readings, self.tokenizer = model.name, readings, model.tokenizer
+        origin, config = model.origin, model.origin.config.to_dict()
+        self.lineage = RunRows(origin.source, config, origin.processors, self.tokenizer, scratch).inherited
         self.image_encoder: ImageEncoder | None = None
-        self._scratch, self._parser = scratch, Scorer((), [], self.tokenizer).parser
+        self._positions, self._scratch = positions_of(config), scratch
+        self._parser = ResponseParser(self.tokenizer)
 
     def examples(self) -> Iterator[tuple[Recipe, ReadExample]]:
         for recipe in self.readings:
-            reader, (source,) = RowReader(recipe.data, recipe.task, "eval"), recipe.data.sources("eval")
-            for file in listing(source.path, "eval", encoding=recipe.data.encoding_of(source)).files:
+            data = recipe.data
+            if not self.model.form.data.system:  # An older run's is in its template.
+                data = data.model_copy(update={"system": None})
+            reader, (source,) = RowReader(data, recipe.task, "eval"), data.sources("eval")
+            for file in listing(source.path, "eval", encoding=data.encoding_of(source)).files:
                 yield from ((recipe, ReadExample(file.name, *each)) for each in reader.examples(file))
             if reader.problems:
                 raise BadInput(*reader.problems)
 
     def questions(self, recipe: Recipe, read: ReadExample) -> list[Question]:
         if read.example.images and not self.image_encoder:
-            self.image_encoder = ImageEncoder.find(self.origin.processors, self.tokenizer, {}, self._scratch)
+            processors, settings = self.model.origin.processors, self.model.settings.images.processor
+            self.image_encoder = ImageEncoder.find(processors, self.tokenizer, settings, self._scratch)
             if not self.image_encoder:
-                raise BadInput(Problem(f"has an image, and {self.run.name} takes none", "", *read[:2]))
-        options = dict(Prompting.of(self.run.settings, self.run.folder.path / ROWS).template_arguments)
+                raise BadInput(Problem(f"has an image, and {self.name} takes none", "", *read[:2]))
         encoder = Encoder(
             self.tokenizer,
             recipe.task,
             train_on=recipe.data.train_on,
-            options=options,
+            options=self.model.options,
             image_encoder=self.image_encoder,
         )
-        rules = RowRules(recipe, self.positions)
+        rules, example, record = RowRules(recipe, self._positions), read.example, read.record
         try:
-            rules.encode(
-                encoder, read.example, read.record, held_out=True
-            )  # which refuses what can't be asked
-            return questions_of(
-                read.example, read.record, rules.for_questions(encoder, read.example), self._parser
-            )
+            rules.encode(encoder, example, record, held_out=True)  # which refuses what can't be asked
+            return questions_of(example, record, rules.for_questions(encoder, example), self._parser)
         except (BrokenRow, DroppedRow) as error:
-            raise BadInput(
-                Problem(f"{self.run.name} can't be asked this row: {error}", "", *read[:2])
-            ) from None
+            raise BadInput(Problem(f"{self.name} can't be asked this row: {error}", "", *read[:2])) from None
 
     def answer(self, scorer: Scorer, budget: TokenBudget) -> ScoredAnswers:
-        ranks.say(f"{self.run.name} answers {counted(len(scorer.questions), 'question')}")
-        settings = self.run.settings
-        model = load_to_generate(self.origin, settings, self.run.description.precision).requires_grad_(False)
-        set_up_generation(model, self.tokenizer)
-        answerer = Answerer(
-            model, self.tokenizer, AnsweringPlan.of_loaded(model, settings), self.image_encoder
-        )
+        ranks.say(f"{self.name} answers {counted(len(scorer.questions), 'question')}")
+        answerer = self.model.load()
+        answerer.image_encoder = self.image_encoder
         scored = scorer.score(generate_answers(answerer, scorer.parser, scorer.questions, budget))
         scored.require_complete()
         return scored
@@ -153,17 +138,20 @@ def compare(
             ComparedAnswers(place, question.prompt_hash, *texts, after.answers[index].text, scores)
         )
     cut_off = sum(each.cut_off for each in before.answers), sum(each.cut_off for each in after.answers)
-    unchecked = [side.run.name for side in sides if not side.lineage.complete]
+    unchecked = [side.name for side in sides if not side.lineage.complete]
     return ModelComparison(old[0].name, new[0].name, names, answers, seen, unseen, cut_off, unchecked)
 
 
 def _sample(old: Contender, new: Contender, most: int) -> tuple[list[_SampledRow], int, int]:
     """Returns rows that neither run has seen, chosen by a hash, and the numbers of seen and unseen rows."""
-    known, heap, copies = np.union1d(old.known, new.known), list[_SampledRow](), Counter[int]()
+    known = np.unique(
+        np.concatenate([old.lineage.trained, old.lineage.chose, new.lineage.trained, new.lineage.chose])
+    )
+    heap, copies = list[_SampledRow](), Counter[int]()
     seen = unseen = 0
     for first, last in zip_longest(old.examples(), new.examples()):
         if not (first and last and first[1][:2] == last[1][:2]):
-            message = f"{old.run.name} and {new.run.name} read other rows from it; give one row a record"
+            message = f"{old.name} and {new.name} read other rows from it; give one row a record"
             raise BadInput(Problem(message, "", *(last or first)[1][:2]))
         examples = first[1].example, last[1].example
         if not examples[1].good:
@@ -187,7 +175,7 @@ def _questions(
     for number, row in enumerate(sample):
         read, firsts, lasts = row.new[1], old.questions(*row.old), new.questions(*row.new)
         if len(firsts) != len(lasts):
-            message = f"{old.run.name} and {new.run.name} are asked for other turns of this row"
+            message = f"{old.name} and {new.name} are asked for other turns of this row"
             raise BadInput(Problem(message, "", *read[:2]))
         shared: dict[str, Any] = {"row": number, "prompt_hash": prompt_hash(read.example)}
         for first, last in zip(firsts, lasts, strict=True):
