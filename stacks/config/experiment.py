@@ -85,9 +85,7 @@ class Experiment(Settings):
 
     @property
     def has_own_functions(self) -> bool:
-        return len(self.rewards) > len(self.reward_models) or any(
-            ":" in score for score in self.eval.all_scores
-        )
+        return any(":" in each and not names_a_run(each) for each in (*self.rewards, *self.eval.all_scores))
 
     def recipe_keys(self) -> dict[str, Any]:
         """Returns the recipe's keys that aren't at their default."""

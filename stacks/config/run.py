@@ -13,6 +13,7 @@ from stacks.config.experiment import Experiment
 from stacks.config.inputs import Input, local_inputs
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
+from trainer.spec.judge import JUDGE
 
 HASH_LENGTH = 10
 RESULT_KEYS = (
@@ -135,6 +136,8 @@ def ranking_keys(run: Run) -> dict[str, Any]:
         keys |= settings.model_dump(include={"max_rows", "max_new_tokens"}, exclude_defaults=True)
         if file := score.rpartition(":")[0]:
             keys["code"] = run.inputs[file].digest if file in run.inputs else file
+        if score == JUDGE and settings.judge:
+            keys["judge"] = settings.judge.identity
     return keys
 
 

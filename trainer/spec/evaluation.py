@@ -1,15 +1,18 @@
 """Defines the `eval` block: when a run is evaluated, its scores, and which step it keeps."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from trainer.errors import suggest
+from trainer.errors import Problem, suggest
 from trainer.runs.ranking import LOSS, REWARD
+from trainer.spec.judge import JUDGE, Judge
 from trainer.spec.section import ONE_OR_MORE, Count, Section
+from trainer.spec.tasks import TASKS
 
 JSON_FIELDS = "json_fields"  # which also gives a figure `json_fields.NAME` for each field
-BUILT_IN_SCORES = "exact_match", "contains", "number", "json", JSON_FIELDS, "rouge_l"
+BUILT_IN_SCORES = "exact_match", "contains", "number", "json", JSON_FIELDS, "rouge_l", JUDGE
 PREDICTION_KEYS = "prompt", "reference", "before", "after"
 PREDICTION_DETAILS = "row", "before_message", "after_message"
 PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
@@ -36,7 +39,8 @@ class Eval(Section):
     every_steps: Count | None = None
     """Omitted: after each epoch. There is always an evaluation before training and one at its end."""
     scores: Annotated[tuple[Annotated[str, AfterValidator(_names_a_score)], ...], ONE_OR_MORE] = ()
-    """Any of `exact_match`, `contains`, `number`, `json`, `json_fields`, `rouge_l` and `FILE.py:FUNCTION`."""
+    """Any of `exact_match`, `contains`, `number`, `json`, `json_fields`, `rouge_l`, `judge` and
+    `FILE.py:FUNCTION`."""
     max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
     """How many held-out rows are answered and scored. They are a sample by a hash."""
     max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] | None = None
@@ -45,6 +49,8 @@ class Eval(Section):
     """`loss`, `reward` or a score. The result is then the best evaluated step, and not the last."""
     patience: Count | None = None
     """Stop after so many evaluations in a row without a better `best`, or else held-out loss or reward."""
+    judge: Judge | None = None
+    """For the score or the reward `judge`."""
 
     @model_validator(mode="after")
     def _scores_are_distinct(self) -> Self:
@@ -71,7 +77,29 @@ class Eval(Section):
         """Returns the keys that decide which step a run ends with. Without `best` or `patience`, none do."""
         if not (self.best or self.patience):
             return {}
-        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"scores"})
+        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"scores", "judge"})
         if score := self.deciding_score:
+            if score == JUDGE and self.judge:
+                keys["judge"] = self.judge.identity
             return keys | {"best": score_name(score), "scores": [score]}
         return {key: value for key, value in keys.items() if key not in ("max_rows", "max_new_tokens")}
+
+    def locations(self) -> Iterator[tuple[str, str]]:
+        """Yields each key that names a file or folder, with the location."""
+        files = (score.rpartition(":")[0] for score in self.all_scores)
+        yield from (("scores", file) for file in files if file)
+
+    def problems(self, task: str, has_held_out: bool) -> Iterator[Problem]:
+        """Yields a problem for keys that don't suit the task or the data."""
+        spec = TASKS[task]
+        if self.model_dump(exclude_defaults=True, exclude={"judge"}) and not has_held_out:
+            yield Problem("there is nothing to evaluate; set data.eval or data.eval_fraction", "eval")
+        if spec.is_reward_model and self.all_scores:
+            message = "a reward model writes no answers to score, and its accuracy is reported; remove it"
+            yield Problem(message, "eval.scores" if self.scores else "eval.best")
+        for key in "max_rows", "max_new_tokens":
+            if getattr(self, key) != getattr(Eval(), key) and not self.all_scores:
+                yield Problem("has no effect without eval.scores; add them, or remove it", f"eval.{key}")
+        if self.best == (LOSS if spec.samples else REWARD):
+            other = REWARD if spec.samples else LOSS
+            yield Problem(f"task: {task} has no useful {self.best}; use {other} or a score", "eval.best")

@@ -12,6 +12,7 @@ from trainer.spec import defaults
 from trainer.spec import trl as trl_block
 from trainer.spec.data import Data, Text
 from trainer.spec.evaluation import Eval, score_name
+from trainer.spec.judge import JUDGE
 from trainer.spec.section import Section
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS, TRACKING, TaskName, TaskSpec
@@ -25,7 +26,8 @@ class Settings(Section):
 
     task: TaskName = "sft"
     rewards: Rewards = ()
-    """For grpo: the reward functions, each as `FILE.py:FUNCTION`, and reward models, as `run://NAME`."""
+    """For grpo: the reward functions, each as `FILE.py:FUNCTION`, reward models, as `run://NAME`, and
+    `judge`."""
     requirements: Text | None = None
     """A pip requirements file, installed in each pod before the script, rewards or scores are loaded."""
     method: Literal["lora", "qlora", "full"] = "lora"
@@ -76,6 +78,10 @@ class Settings(Section):
         return list(filter(names_a_run, self.rewards))
 
     @property
+    def asks_judge(self) -> bool:
+        return JUDGE in (*self.eval.all_scores, *self.rewards)
+
+    @property
     def has_reference(self) -> bool:
         """Whether a frozen model scores every row too, as it does for GRPO with a KL penalty."""
         return self.task_spec.has_reference or bool(self.trl.get("beta"))
@@ -102,9 +108,9 @@ class Recipe(Settings):
         """Yields each key that names a file, a folder or a model, with the location as the user wrote it."""
         yield "model", self.model
         yield from ((f"data.{key}", location) for key, location in self.data.locations())
-        yield from (("rewards", r if names_a_run(r) else r.rpartition(":")[0]) for r in self.rewards)
-        scores = (score.rpartition(":")[0] for score in self.eval.all_scores)
-        yield from (("eval.scores", file) for file in scores if file)
+        rewards = (reward for reward in self.rewards if reward != JUDGE)
+        yield from (("rewards", r if names_a_run(r) else r.rpartition(":")[0]) for r in rewards)
+        yield from ((f"eval.{key}", location) for key, location in self.eval.locations())
         if self.requirements:
             yield "requirements", self.requirements
 
@@ -119,6 +125,8 @@ class Recipe(Settings):
             },
         )
         keys["eval"] = self.eval.result_keys()
+        if self.eval.judge and JUDGE in self.rewards:
+            keys["rewards"] = [self.eval.judge.identity if each == JUDGE else each for each in self.rewards]
         if self.train.max_steps:
             keys["train"].pop("epochs", None)
         return {key: value for key, value in keys.items() if value != {}}
@@ -127,7 +135,8 @@ class Recipe(Settings):
         """Yields a problem for keys that are valid alone, but not together."""
         if self.method == "full" and self.lora != Lora():
             yield Problem("has no effect with method: full; remove one of them", "lora")
-        yield from self._eval_problems()
+        yield from self.eval.problems(self.task, bool(self.data.eval or self.data.eval_fraction))
+        yield from self._judge_problems()
         yield from self._row_problems()
         if self.estimates_kl and self.train.global_batch_size == 1:
             yield Problem(
@@ -168,19 +177,11 @@ class Recipe(Settings):
         if "images" in named and "images" not in kind.further_parts:
             yield Problem("only task: sft trains on images; remove it", "data.columns.images")
 
-    def _eval_problems(self) -> Iterator[Problem]:
-        if self.eval != Eval() and not (self.data.eval or self.data.eval_fraction):
-            yield Problem("there is nothing to evaluate; set data.eval or data.eval_fraction", "eval")
-        if self.task_spec.is_reward_model and self.eval.all_scores:
-            message = "a reward model writes no answers to score, and its accuracy is reported; remove it"
-            yield Problem(message, "eval.scores" if self.eval.scores else "eval.best")
-        for key in "max_rows", "max_new_tokens":
-            if getattr(self.eval, key) != getattr(Eval(), key) and not self.eval.all_scores:
-                yield Problem("has no effect without eval.scores; add them, or remove it", f"eval.{key}")
-        if self.eval.best == (LOSS if self.task_spec.samples else REWARD):
-            other = REWARD if self.task_spec.samples else LOSS
-            message = f"task: {self.task} has no useful {self.eval.best}; use {other} or a score"
-            yield Problem(message, "eval.best")
+    def _judge_problems(self) -> Iterator[Problem]:
+        if self.asks_judge and not self.eval.judge:
+            yield Problem("is required by `judge`; add its url, model and rubric", "eval.judge")
+        if self.eval.judge and not self.asks_judge:
+            yield Problem("has no effect unless `judge` is a score or a reward; add it there", "eval.judge")
 
     def _trl_problems(self) -> Iterator[Problem]:
         arguments = self.trl_arguments

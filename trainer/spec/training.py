@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Positive
 
 from trainer.errors import Problem, suggest
 from trainer.location import names_a_run
+from trainer.spec.judge import JUDGE
 from trainer.spec.section import ONE_OR_MORE, Count, Section
 from trainer.spec.shardings import ShardingName
 
@@ -22,7 +23,7 @@ USUAL_BATCH_SIZE, USUAL_LENGTH = 16, 1024  # what is assumed of rows that have n
 
 def _names_a_function(reward: str) -> str:
     file, _, function = reward.rpartition(":")
-    if not (names_a_run(reward) or (file.endswith(".py") and function.isidentifier())):
+    if not (reward == JUDGE or names_a_run(reward) or (file.endswith(".py") and function.isidentifier())):
         raise ValueError("write FILE.py:FUNCTION, such as rewards.py:correct, or a reward model's run://NAME")
     return reward
 
