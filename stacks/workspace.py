@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -206,12 +206,17 @@ class Workspace:
         return runs
 
     def _with_parents(self, run: Run, path: Path, read: _Experiment) -> Run:
-        """Links a run to the experiments that its `model` and its `rewards` name."""
-        found = {each: self._parent("rewards", each, path, read) for each in run.experiment.reward_models}
+        """Links a run to the experiments that its `model`, its `rewards` and its `data` name."""
+
+        def parents_of(keys: Mapping[str, str]) -> dict[str, Parent]:
+            found = {location: self._parent(key, location, path, read) for location, key in keys.items()}
+            return {location: parent for location, parent in found.items() if parent}
+
         return replace(
             run,
             parent=self._parent("model", run.experiment.model or "", path, read),
-            reward_parents={location: parent for location, parent in found.items() if parent},
+            reward_parents=parents_of(dict.fromkeys(run.experiment.reward_models, "rewards")),
+            data_parents=parents_of(run.experiment.generated_data),
         )
 
     def _parent(self, key: str, location: str, path: Path, read: _Experiment) -> Parent | None:

@@ -58,12 +58,16 @@ def _train(folder: RunFolder) -> None:
 
     os.environ["DS_ACCELERATOR"] = ranks.device().type  # DeepSpeed would guess, aloud
     from trainer.spec import Recipe
-    from trainer.train.run import run
+
+    recipe = Recipe.model_validate_json(os.environ[variables.RECIPE])
+    if recipe.generates:
+        from trainer.generate.run import run
+    else:
+        from trainer.train.run import run
 
     gc.freeze()  # The libraries call for full collections, and each would walk all that is imported.
     ranks.join()
     watchdog.start()
-    recipe = Recipe.model_validate_json(os.environ[variables.RECIPE])
     scratch = Path(
         os.environ.get(variables.SCRATCH) or Path(tempfile.gettempdir(), f"tunestack-{os.getppid()}")
     )

@@ -13,7 +13,7 @@ from typing import ClassVar, Protocol
 
 from trainer.errors import BadInput, Problem
 
-_MODEL_KEYS = "model", "rewards"
+MODEL_KEYS = "model", "rewards"
 _DATA_KEYS = "data.train", "data.eval"
 
 
@@ -143,7 +143,7 @@ class HubPath(Location):
     """An `hf://` location: a data set on the Hugging Face Hub, or an adapter's base model there."""
 
     scheme, form, pattern = "hf", "hf://ORG/NAME", r"[^/]+/.+"
-    keys = _DATA_KEYS
+    keys = (*_DATA_KEYS, "data.prompts")
     downloader = "trainer.sources.hub_datasets:download"
     is_public = True
 
@@ -153,10 +153,10 @@ class HubPath(Location):
 
 
 class RunModelPath(Location):
-    """A `run://` location: the model that an earlier run has trained."""
+    """A `run://` location: the model that an earlier run has trained or, as data, its answers."""
 
     scheme, form, pattern = "run", "run://NAME or run://NAME/HASH", r"[\w.-]+(/[0-9a-f]+)?"
-    keys = _MODEL_KEYS
+    keys = (*MODEL_KEYS, *_DATA_KEYS)
     can_change = False  # without a change of its own id
 
     @property

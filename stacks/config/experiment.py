@@ -10,6 +10,7 @@ from stacks.config import credentials
 from trainer.errors import Problem
 from trainer.location import experiment_in, names_a_run
 from trainer.spec import Data, Execution, Recipe, Settings
+from trainer.spec.generation import Generate
 from trainer.spec.section import Count
 
 Kind = Literal["job", "jobset", "mpijob", "trainjob"]
@@ -85,7 +86,11 @@ class Experiment(Settings):
 
     @property
     def has_own_functions(self) -> bool:
-        return any(":" in each and not names_a_run(each) for each in (*self.rewards, *self.eval.all_scores))
+        return any(":" in each and not names_a_run(each) for each in self.named_functions)
+
+    @property
+    def generated_data(self) -> dict[str, str]:
+        return self.data.generated if self.data else {}
 
     def recipe_keys(self) -> dict[str, Any]:
         """Returns the recipe's keys that aren't at their default."""
@@ -117,11 +122,16 @@ class Experiment(Settings):
             yield from recipe.problems()
         if self.accept_worse and not (names_a_run(self.model or "") or self.reward_models):
             yield Problem("has an effect only with a run:// model or reward model; remove it", "accept_worse")
+        if not (self.generates or (self.data.train if self.data else self.script)):
+            yield Problem("is required; add the file to train on", "data.train")
+        if not self.uses_trainer and (self.generates or self.generate != Generate()):
+            message = "only our trainer generates; remove it, or the script and the runtime"
+            yield Problem(message, "task" if self.generates else "generate")
         if not self.script:
             if not self.model:
                 yield Problem("is required; add a hub id or a folder", "model")
-            if not self.data:
-                yield Problem("is required; add the file to train on", "data.train")
+            if self.generates and not (self.data and self.data.prompts):
+                yield Problem("is required; add the file to answer", "data.prompts")
             if self.image:
                 yield Problem("is the image for a script; add `script`, or remove it", "image")
             if self.requirements and not self.has_own_functions:
@@ -136,7 +146,9 @@ class Experiment(Settings):
                 yield Problem("has an effect only with our trainer; remove it", f"eval.{key}")
         if self.data and not self.uses_trainer:
             ours = {"train_on": self.data.train_on != "all", "ignore_columns": self.data.ignore_columns}
-            ours |= {key: bool(getattr(self.data, key)) for key in ("system", "prompt", "encoding")}
+            ours |= {
+                key: bool(getattr(self.data, key)) for key in ("system", "prompt", "prompts", "encoding")
+            }
             ours |= {
                 key: any(not isinstance(e, str) for e in getattr(self.data, key)) for key in ("train", "eval")
             }

@@ -16,7 +16,7 @@ from trainer.spec.recipe import CODE_KEYS
 
 MOST_FILES = 200  # that travel one by one, each as a Terraform resource
 
-_ROW_KEYS = "data.train", "data.eval"
+_ROW_KEYS = "data.train", "data.eval", "data.prompts"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", re.ASCII)
 
 

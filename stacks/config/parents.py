@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from stacks.config.experiment import Experiment
 from stacks.config.run import Parent, Run, ranking_keys
+from trainer.datasets.rows import column_name
 from trainer.errors import Problem
 from trainer.runs.ranking import LOSS, REWARD
 from trainer.spec.data import PromptTemplate
@@ -11,9 +12,13 @@ from trainer.spec.data import PromptTemplate
 
 def problems(run: Run) -> Iterator[Problem]:
     """Yields the problems that a run has with its parents in any environment."""
-    for key, parent in run.parents:
+    for key, parent in run.model_parents:
         if message := _why_unfit(run, parent) if key == "model" else _why_no_reward(parent):
             yield Problem(message, key)
+    for location, parent in run.data_parents.items():
+        if message := _why_no_data(parent) or _why_unlike_prompts(run, location, parent):
+            yield Problem(message, run.experiment.generated_data[location])
+    for key, parent in run.parents:
         for name in run.experiment.environments:
             if name not in parent.runs[0].experiment.environments:
                 fix = f"add {name} to its `environments`"
@@ -21,6 +26,8 @@ def problems(run: Run) -> Iterator[Problem]:
 
 
 def _why_unfit(run: Run, parent: Parent) -> str | None:
+    if any(each.experiment.generates for each in parent.runs):
+        return f"{parent.name} writes answers, and no model; name it under `data.train`"
     if any(each.experiment.compute.runtime == "torchtune" for each in parent.runs):
         return f"{parent.name} runs on torchtune, which writes no model/; use runtime: torch"
     if len(parent.runs) > 1 and (why := _why_unranked(parent)):
@@ -37,6 +44,36 @@ def _why_no_reward(parent: Parent) -> str | None:
     if len(parent.runs) > 1:
         return f"{parent.name} is a sweep; name one of its runs as run://{parent.name}/HASH"
     return None
+
+
+def _why_no_data(parent: Parent) -> str | None:
+    if not all(run.experiment.generates for run in parent.runs):
+        return f"{parent.name} writes no answers; name an experiment with task: generate"
+    if len(parent.runs) > 1:
+        return f"{parent.name} is a sweep; name one of its runs as run://{parent.name}/HASH"
+    return None
+
+
+def _why_unlike_prompts(run: Run, location: str, parent: Parent) -> str | None:
+    """If a teacher's prompts are made of columns, its rows hold those columns, and else whole prompts."""
+    own, theirs = run.experiment.data, parent.runs[0].experiment.data
+    if not (own and theirs and run.experiment.uses_trainer):
+        return None
+    offered = _columns_in(theirs.prompt)
+    entries = (source for key in ("train", "eval") for source in own.sources(key) if source.path == location)
+    for wanted in (_columns_in(own.prompt_of(source)) for source in entries):
+        if offered and not (wanted and wanted <= offered):
+            places = ", ".join(f"{{{name}}}" for name in sorted(offered))
+            return f"the rows of {parent.name} have only {places}; set a data.prompt that is made of those"
+        if wanted and not offered:
+            return (
+                f"the rows of {parent.name} have whole prompts; move data.prompt to the entries that need it"
+            )
+    return None
+
+
+def _columns_in(prompt: str | None) -> set[str]:
+    return set(map(column_name, PromptTemplate.parse(prompt).columns)) if prompt else set()
 
 
 def _why_unranked(parent: Parent) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from stacks.config.experiment import Experiment
 from stacks.config.inputs import Input, local_inputs
+from trainer.location import RunModelPath
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
 from trainer.spec.judge import JUDGE
@@ -24,7 +25,7 @@ RESULT_KEYS = (
 
 @dataclass(frozen=True)
 class Parent:
-    """The experiment that `run://NAME` names, as a run's model or among its rewards."""
+    """The experiment that `run://NAME` names, as a run's model, among its rewards, or as its data."""
 
     name: str
     runs: tuple[Run, ...]
@@ -66,10 +67,18 @@ class Run:
     """The one that gives its model."""
     reward_parents: dict[str, Parent] = field(default_factory=dict, repr=False)
     """Those that give its reward models, by location."""
+    data_parents: dict[str, Parent] = field(default_factory=dict, repr=False)
+    """Those whose answers it trains on, by location."""
 
     @property
     def parents(self) -> list[tuple[str, Parent]]:
         """All that it waits for, each after the key that names it."""
+        keys = self.experiment.generated_data
+        return [*self.model_parents, *((keys[each], parent) for each, parent in self.data_parents.items())]
+
+    @property
+    def model_parents(self) -> list[tuple[str, Parent]]:
+        """Those of its parents whose models it loads."""
         rewards = [("rewards", parent) for parent in self.reward_parents.values()]
         return [("model", self.parent), *rewards] if self.parent else rewards
 
@@ -116,16 +125,25 @@ class Run:
         if experiment.compute.runtime != "torch":
             keys["runtime"] = experiment.compute.runtime
         for key, location in experiment.locations():
-            if location in self.inputs:
+            if location in self.inputs or location in self.data_parents:
                 *blocks, last = key.split(".")
                 block = keys.get(blocks[0], {}) if blocks else keys
                 if last in block:  # Of the scores, only the deciding one is there.
-                    block[last] = _by_content(block[last], location, self.inputs[location].digest)
+                    block[last] = _by_content(block[last], location, self._content_of(location))
         if self.parent:
             keys["model"] = self.parent.result_keys
         if parents := self.reward_parents:
             keys["rewards"] = [parents[r].result_keys if r in parents else r for r in keys["rewards"]]
         return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:HASH_LENGTH]
+
+    def teacher(self, location: str) -> str:
+        """Returns the id of the run whose answers a `run://` location of its data stands for."""
+        parent = self.data_parents.get(location)
+        return parent.runs[0].id if parent else RunModelPath(location).path
+
+    def _content_of(self, location: str) -> str:
+        found = self.inputs.get(location)
+        return found.digest if found else f"run://{self.teacher(location)}"
 
 
 def ranking_keys(run: Run) -> dict[str, Any]:

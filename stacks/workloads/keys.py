@@ -16,7 +16,8 @@ def encode(run: Run) -> str:
     if run.parent:
         parent = run.parent.result_keys
         keys |= {f"parent.{key}": value[:8] if key == "code" else value for key, value in parent.items()}
-    keys |= {f"run of {location}": parent.runs[0].id for location, parent in run.reward_parents.items()}
+    named = run.reward_parents | run.data_parents
+    keys |= {f"run of {location}": parent.runs[0].id for location, parent in named.items()}
     return base64.b64encode(json.dumps(keys, sort_keys=True).encode()).decode()
 
 

@@ -162,7 +162,7 @@ def problems(experiment: Experiment) -> Iterator[Problem]:
             yield Problem(f"'{argument}' sets a path that the operator manages; remove it", "args")
         elif argument.count("=") != 1 and not argument.startswith("~"):
             yield Problem(f"'{argument}' must have the form key=value, with one =", "args")
-    if data := experiment.data:
+    if (data := experiment.data) and data.train:
         source = Location.parse(data.sources("train")[0].path)
         if isinstance(source, HubPath):
             readable = bool(re.fullmatch(r"[\w.-]+/[\w.-]+", source.path))

@@ -11,7 +11,7 @@ from stacks.config.run import Run
 from stacks.config.target import Target
 from trainer.errors import Problem
 from trainer.location import BucketPath, Location, NfsPath
-from trainer.runs.folder import MODEL, run_path
+from trainer.runs.folder import DATASET, MODEL, run_path
 from trainer.runs.parents import ParentCandidates
 from trainer.sources import archives
 
@@ -144,12 +144,14 @@ def storage(target: Target, run: Run) -> Storage:
     mounts = _PodMounts(target, run)
     output = mounts.own_folder(run.id)
     # A parent's adapter names its base model by the path that the parent's pods had.
-    roots = (root for _, parent in run.parents for each in parent.runs for root in each.roots)
+    roots = (root for _, parent in run.model_parents for each in parent.runs for root in each.roots)
     bases = [(str(root.experiment.model), root) for root in roots]
     paths, parent = {}, None
     for location, owner in [*((location, run) for location in run.locations), *bases]:
         if location in owner.inputs:
             paths[location] = mounts.uploaded(owner.inputs[location])
+        elif location in owner.experiment.generated_data:
+            paths[location] = f"{mounts.folder_of(owner.teacher(location))}/{DATASET}"
         elif location in owner.reward_parents:
             paths[location] = mounts.model_of(owner.reward_parents[location].runs[0].id)
         elif owner.parent and location == owner.experiment.model:

@@ -14,8 +14,8 @@ from huggingface_hub import snapshot_download
 
 from stacks.toolchain.programs import CDKTF, HELM, KUBERNETES, NODE, TERRAFORM
 from tests.e2e import images, sandbox
-from tests.e2e.real_site import DEMO
 from tests.e2e.throwaway import KUBELET
+from tests.fixtures.models import LARGER_SMOLLM, SMOLLM
 from tunestack.local.mpi import OPENSSH
 
 PROGRAMS = (
@@ -37,6 +37,8 @@ def main(arguments):
     os.environ.pop("KUBECONFIG", None)
     markers = "e2e" if os.environ.get("E2E_CONTROLLERS") else "e2e and not controllers"
     pytest = [sys.executable, "-m", "pytest", "-m", markers, *(arguments or ["tests/e2e"])]
+    for model in SMOLLM, LARGER_SMOLLM:
+        snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     if os.environ.get("E2E_KUBECONFIG"):
         return subprocess.run(pytest).returncode
     if os.geteuid():
@@ -47,7 +49,6 @@ def main(arguments):
     archives = images.archive()
     if controllers := os.environ.get("E2E_CONTROLLERS"):
         archives += sorted(Path(controllers).absolute().glob("*.tar"))
-        snapshot_download(DEMO["model"], allow_patterns=["*.json", "*.safetensors", "*.txt"])
     with tempfile.TemporaryDirectory(prefix="tunestack-e2e-") as folder:
         Path(folder, "images").mkdir()
         for file in archives:

@@ -54,7 +54,9 @@ def test_each_kind_trains_resumes_after_a_lost_pod_and_leaves_nothing(operated):
 
 def test_the_demo_is_deployed_by_cdktf_destroyed_in_mid_run_and_resumed(operated):
     cache = f"models--{DEMO['model'].replace('/', '--')}"
-    shutil.copytree(Path(constants.HF_HUB_CACHE, cache), operated.machines.shared / "hub" / cache)
+    shutil.copytree(
+        Path(constants.HF_HUB_CACHE, cache), operated.machines.shared / "hub" / cache, dirs_exist_ok=True
+    )
     shutil.copytree(ROOT / "data", operated.root / "data", dirs_exist_ok=True)
     offline = {"HF_HUB_CACHE": f"{NFS}/hub", "HF_HUB_OFFLINE": "1"}  # The cluster has no way out.
     keys = DEMO | {"environments": ["dev"], "compute": {}, "env_vars": offline}

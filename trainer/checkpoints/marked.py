@@ -46,10 +46,8 @@ class MarkedFolder:
 
     def checked(self) -> tuple[Path, dict[str, Any]]:
         """Returns its path on this node, and its marker. Every rank must call this; they share the work."""
-        marker = ranks.on_first(lambda: read_json(self._fetch(MARKER)) or {})
-        files = marker.get("files")
-        if not (files and isinstance(files, dict)):
-            raise DamagedFolder(f"it was not written to its end, or has lost its {MARKER}")
+        marker = ranks.on_first(self._marker)
+        files = marker["files"]
         readers = ranks.on_this_node() if self.storage.downloads else ranks.world_size()
         own = sorted(files)[ranks.rank() % readers :: readers]
         found = ranks.on_each(lambda: in_parallel(lambda name: _entry(self._fetch(name)), own))
@@ -57,7 +55,25 @@ class MarkedFolder:
             for name in own if self.storage.downloads else ():  # to make room
                 (self.cache / self.name / name).unlink(missing_ok=True)
             raise DamagedFolder(f"{wrong[0]} is missing or damaged")
-        return (self.cache if self.storage.downloads else self.storage.folder.path) / self.name, marker
+        return self._path, marker
+
+    def checked_alone(self) -> tuple[Path, dict[str, Any]]:
+        """Does the same on this rank, without the others."""
+        marker = self._marker()
+        for name, entry in marker["files"].items():
+            if _entry(self._fetch(name)) != entry:
+                raise DamagedFolder(f"{name} is missing or damaged")
+        return self._path, marker
+
+    @property
+    def _path(self) -> Path:
+        return (self.cache if self.storage.downloads else self.storage.folder.path) / self.name
+
+    def _marker(self) -> dict[str, Any]:
+        marker = read_json(self._fetch(MARKER)) or {}
+        if not (marker.get("files") and isinstance(marker["files"], dict)):
+            raise DamagedFolder(f"it was not written to its end, or has lost its {MARKER}")
+        return marker
 
     def _fetch(self, name: str) -> Path:
         return self.storage.fetch(f"{self.name}/{name}", self.cache)

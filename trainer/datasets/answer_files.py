@@ -5,7 +5,7 @@ import csv
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from itertools import chain, count, islice
 from pathlib import Path
@@ -36,9 +36,13 @@ class AnswerFile(ABC):
     @property
     def answer_column(self) -> str:
         """`answer`, unless the rows have such a column of their own."""
+        return self.free_column(())
+
+    def free_column(self, suffixes: Sequence[str]) -> str:
+        """Returns a name for the answer that no column has, alone or with one of the suffixes."""
         taken = set(map(column_name, self._columns))
         names = chain([ANSWER, OTHER_ANSWER], (f"{OTHER_ANSWER}_{number}" for number in count(2)))
-        return next(name for name in names if name not in taken)
+        return next(name for name in names if taken.isdisjoint(name + end for end in ("", *suffixes)))
 
     def admit(self, record: Row) -> None:
         """Notes the record's columns. Raises BrokenRow for a value that can't be written."""

@@ -1,15 +1,16 @@
-"""Reads rows that a model is to answer. They need no reference, and any that they have is left out."""
+"""Reads rows that a model is to answer. They need no reference, and the model sees none that they have."""
 
 import math
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 from trainer.datasets.columns import PROMPT, USUAL
 from trainer.datasets.files import DataFile, listing
 from trainer.datasets.instructions import kind_of
+from trainer.datasets.messages import Message
 from trainer.datasets.reader import explained_records
 from trainer.datasets.row_shape import RowShape
 from trainer.datasets.rows import BrokenRow, Row, column_name, keys_found, listed
@@ -19,6 +20,7 @@ from trainer.errors import BadInput, Problem
 from trainer.spec.data import Columns, Data, Source
 
 ANSWER_PARTS = "completion", "chosen", "rejected", "label"
+_IGNORING = "pass --ignore-column", "set data.ignore_columns:"
 FOR_THE_MODEL = "media", "system", "history", "tools", "options"  # kinds of column that belong in a prompt
 
 
@@ -36,6 +38,16 @@ class PromptFormat:
     """In place of `data.system`."""
     ignored: tuple[str, ...] = ()
     """Beside `data.ignore_columns`."""
+
+    @classmethod
+    def of_experiment(cls, data: Data) -> "PromptFormat":
+        return cls(data, continues_text=data.chat_template == "none")
+
+    def in_its_words(self, message: str) -> str:
+        """Has an error's fix name an experiment's keys, or else the options of `predict`."""
+        if not self.data.prompts:
+            return message.replace(PROMPT, "--prompt") if self.prompt else message
+        return message.replace("give --prompt", f"set {PROMPT}:").replace(*_IGNORING)
 
 
 class PromptRow(NamedTuple):
@@ -81,21 +93,23 @@ class PromptBuilder:
     def rows(self, file: DataFile, notes: dict[str, str]) -> Iterator[PromptRow]:
         """`notes` takes what the user should know of how the file is read."""
 
-        def is_header(names: list[str]) -> bool:
-            return self._unlabelled.is_header(names) or self._labelled.is_header(names)
-
         def say(note: str) -> None:
             notes[file.name] = note
 
-        for line, record in explained_records(file, is_header, self._unlabelled, say):
+        for line, record in explained_records(file, self._is_header, self._unlabelled, say):
             try:
                 if isinstance(record, BrokenRow):
                     raise record
                 row = PromptRow(file, line, record, self._prompt(record, file))
             except BrokenRow as error:
-                message = str(error).replace(PROMPT, "--prompt") if self._form.prompt else str(error)
-                row = PromptRow(file, line, {}, BrokenRow(message))
+                row = PromptRow(file, line, {}, BrokenRow(self._form.in_its_words(str(error))))
             yield row
+
+    def sizes(self, file: DataFile) -> Iterator[int]:
+        return (size for size, _, _ in file.sizes(self._is_header, self._unlabelled.named))
+
+    def _is_header(self, names: list[str]) -> bool:
+        return self._unlabelled.is_header(names) or self._labelled.is_header(names)
 
     def _prompt(self, record: Row, file: DataFile) -> Example:
         example, *others = self._with_answers(record) or self._without_answers(record)
@@ -113,12 +127,17 @@ class PromptBuilder:
             if not (self._form.continues_text or self._columns.text):
                 raise BrokenRow(_no_prompt(keys_found(record)))
             turns = [turn("user", turns[0]["content"])]
+        answer: list[Message] = []
         while turns and turns[-1]["role"] == "assistant":
-            turns.pop()
+            answer.insert(0, turns.pop())
         if not any(each["content"].strip() for each in turns if each["role"] != "system"):
             raise BrokenRow("has an empty prompt; fill it in, or remove the row")
         images = [image.beside(file.path, file.folder or file.path.parent) for image in example.images]
-        example = replace(example, prompt=turns, answer=[], rejected=[], images=images)
+        if images and self._form.data.prompts:
+            raise BrokenRow(
+                "has an image, which only `tunestack predict` answers; use that, or ignore its column"
+            )
+        example = replace(example, prompt=turns, answer=answer[:1], rejected=[], images=images)
         # Whether training joined a prompt to its answer went by the answer's column, which may be missing.
         joined = self._form.continues_text and self._columns.completion in (None, "completion")
         if example.template == "optional" and not joined:
@@ -156,7 +175,8 @@ class PromptReader:
     """The rows to answer at a data location, which can be read in order any number of times."""
 
     def __init__(self, location: str, form: PromptFormat) -> None:
-        found = listing(location, "eval")
+        found = listing(location, "prompts" if form.data.prompts else "eval")
+        self._most = form.data.max_rows if form.data.prompts else None
         self.location, self.files = location, found.files
         self.notes = {name: f"passed over, as {why}" for name, why in found.passed_over.items()}
         """By file, what the user should know of how it is read."""
@@ -164,8 +184,17 @@ class PromptReader:
         self._readings = [self._best_reading(file, form) for file in self.files]
 
     def __iter__(self) -> Iterator[PromptRow]:
-        for file, builder in self._readings:
-            yield from builder.rows(file, self.notes)
+        rows = (row for file, builder in self._readings for row in builder.rows(file, self.notes))
+        return islice(rows, self._most)
+
+    def count(self) -> int:
+        """Counts the records, which is quicker than reading them."""
+        return sum(
+            1
+            for _ in islice(
+                (size for file, builder in self._readings for size in builder.sizes(file)), self._most
+            )
+        )
 
     def require_ignored_found(self) -> None:
         """Once all rows are read, refuses a column to ignore that made no difference, as with a typo."""
@@ -186,8 +215,10 @@ class PromptReader:
     def _best_reading(file: DataFile, form: PromptFormat) -> tuple[DataFile, PromptBuilder]:
         """Of the entries' columns and encodings, takes those that read furthest; the held-out ones first."""
         data = form.data
-        entries = data.sources("eval") + data.sources("train")
+        entries = data.sources("prompts") or data.sources("eval") + data.sources("train")
         encodings = dict.fromkeys([None, *map(data.encoding_of, entries)])  # The others take any bytes.
+        if data.prompts:
+            encodings = {data.encoding: None}
         if form.prompt:
             entries = [Source(path=file.name, prompt=form.prompt)]
         mappings = dict.fromkeys((data.columns_of(entry), data.prompt_of(entry)) for entry in entries)

@@ -65,7 +65,7 @@ class RowReader:
         self.builders = [common] * len(self._sources)
         """For each entry."""
         for entry, source in enumerate(self._sources):
-            if source.columns or source.prompt:
+            if source.columns or source.prompt or source.path in data.generated:
                 own = data.columns_of(source), data.ignore_columns, data.prompt_of(source)
                 self.builders[entry] = ExampleBuilder(task, *own)
         self._common, self._system = common, data.system

@@ -1,4 +1,4 @@
-"""Has a model answer prompts greedily, in batches that are sized by memory and spread over the ranks."""
+"""Has a model answer prompts, in batches that are sized by memory and spread over the ranks."""
 
 import copy
 import sys
@@ -61,13 +61,15 @@ class AnsweringPlan:
 
 
 class Answerer:
-    """A model that answers prompts greedily: with our sampler, or with `generate` where that can't."""
+    """A model that answers prompts: with our sampler, or with `generate` where that can't."""
 
     def __init__(
         self, model: Any, tokenizer: Any, plan: AnsweringPlan, image_encoder: ImageEncoder | None = None
     ) -> None:
-        self._model, self._tokenizer, self._plan = model.eval(), tokenizer, plan
+        self.model, self._tokenizer, self._plan = model.eval(), tokenizer, plan
         self.image_encoder = image_encoder
+        self.temperature = 0.0
+        """Above 0, answers are drawn from the whole distribution, and not chosen greedily."""
         self.stops: list[int] = model.generation_config.eos_token_id
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
         self._positions = learnt_positions(model.config) or UNLIMITED
@@ -107,8 +109,10 @@ class Answerer:
 
     def _decoder(self, prompts: Sequence[Prompt], new_tokens: int, stoppable: bool) -> Decoder:
         plan = self._plan
+        drawn = {"temperature": self.temperature, "top_k": 0, "top_p": 1.0} if self.temperature else {}
         config = GenerationConfig(
-            do_sample=False,
+            do_sample=bool(drawn),
+            **drawn,
             repetition_penalty=1.0,
             max_new_tokens=new_tokens,
             use_cache=True,
@@ -118,10 +122,10 @@ class Answerer:
         )
         if plan.fast and not plan.synced and not any(prompt.images for prompt in prompts):
             prepack = plan.size.prepacks and len(prompts) >= FEWEST_TO_PREPACK
-            sampler = Sampler(self._model, config, self.stops, plan.dtype, plan.eager, prepack)
+            sampler = Sampler(self.model, config, self.stops, plan.dtype, plan.eager, prepack)
             if not sampler.why_not(max(len(prompt.ids) for prompt in prompts)):
                 return SamplerDecoder(sampler, stoppable)
-        return GenerateDecoder(self._model, self._tokenizer, config, plan.synced, self.image_encoder)
+        return GenerateDecoder(self.model, self._tokenizer, config, plan.synced, self.image_encoder)
 
     def _capacity(self, decoder: Decoder, prompts: Sequence[Prompt], new_tokens: int) -> Callable[[int], int]:
         """Returns the rule for how many prompts of a length a rank takes, which is the same on all."""

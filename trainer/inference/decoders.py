@@ -9,6 +9,7 @@ import torch
 
 from trainer.distributed import ranks
 from trainer.inference.sampling.sampler import Sampler
+from trainer.spec.generation import SAMPLER_ROWS
 from trainer.tokenize.image_encoder import HASHES, ImageEncoder
 
 
@@ -21,8 +22,7 @@ class Prompt(NamedTuple):
 
 
 def sampler_rows() -> int:
-    """Returns the most rows in the sampler's batch. More gain little, and delay the notice of a signal."""
-    return 256 if ranks.on_gpu() else 128
+    return SAMPLER_ROWS[ranks.on_gpu()]
 
 
 class Decoder(Protocol):

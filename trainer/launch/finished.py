@@ -9,7 +9,17 @@ from trainer import variables
 from trainer.errors import BadInput, Problem
 from trainer.location import Location, names_a_run
 from trainer.runs import fingerprints, integrity, parents
-from trainer.runs.folder import NO_OBJECT, RESTORE, RESULT_JSON, RUN_JSON, Description, RunFolder, read_json
+from trainer.runs.folder import (
+    ANSWERS_JSONL,
+    DATASET_JSONL,
+    NO_OBJECT,
+    RESTORE,
+    RESULT_JSON,
+    RUN_JSON,
+    Description,
+    RunFolder,
+    read_json,
+)
 
 
 def require_current(folder: RunFolder, environ: Mapping[str, str]) -> None:
@@ -34,8 +44,32 @@ def require_parent_intact() -> None:
         integrity.require_model_intact(model, RunFolder(model.parent).description())
 
 
+def require_teachers_intact() -> None:
+    """Refuses a `run://` among the data that isn't a finished run's answers, as that run wrote them."""
+    data = _recipe().get("data", {})
+    entries = [(key, entry) for key in ("train", "eval") for entry in data.get(key, ())]
+    for key, entry in entries:
+        location = entry["path"] if isinstance(entry, dict) else entry
+        if not (names_a_run(location) and (dataset := variables.mounted(location))):
+            continue
+        teacher = RunFolder(dataset.parent)
+        if not teacher.finished:
+            raise BadInput(Problem(f"{location} hasn't finished; that run must finish first", f"data.{key}"))
+        integrity.require_finished_intact(teacher)
+        if not teacher.description().generates:
+            message = f"{location} wrote no answers; name a run of task: generate"
+            raise BadInput(Problem(message, f"data.{key}"))
+        if not (dataset.parent / DATASET_JSONL).stat().st_size:
+            message = f"{location} kept none of its answers; its {ANSWERS_JSONL} says why"
+            raise BadInput(Problem(message, f"data.{key}"))
+
+
+def _recipe() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(variables.RECIPE, "{}")))
+
+
 def _model() -> str:
-    return str(json.loads(os.environ.get(variables.RECIPE, "{}")).get("model", ""))
+    return str(_recipe().get("model", ""))
 
 
 def script_inputs(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:

@@ -179,6 +179,8 @@ class Launcher:
         try:
             if self.options.script and self.leads:
                 finished.require_parent_intact()
+            if self.leads and not self.folder.markers():  # after which it goes on with its stored rows
+                finished.require_teachers_intact()
         except BadInput as error:
             self._end("bad input", "\n".join(map(str, error.problems)))
             return True

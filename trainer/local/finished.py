@@ -16,6 +16,7 @@ from trainer.local.staging import remove_abandoned
 from trainer.runs import integrity
 from trainer.runs.folder import (
     ADAPTER_CONFIG,
+    ANSWERS_JSONL,
     EXPORT,
     MERGED,
     MODEL_CARD,
@@ -60,6 +61,8 @@ class FinishedRun:
             run.record.checked(name, {})
         if not (run.folder.finished and "recipe" in run.description):
             raise BadInput(Problem("holds no finished training; `tunestack run` it first", file=str(path)))
+        if run.description.generates:
+            raise BadInput(f"{run.name} trained no model; its answers are in {path / ANSWERS_JSONL}")
         if run.description.is_by_trainer:
             recipe_in(run.description, run.folder)
         _ = run.result, run.settings

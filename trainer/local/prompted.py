@@ -28,7 +28,6 @@ from trainer.spec import Data, Recipe, Settings
 from trainer.tokenize.image_encoder import ImageEncoder
 from trainer.tokenize.prompts import PromptEncoder
 
-FIRST_TOKENS = 256  # the room that an answer gets at first
 USUAL_COLUMNS = Data(train=("rows",))  # the `data` block of a model that has none
 
 
@@ -94,10 +93,7 @@ class PromptedModel:
         return PromptEncoder(self.tokenizer, self.settings.task, self.options, positions, image_encoder)
 
     def budget(self, new_tokens: int | None) -> TokenBudget:
-        """Unless a limit is stated, an answer gets room to finish."""
-        if stated := new_tokens or self.settings.eval.max_new_tokens:
-            return TokenBudget(stated)
-        return TokenBudget(FIRST_TOKENS, grows=True)
+        return TokenBudget.without_references(new_tokens or self.settings.eval.max_new_tokens)
 
     def fingerprint(self) -> str:
         """Identifies the weights and their configuration, wherever they are."""

@@ -71,8 +71,10 @@ def choose_plan(
     earlier_rules: bool = False,
 ) -> ExecutionPlan:
     """Chooses the same setup on every rank, going by the weakest device and by the rows' lengths."""
-    device = Device(ranks.on_gpu(), all(ranks.gather(has_fast_bf16())), min(ranks.gather(device_memory())))
-    precision = _precision(device, recipe.train.precision, earlier_precision, Family.of(config.model_type))
+    device = weakest_device()
+    precision = choose_precision(
+        device, recipe.train.precision, earlier_precision, Family.of(config.model_type)
+    )
     shape, available = shape_in_pod(config, recipe.trust_remote_code, adapter), device.memory
     shape = replace(shape, tower=VisionTower.of(config.to_dict()) if images else None)
     if earlier_rules:
@@ -117,7 +119,12 @@ def choose_plan(
     )
 
 
-def _precision(device: Device, asked: str, earlier: str | None, family: Family) -> str:
+def weakest_device() -> Device:
+    """Every rank must call this."""
+    return Device(ranks.on_gpu(), all(ranks.gather(has_fast_bf16())), min(ranks.gather(device_memory())))
+
+
+def choose_precision(device: Device, asked: str, earlier: str | None, family: Family) -> str:
     """A resumed run keeps its earlier precision."""
     wanted = earlier or asked
     if wanted == "fp16" and not device.is_gpu:

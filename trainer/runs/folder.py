@@ -40,6 +40,9 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 MODEL_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 MERGED, EXPORT = "merged", "export"  # what `tunestack merge` and `tunestack export` write
 PREDICTIONS_JSONL = "predictions.jsonl"
+ANSWERS_JSONL = "answers.jsonl"  # of `task: generate`: each row, with its answer
+DATASET = "dataset"  # and the folder that `data.train: run://NAME` reads
+DATASET_JSONL = f"{DATASET}/rows.jsonl"
 WORKING = "working"  # what the run's programs wrote to their working directory
 TORCHTUNE = "torchtune"  # holds what that runtime writes
 MARKER = "complete.json"  # of a checkpoint or the rows, written after their other files
@@ -112,6 +115,11 @@ class Description(dict[str, Any]):
     @property
     def is_by_trainer(self) -> bool:
         return "data_fingerprint" in self
+
+    @property
+    def generates(self) -> bool:
+        """Whether the run answers prompts, and so has no model."""
+        return self.recipe.get("task") == "generate" and not self.is_script
 
     @property
     def recipe(self) -> dict[str, Any]:

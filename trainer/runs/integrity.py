@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer import activity
 from trainer.errors import BadInput, Problem
-from trainer.location import names_a_run
+from trainer.location import MODEL_KEYS, names_a_run
 from trainer.runs import fingerprints, schema
 from trainer.runs.folder import (
     ADAPTER_CONFIG,
@@ -31,6 +31,7 @@ from trainer.runs.folder import (
 from trainer.runs.record import RunRecord
 
 MODEL_FILES = "model_files"  # the key of run.json
+ANSWER_FILES = "answer_files"  # likewise, for `task: generate`
 TEMPLATE = "chat_template.jinja"
 # Where the base model is, which may be corrected after a move. Its weights have their own fingerprint.
 _PLACE_OF_BASE = "base_model_name_or_path", "revision"
@@ -58,6 +59,10 @@ def require_finished_intact(folder: RunFolder) -> None:
         raise BadInput(Problem(f"is missing or cut off; {RESTORE}", file=str(folder.path / RUN_JSON)))
     RunRecord.at(folder.path).checked(RESULT_JSON, {} if description.is_script else schema.RESULT)
     require_model_intact(folder.model, description)
+    if description.generates:
+        fix = f"{RESTORE}; or move {folder.path} away and start the run again, to answer anew"
+        if problems := list(_differences(folder.path, description.get(ANSWER_FILES, {}), fix)):
+            raise BadInput(*problems)
 
 
 def require_model_intact(model: Path, description: Mapping[str, Any]) -> None:
@@ -113,7 +118,7 @@ def _fingerprint(key: str, location: str, path: Path | None, environ: Mapping[st
     if path:
         if not path.exists():
             return None
-        is_model = key == "model" or names_a_run(location)
+        is_model = key == "model" or (key in MODEL_KEYS and names_a_run(location))
         return fingerprints.of_model(path) if is_model else fingerprints.of_data(path)
     command = [sys.executable, "-m", "trainer.sources.remote_inputs", key, location]
     done = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True)

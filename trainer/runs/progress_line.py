@@ -7,7 +7,9 @@ import re
 from datetime import timedelta
 
 PATTERN = re.compile(
-    rb"step (\d+)/(\d+)  loss (-?[\d.]+) .*  (?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left$", re.MULTILINE
+    rb"(?:step|answered) (\d+)/(\d+)  (?:loss (-?[\d.]+) |kept ).*  "
+    rb"(?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left$",
+    re.MULTILINE,
 )
 
 
@@ -19,13 +21,23 @@ def format_line(metrics: dict[str, float], steps: int, tokens_per_second: float,
     )
 
 
-def parse_last(log: bytes) -> tuple[int, int, float, int] | None:
+def format_answered(answered: int, rows: int, kept: int, seconds_left: float) -> str:
+    """For `task: generate`, whose steps are rows."""
+    return f"answered {answered}/{rows}  kept {kept}  {timedelta(seconds=round(seconds_left))} left"
+
+
+def parse_last(log: bytes) -> tuple[int, int, float | None, int] | None:
     """Returns the step, the total steps, the loss and the seconds left from the log's last such line."""
     if not (lines := PATTERN.findall(log)):
         return None
     step, steps, loss, *left = lines[-1]
     days, hours, minutes, seconds = (int(part or 0) for part in left)
-    return int(step), int(steps), float(loss), days * 86400 + hours * 3600 + minutes * 60 + seconds
+    return (
+        int(step),
+        int(steps),
+        float(loss) if loss else None,
+        days * 86400 + hours * 3600 + minutes * 60 + seconds,
+    )
 
 
 def figures(metrics: dict[str, float], *names: str) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainer.errors import BadInput, Problem
-from trainer.runs import billed_time, folder, schema
+from trainer.runs import answers, billed_time, folder, schema
 from trainer.runs.causes import curve_of
 from trainer.runs.changes import stored_test, unit_of, values_of
 from trainer.runs.ending import Ending
@@ -85,6 +85,11 @@ class TrainingResult(dict[str, Any]):
         return block(self, "held_out")
 
     @property
+    def answers(self) -> dict[str, float]:
+        """Of `task: generate`: how many answers were kept for training, and how many not for each reason."""
+        return numbers(block(self, "answers"))
+
+    @property
     def stopped_early(self) -> bool:
         return bool(self.get("stopped_early"))
 
@@ -103,6 +108,8 @@ class TrainingResult(dict[str, Any]):
     @property
     def note(self) -> str:
         """Says how the run ended, which step it kept, what became of its rows, and which scores failed."""
+        if self.answers:
+            return answers.summary(self.answers)
         parts = ["eval.patience stopped it early"] if self.stopped_early else []
         if self.best_step is not None:
             parts.append(f"it kept step {self.best_step}, the best by {self['best'].get('by')}")
@@ -158,7 +165,7 @@ class RunRecord:
     def judged(self) -> TrainingResult:
         """The result with its verdict, which an earlier release's lacks. Empty if there is no result."""
         result = self.result
-        if result is None or Verdict.of(result):
+        if result is None or Verdict.of(result) or result.answers:
             return result or TrainingResult()
         if not result.score_names:
             return TrainingResult(with_verdict(result, []))

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Mapping
 
 from trainer.errors import BadInput
-from trainer.location import Location, names_a_run
+from trainer.location import MODEL_KEYS, Location, names_a_run
 from trainer.runs import fingerprints
 from trainer.sources.locations import local_path
 from trainer.spec import Recipe
@@ -14,14 +14,15 @@ Inputs = dict[str, dict[str, str]]  # by key, each location's fingerprint
 
 def fingerprint_of(key: str, location: str) -> str:
     path = local_path(location, key.removeprefix("data."))
-    return fingerprints.of_model(path) if names_a_run(location) else fingerprints.of_data(path)
+    is_model = key in MODEL_KEYS and names_a_run(location)
+    return fingerprints.of_model(path) if is_model else fingerprints.of_data(path)
 
 
 def record_of(recipe: Recipe) -> Inputs:
     """Returns the `inputs` of run.json: the data, the template and the rewards."""
     record: Inputs = {}
     for key, location in recipe.locations():
-        decides = key.startswith("data.") or key == "rewards"
+        decides = key.startswith("data.") or key in ("rewards", "generate.score")
         if decides and Location.parse(location).is_remote:
             record.setdefault(key, {})[location] = fingerprint_of(key, location)
     return record

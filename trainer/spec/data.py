@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from trainer.errors import suggest
+from trainer.location import names_a_run
 from trainer.spec.section import ONE_OR_MORE, Count, Section
 
 LITERAL_BRACES = "write {{ and }} for braces that are text"
@@ -135,6 +136,8 @@ class Source(Section):
     @model_validator(mode="after")
     def _one_prompt(self) -> Self:
         _refuse_two_prompts(self.prompt, self.columns)
+        if names_a_run(self.path) and (self.columns or self.encoding):
+            raise ValueError("the answers of a run take no columns or encoding; remove them")
         return self
 
 
@@ -177,9 +180,11 @@ Entries = Annotated[tuple[str | Source, ...], BeforeValidator(_entries)]
 class Data(Section):
     """The `data` block: where a run's rows are, and how they are read."""
 
-    train: Annotated[Entries, Field(min_length=1)]
-    """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, or a list of them. An entry
-    may be `{path, weight, columns, prompt, max_rows, encoding}`."""
+    train: Entries = ()
+    """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, run://NAME (its answers),
+    or a list of them. An entry may be `{path, weight, columns, prompt, max_rows, encoding}`."""
+    prompts: Text | None = None
+    """For generate, in place of `train`: the file or folder to answer."""
     eval: Entries = ()
     """Rows to evaluate on, in the same forms, without weights."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -191,7 +196,7 @@ class Data(Section):
     encoding: Encoding | None = None
     """Of text files that are neither UTF-8 nor UTF-16, such as `cp1252`."""
     max_rows: Count | None = None
-    """Read only the first rows of `train`, over all its files."""
+    """Read only the first rows of `train` or `prompts`, over all its files."""
     chat_template: Text | None = None
     """A Jinja file, Jinja text, `chatml`, `plain` or `none`. Omitted: the model's own."""
     system: Text | None = None
@@ -215,11 +220,15 @@ class Data(Section):
         return self
 
     def sources(self, key: str) -> list[Source]:
-        """Returns the entries of `train` or `eval`, each in its long form."""
+        """Returns the entries of `train`, `eval` or `prompts`, each in its long form."""
+        if key == "prompts":
+            return [Source(path=self.prompts)] if self.prompts else []
         return [Source(path=entry) if isinstance(entry, str) else entry for entry in getattr(self, key)]
 
     def columns_of(self, source: Source) -> Columns:
         """Returns an entry's columns. Its own prompt replaces those of `data.columns` that hold one."""
+        if names_a_run(source.path):  # whose rows have the usual names
+            return Columns()
         if source.prompt and not source.columns:
             return self.columns.model_copy(update=dict.fromkeys(_HOLD_THE_PROMPT))
         return source.columns or self.columns
@@ -231,7 +240,7 @@ class Data(Section):
         return source.prompt or self.prompt
 
     def encoding_of(self, source: Source) -> str | None:
-        return source.encoding or self.encoding
+        return None if names_a_run(source.path) else source.encoding or self.encoding
 
     @property
     def chat_template_file(self) -> str | None:
@@ -240,8 +249,17 @@ class Data(Section):
             return None
         return template
 
+    @property
+    def generated(self) -> dict[str, str]:
+        """The `run://` locations among its rows, each with the key that names it."""
+        return {location: f"data.{key}" for key, location in self.row_locations() if names_a_run(location)}
+
+    def row_locations(self) -> Iterator[tuple[str, str]]:
+        for key in "train", "eval", "prompts":
+            yield from ((key, source.path) for source in self.sources(key))
+
     def locations(self) -> Iterator[tuple[str, str]]:
         """Yields each key that names a file or folder, with the location."""
-        yield from ((key, source.path) for key in ("train", "eval") for source in self.sources(key))
+        yield from self.row_locations()
         if self.chat_template_file:
             yield "chat_template", self.chat_template_file

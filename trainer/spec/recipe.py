@@ -10,15 +10,17 @@ from trainer.location import names_a_run
 from trainer.runs.ranking import LOSS, REWARD
 from trainer.spec import defaults
 from trainer.spec import trl as trl_block
-from trainer.spec.data import Data, Text
+from trainer.spec.data import Columns, Data, PromptTemplate, Text
 from trainer.spec.evaluation import Eval, score_name
+from trainer.spec.generation import GENERATE, Generate, unused_keys
 from trainer.spec.judge import JUDGE
 from trainer.spec.section import Section
 from trainer.spec.shardings import SHARDINGS
 from trainer.spec.tasks import TASKS, TRACKING, TaskName, TaskSpec
 from trainer.spec.training import Checkpoint, Execution, Images, Lora, Rewards, Tokens, Train
 
-CODE_KEYS = "script", "rewards", "eval.scores"  # These name Python files, which bring their neighbours.
+# These name Python files, which bring their neighbours.
+CODE_KEYS = "script", "rewards", "eval.scores", "generate.score"
 
 
 class Settings(Section):
@@ -39,14 +41,26 @@ class Settings(Section):
     images: Images = Images()
     train: Train = Train()
     eval: Eval = Eval()
+    generate: Generate = Generate()
     checkpoint: Checkpoint = Checkpoint()
     compute: Execution = Execution()
     trl: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
     """Further arguments of TRL's config for the task."""
 
     @property
+    def generates(self) -> bool:
+        """Whether the run answers prompts, and trains nothing."""
+        return self.task == GENERATE
+
+    @property
     def task_spec(self) -> TaskSpec:
-        return TASKS[self.task]
+        """Prompts to answer are read, and a model to answer them is loaded, as for SFT."""
+        return TASKS["sft" if self.generates else self.task]
+
+    @property
+    def named_functions(self) -> tuple[str, ...]:
+        """All its scores and rewards."""
+        return *self.eval.all_scores, *self.rewards, *filter(None, [self.generate.score])
 
     @property
     def learning_rate(self) -> float:
@@ -79,7 +93,7 @@ class Settings(Section):
 
     @property
     def asks_judge(self) -> bool:
-        return JUDGE in (*self.eval.all_scores, *self.rewards)
+        return JUDGE in self.named_functions
 
     @property
     def has_reference(self) -> bool:
@@ -111,6 +125,8 @@ class Recipe(Settings):
         rewards = (reward for reward in self.rewards if reward != JUDGE)
         yield from (("rewards", r if names_a_run(r) else r.rpartition(":")[0]) for r in rewards)
         yield from ((f"eval.{key}", location) for key, location in self.eval.locations())
+        if file := (self.generate.score or "").rpartition(":")[0]:
+            yield "generate.score", file
         if self.requirements:
             yield "requirements", self.requirements
 
@@ -127,16 +143,39 @@ class Recipe(Settings):
         keys["eval"] = self.eval.result_keys()
         if self.eval.judge and JUDGE in self.rewards:
             keys["rewards"] = [self.eval.judge.identity if each == JUDGE else each for each in self.rewards]
+        if self.eval.judge and self.generate.score == JUDGE:
+            keys[GENERATE]["score"] = self.eval.judge.identity
         if self.train.max_steps:
             keys["train"].pop("epochs", None)
         return {key: value for key, value in keys.items() if value != {}}
 
     def problems(self) -> Iterator[Problem]:
         """Yields a problem for keys that are valid alone, but not together."""
+        yield from self._judge_problems()
+        yield from self._generation_problems() if self.generates else self._training_problems()
+
+    def _generation_problems(self) -> Iterator[Problem]:
+        stated = self.model_dump(exclude_defaults=True)
+        yield from unused_keys({key: value for key, value in stated.items() if value != {}})
+        if self.method == "full":
+            yield Problem(f"only qlora has an effect with task: {GENERATE}; remove it", "method")
+        if self.train.seed and not self.generate.sampling_temperature:
+            yield Problem("has no effect on greedy answers; remove it", "train.seed")
+        places = PromptTemplate.parse(self.data.prompt).columns if self.data.prompt else ()
+        for name in {"history", "chat_template_kwargs"} & {each.lower() for each in places}:
+            yield Problem(
+                f"the data set that the run writes needs the name '{name}'; rename that column", "data.prompt"
+            )
+        if self.data.columns.images:
+            yield Problem("only `tunestack predict` answers images; remove it", "data.columns.images")
+
+    def _training_problems(self) -> Iterator[Problem]:
+        for key, stated in (("data.prompts", self.data.prompts), (GENERATE, self.generate != Generate())):
+            if stated:
+                yield Problem(f"has an effect only with task: {GENERATE}; set that, or remove it", key)
         if self.method == "full" and self.lora != Lora():
             yield Problem("has no effect with method: full; remove one of them", "lora")
         yield from self.eval.problems(self.task, bool(self.data.eval or self.data.eval_fraction))
-        yield from self._judge_problems()
         yield from self._row_problems()
         if self.estimates_kl and self.train.global_batch_size == 1:
             yield Problem(
@@ -168,6 +207,12 @@ class Recipe(Settings):
         no_effect = f"has no effect with task: {self.task}; remove it"
         mappings = [data.columns_of(source) for source in (*data.sources("train"), *data.sources("eval"))]
         named = {part for each in (data.columns, *mappings) for part, name in each if name}
+        for location, key in data.generated.items():
+            if not kind.trains_each_turn:
+                yield Problem(f"only task: sft trains on the answers of {location}; name a file", key)
+        only_generated = {location for _, location in data.row_locations()} == data.generated.keys()
+        if data.generated and only_generated and data.columns != Columns():
+            yield Problem("has no effect on the answers of a run; remove it", "data.columns")
         if data.train_on != "all" and not kind.trains_each_turn:
             yield Problem(no_effect, "data.train_on")
         if "label" in named and "label" not in kind.further_parts:

@@ -179,4 +179,4 @@ TASKS = {
 if TYPE_CHECKING:
     TaskName = str
 else:
-    TaskName = Literal[*TASKS]
+    TaskName = Literal[*TASKS, "generate"]  # which trains nothing: see generation.py

@@ -170,12 +170,12 @@ class Execution(Section):
     """Off: padded rows, and the libraries' own layers."""
 
 
-def _typed(value: Any) -> Any:
+def typed_values(value: Any) -> Any:
     """An experiment's file gives all values as text, and a processor's settings have no schema to go by."""
     if isinstance(value, dict):
-        return {key: _typed(each) for key, each in value.items()}
+        return {key: typed_values(each) for key, each in value.items()}
     if isinstance(value, list):
-        return [_typed(each) for each in value]
+        return [typed_values(each) for each in value]
     if isinstance(value, str) and re.fullmatch(r"true|false|(0|[1-9]\d{0,15})(\.\d+)?", value.lower()):
         return json.loads(value.lower())
     return value
@@ -186,7 +186,7 @@ class Images(Section):
 
     train_tower: bool = False
     """Train the vision tower and its projector too: with an adapter, or whole under `method: full`."""
-    processor: Annotated[dict[str, JsonValue], AfterValidator(_typed)] = {}  # noqa: RUF012 (pydantic copies it)
+    processor: Annotated[dict[str, JsonValue], AfterValidator(typed_values)] = {}  # noqa: RUF012 (pydantic copies it)
     """Settings of the model's processor, such as `size`, in place of its own. The result keeps them."""
 
 

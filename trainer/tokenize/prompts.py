@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.chat import TemplateRefusal
+from trainer.chat.rewriting import calls_as_text
+from trainer.datasets.messages import split_reasoning
 from trainer.datasets.prompts import PromptReader, PromptRow
-from trainer.datasets.rows import MAX_PROBLEMS, BrokenRow, Row
-from trainer.datasets.schemas import Example
+from trainer.datasets.rows import MAX_PROBLEMS, BrokenRow, Row, columns_of
 from trainer.datasets.turns import turn
 from trainer.errors import BadInput, Problem
 from trainer.tokenize.encoding import Encoder
@@ -28,7 +29,9 @@ class PromptBatch:
     """Consecutive rows as questions. Their images are kept only until the next batch is read."""
 
     folder: Path
+    rows: list[PromptRow] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
+    """One for each of the rows."""
     problems: list[Problem] = field(default_factory=list)
     """Of the rows that have no question."""
     image_encoder: ImageEncoder | None = None
@@ -58,9 +61,13 @@ class PromptEncoder:
         self._positions, self._find_image_encoder = positions, cache(find_image_encoder)
 
     def check(
-        self, reader: PromptReader, admit: Callable[[Row], None], progress: Callable[[int], None]
+        self,
+        reader: PromptReader,
+        admit: Callable[[Row], None],
+        progress: Callable[[int], None],
+        problems_of: Callable[[PromptBatch], list[Problem]] = lambda _: [],
     ) -> CheckedPrompts:
-        """Reads every row, and raises BadInput for those that can't be asked, or that `admit` refuses."""
+        """Reads every row, and raises BadInput for those that can't be asked, or that the caller refuses."""
         records, prompts = hashlib.sha256(), hashlib.sha256()
         rows, problems = 0, list[Problem]()
 
@@ -76,7 +83,7 @@ class PromptEncoder:
             for question in batch.questions:
                 prompts.update(repr((question.prompt_ids, question.images)).encode())
             progress(rows := rows + len(batch.questions))
-            if len(problems := problems + batch.problems) > MAX_PROBLEMS:
+            if len(problems := problems + batch.problems + problems_of(batch)) > MAX_PROBLEMS:
                 stopped = Problem(f"stopped reading after {MAX_PROBLEMS} broken rows", file=reader.location)
                 raise BadInput(*problems[:MAX_PROBLEMS], stopped)
         if problems or not rows:
@@ -91,16 +98,18 @@ class PromptEncoder:
                 batch = PromptBatch(Path(folder))
                 for row in islice(rows, size):
                     try:
-                        batch.questions.append(self._question(row.example, batch))
+                        batch.questions.append(self._question(row, batch))
+                        batch.rows.append(row)
                     except BrokenRow as error:
                         batch.problems.append(Problem(str(error), file=row.file.name, line=row.line or None))
                 if not (batch.questions or batch.problems):
                     return
                 yield batch
 
-    def _question(self, example: Example | BrokenRow, batch: PromptBatch) -> Question:
-        if isinstance(example, BrokenRow):
+    def _question(self, row: PromptRow, batch: PromptBatch) -> Question:
+        if isinstance(example := row.example, BrokenRow):
             raise example
+        reference = split_reasoning(calls_as_text(example.answer)[0])[1].strip() if example.answer else None
         encoder = self._encoder
         if not encoder.tokenizer.chat_template and (len(example.prompt) > 1 or example.tools):
             cause = "has several turns or tools, and the model has no chat template"
@@ -118,7 +127,8 @@ class PromptEncoder:
             cause = f"its prompt has {len(ids):,} tokens, and the model only {self._positions:,} positions"
             raise BrokenRow(f"{cause}; shorten it")
         hashes = [images.keep(image)[0] for image in example.images] if images else []
-        return Question(ids, prompt, None, 0, {}, hashes, tools=example.tools, options=options)
+        columns = columns_of(row.record)
+        return Question(ids, prompt, reference, 0, columns, hashes, tools=example.tools, options=options)
 
     def _image_encoder(self, batch: PromptBatch) -> ImageEncoder:
         """Each batch has its own, since one remembers every image that it has seen."""

@@ -32,6 +32,9 @@ def data(
     run, *swept = Workspace(Path.cwd()).experiment(experiment, overrides or ())
     if run.recipe is None:
         raise BadInput(f"{experiment} has no model and data to show; its script reads its own")
+    if run.recipe.generates:
+        fix = "to see a few answers, run it with `--set data.max_rows=3`"
+        raise BadInput(f"{experiment} trains on no rows; {fix}")
     require_train_extra()
     if swept:
         print(

@@ -9,7 +9,7 @@ import trainer
 from stacks.config.run import Run
 from trainer.errors import BadInput
 from trainer.location import Location, RunModelPath
-from trainer.runs.folder import MODEL, RESULT_JSON, RunFolder, run_path
+from trainer.runs.folder import DATASET, MODEL, RESULT_JSON, RunFolder, run_path
 from trainer.runs.parents import ParentCandidates, began_with
 
 
@@ -76,7 +76,9 @@ def local_paths(run: Run, folder: Path | None = None, *, to_train: bool = True) 
     for location in run.locations:
         if location in run.experiment.reward_models and not to_train:
             continue
-        if parent := run.reward_parents.get(location):
+        if location in run.experiment.generated_data:
+            paths[location] = run.root / run_path(run.teacher(location)) / DATASET
+        elif parent := run.reward_parents.get(location):
             paths[location] = Path(mounts.model_of(parent.runs[0].id))
         elif location == run.experiment.model and (candidates := local_candidates(run)):
             paths[location] = _parent_model(candidates, folder)

@@ -16,7 +16,7 @@ from tunestack.runs.table import table
 def closing_lines(folders: Sequence[tuple[Run, Path]]) -> list[str]:
     """Takes one experiment's runs, each with its folder, which `--set` and `--output` may have changed."""
     lines = list(filter(None, (_missing_scores(run, folder) for run, folder in folders)))
-    if len(folders) < 2:
+    if len(folders) < 2 or folders[0][0].experiment.generates:
         return lines
     first, rows = folders[0][0], []
     site = RunSite(first.root, None)

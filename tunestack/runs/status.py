@@ -76,7 +76,8 @@ def status(found: RunHandle, whole: bool = False) -> RunStatus:
         now.step, now.loss = int(recent[-1]["step"]), recent[-1].get("loss")
         now.steps = record.total_steps
         if now.steps and (seconds := [line["seconds"] for line in recent if "seconds" in line]):
-            now.seconds_left = max(0, now.steps - now.step) * sum(seconds) / len(seconds)
+            steps = sum(line.get("answered", 1) for line in recent if "seconds" in line)
+            now.seconds_left = max(0, now.steps - now.step) * sum(seconds) / (steps or 1)
             age = found.files.age(METRICS_JSONL) if found.files and now.state == "running" else None
             if age and age > _step_timeout(max(seconds)):
                 _stalled(now, age)
@@ -134,6 +135,6 @@ def _progress_from_log(live: LiveWorkload, now: RunStatus) -> None:
             now.step, now.steps, now.loss, now.seconds_left = progress
             timeout = _step_timeout(now.seconds_left / max(1, now.steps - now.step))
             recent = output(live.cluster, pod, "node", tail_lines=200, since_seconds=round(timeout))
-            if not parse_last(b"".join(recent)):
+            if now.loss is not None and not parse_last(b"".join(recent)):  # Answers come in long batches.
                 _stalled(now, timeout)
             return

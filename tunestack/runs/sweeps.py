@@ -88,7 +88,7 @@ def rank_sweeps(rows: Sequence[Row]) -> tuple[list[Row], list[Sweep]]:
         rivals = [row for row in all_rows if row[0].run] or [
             row for row in all_rows if row[0].record.description.recipe
         ]
-        if len({found.id for found, _ in rivals}) > 1 and (criterion := _criterion(rivals)):
+        if _are_rivals(rivals) and (criterion := _criterion(rivals)):
             if not rivals[0][0].run:
                 _infer_swept(rivals)
             sweeps.append(rank_sweep(name, rivals, criterion))
@@ -96,6 +96,15 @@ def rank_sweeps(rows: Sequence[Row]) -> tuple[list[Row], list[Sweep]]:
         else:
             ordered += all_rows
     return ordered, sweeps
+
+
+def _are_rivals(rows: Sequence[Row]) -> bool:
+    """Runs that only answer prompts have no held-out result to compete by."""
+    generates = (
+        found.run.experiment.generates if found.run else found.record.description.generates
+        for found, _ in rows
+    )
+    return len({found.id for found, _ in rows}) > 1 and not any(generates)
 
 
 def rank_sweep(name: str, rows: Sequence[Row], criterion: str) -> Sweep:

@@ -7,11 +7,12 @@ from typing import Self
 from trainer.chat.parser import ResponseParser
 from trainer.sizing.lengths import sampled_tokens
 from trainer.spec import Recipe
+from trainer.spec.generation import MOST_TOKENS
 from trainer.tokenize.questions import Question
 
 FEWEST_TOKENS = 64
-TEXT_TOKENS = 1024  # The room stops doubling once an answer's text has so many,
-MOST_TOKENS = 4096  # or the whole answer, with its reasoning, so many.
+FIRST_TOKENS = 256  # the room at first, where no reference suggests a length
+TEXT_TOKENS = 1024  # The room stops doubling once an answer's text has so many, or all of it MOST_TOKENS.
 REPEATS, LONGEST_LOOP = 4, 256  # A loop is so many copies of up to so many tokens.
 
 
@@ -30,6 +31,11 @@ class TokenBudget:
         tokens = sampled_tokens(recipe) if recipe.task_spec.samples else max(FEWEST_TOKENS, 2 * longest)
         # A text that is continued has no end to wait for.
         return cls(tokens, grows=not all(isinstance(question.prompt, str) for question in questions))
+
+    @classmethod
+    def without_references(cls, stated: int | None) -> Self:
+        """Unless a limit is stated, an answer gets room to finish."""
+        return cls(stated) if stated else cls(FIRST_TOKENS, grows=True)
 
     def more(self, parser: ResponseParser, prompt_ids: Sequence[int], ids: Sequence[int]) -> int:
         """Returns how many further tokens an answer gets that hasn't stopped."""

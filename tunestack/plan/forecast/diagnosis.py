@@ -93,11 +93,13 @@ def _held_out_too_long(forecast: Forecast) -> Iterator[Problem]:
 
 
 def _does_not_finish(forecast: Forecast, short: float, long: float) -> Problem:
-    workload = forecast.workload
+    workload, less = forecast.workload, "train for fewer steps or on more nodes"
+    if workload.run.experiment.generates:
+        less = "lower generate.max_new_tokens or data.max_rows, or use more nodes"
     message = (
         f"stops it{_at(workload.run)} after {workload.compute.max_hours:g} h, "
         f"and it needs {short:,.1f} h or more; "
-        f"set `max_hours: {math.ceil(long)}`, or train for fewer steps or on more nodes"
+        f"set `max_hours: {math.ceil(long)}`, or {less}"
     )
     return Problem(message, "compute.max_hours")
 

@@ -14,6 +14,7 @@ from trainer.errors import BadInput, Problem
 from trainer.spec import Recipe
 from tunestack.plan.forecast.duration import Duration, duration_of
 from tunestack.plan.forecast.fit import Fit
+from tunestack.plan.forecast.generation import GenerationFit, answering_time, prompts_of, with_teachers_rows
 from tunestack.plan.forecast.measured import MeasuredRun, finished_runs
 from tunestack.plan.forecast.models import ModelFinder, NoForecast, SizedModel, wrong_targets
 from tunestack.plan.forecast.rows import too_few_rows
@@ -44,13 +45,16 @@ class Forecast:
             return cls(workload, no_forecast="its lora.targets are wrong", data_problems=tuple(problems))
         try:
             model, reward_models = models.of(run, workload.target), models.rewarding(run, workload.target)
-            work = work_of(run, run.recipe, model)
+            work = _work_of(run, run.recipe, model)
             if work.first_image:
                 model = _with_tower(model, run, *work.first_image)
         except NoForecast as reason:
             return cls._without_model(workload, run.recipe, str(reason))
         except BadInput as error:
             return cls(workload, no_forecast="its data can't be read", data_problems=tuple(error.problems))
+        if run.recipe.generates:
+            held = GenerationFit(workload, model, work.longest)
+            return cls(workload, held, work, None if held.shortages else answering_time(held, work))
         fit = Fit(workload, model, work.longest, reward_models, work.row_tokens, work.chosen)
         return cls(workload, fit, work, None if fit.shortages else duration_of(fit, work, finished))
 
@@ -58,7 +62,7 @@ class Forecast:
     def _without_model(cls, workload: Workload, recipe: Recipe, reason: str) -> Forecast:
         """Reads the rows all the same."""
         try:
-            return cls(workload, work=work_of(workload.run, recipe, None), no_forecast=reason)
+            return cls(workload, work=_work_of(workload.run, recipe, None), no_forecast=reason)
         except BadInput as error:
             return cls(workload, no_forecast=reason, data_problems=tuple(error.problems))
 
@@ -135,6 +139,12 @@ class Forecast:
             "hours_by_phase": self.duration and self.duration.phases,
             "assumptions": self.duration.assumptions if self.duration else [],
         }
+
+
+def _work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
+    if recipe.generates:
+        return prompts_of(run, recipe, model)
+    return work_of(run, with_teachers_rows(run, recipe), model)
 
 
 def _with_tower(model: SizedModel, run: Run, file: str, line: int) -> SizedModel:

@@ -86,8 +86,14 @@ def downloads(forecasts: Iterable[Forecast]) -> str | None:
 
 
 def amount(forecast: Forecast) -> str:
-    """Describes how much a run trains on, as far as that is known."""
+    """Describes how much a run trains on or answers, as far as that is known."""
     work, train = forecast.work, forecast.workload.run.experiment.train
+    if (experiment := forecast.workload.run.experiment).generates:
+        if not (work and work.rows):
+            return f"rows {UNKNOWN}"
+        samples = experiment.generate.samples
+        each = f", {samples} answers each" if samples > 1 else ""
+        return f"{'at most ' if work.bounded else ''}{counted(work.rows, 'row')}{each}"
     rows, steps = (work.rows, work.steps) if work else (None, train.max_steps)
     epochs = work.epochs if work and work.epochs else None if train.max_steps else train.epochs
     most = "at most " if work and work.bounded else ""
@@ -113,13 +119,14 @@ def details(forecast: Forecast) -> Iterator[tuple[str, str]]:
         parts = ", ".join(f"{name} {size / GIB:,.2f}" for name, size in fit.need.parts.items())
         assumed = ""
         if not (work.longest or workload.run.experiment.train.max_length):
-            assumed = f", if no row is over {USUAL_LENGTH:,} tokens; train.max_length bounds them"
+            assumed = f", if no row is over {USUAL_LENGTH:,} tokens"
+            assumed += "" if workload.run.experiment.generates else "; train.max_length bounds them"
         yield "Fit", f"{fit.verdict}, with {fit.choices}{assumed}"
         yield "Device", f"{fit.device} ({parts})"
         yield "Node", f"memory {fit.host}, disk {fit.disk}; checkpoints in storage {fit.storage}"
         counts = {"rows": work.rows, "steps": work.steps, "tokens": work.tokens}
         known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        fix = "set data.max_rows or train.max_steps"
+        fix = "set data.max_rows" + ("" if workload.run.experiment.generates else " or train.max_steps")
         yield "Work", known or f"unknown: the data isn't in the workspace; {fix}"
     else:
         yield "Fit", f"no forecast: {forecast.no_forecast}"

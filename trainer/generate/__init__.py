@@ -1,0 +1,1 @@
+"""Runs `task: generate`, in which a model answers prompts and nothing is trained."""
