@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from trainer.errors import suggest
 from trainer.location import names_a_run
@@ -180,11 +188,11 @@ Entries = Annotated[tuple[str | Source, ...], BeforeValidator(_entries)]
 class Data(Section):
     """The `data` block: where a run's rows are, and how they are read."""
 
-    train: Entries = ()
-    """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, run://NAME (its answers),
-    or a list of them. An entry may be `{path, weight, columns, prompt, max_rows, encoding}`."""
     prompts: Text | None = None
     """For generate, in place of `train`: the file or folder to answer."""
+    train: Entries = Field(default=(), validate_default=True)
+    """A file or folder (relative to the workspace), gs://, nfs://, hf://org/name, run://NAME (its answers),
+    or a list of them. An entry may be `{path, weight, columns, prompt, max_rows, encoding}`."""
     eval: Entries = ()
     """Rows to evaluate on, in the same forms, without weights."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -205,6 +213,13 @@ class Data(Section):
     """Which of a conversation's answers are trained."""
     ignore_columns: Locations = ()
     """Columns to leave out of every row, such as images or labels, and keys of turns that have no effect."""
+
+    @field_validator("train")
+    @classmethod
+    def _names_rows(cls, entries: Entries, info: ValidationInfo) -> Entries:
+        if not entries and "prompts" in info.data and not info.data["prompts"]:  # or it has its own error
+            raise ValueError("is required; add the file to train on, or data.prompts for task: generate")
+        return entries
 
     @model_validator(mode="after")
     def _one_source_of_evaluation(self) -> Self:

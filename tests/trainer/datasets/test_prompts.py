@@ -25,7 +25,7 @@ def read(tmp_path):
         return [
             f"{row.line}: {row.example}"
             if isinstance(row.example, BrokenRow)
-            else [turn["content"] for turn in row.example.prompt + row.example.answer]
+            else [turn["content"] for turn in row.example.prompt]
             for row in PromptReader(str(file), form)
         ]
 
