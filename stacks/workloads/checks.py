@@ -19,6 +19,11 @@ def standalone_problems(run: Run) -> Iterator[Problem]:
     """Yields the problems that the run has in any environment."""
     if run.experiment.compute.runtime == "torchtune":
         yield from torchtune.problems(run.experiment)
+    if (judge := run.experiment.eval.judge) and any(
+        is_credential("", each) for each in (judge.url, judge.secret or "")
+    ):
+        fix = "put the key in a secret, and write only that secret's name"
+        yield Problem(f"holds what looks like a credential; {fix}", "eval.judge")
 
 
 def pool_problems(target: Target, run: Run) -> Iterator[Problem]:
@@ -50,9 +55,22 @@ def problems(target: Target, run: Run) -> Iterator[Problem]:
     for key, parent in () if environment.supervisor.enabled else run.parents:
         fix = f"enable it, or name a finished run as run://{parent.name}/HASH"
         yield Problem(f"{target.name} has no supervisor to start it after its parent; {fix}", key)
+    yield from _judge_problems(target, run)
     yield from volumes.problems(target, run)
     if (run.experiment.compute.pool or len(environment.pools) == 1) and workload.pool in environment.pools:
         yield from _node_problems(workload)
+
+
+def _judge_problems(target: Target, run: Run) -> Iterator[Problem]:
+    if not (judge := run.experiment.eval.judge):
+        return
+    if judge.secret and judge.secret not in target.environment.secrets:
+        fix = f"list it under `secrets` there, and run `tunestack secret set NAME --env {target.name}`"
+        yield Problem(f"isn't a secret of {target.name}; {fix}", "eval.judge.secret")
+    # Any other environment is only being rehearsed, on this machine.
+    if judge.is_on_loopback and target.name in run.experiment.environments:
+        fix = f"give an address that the pods of {target.name} can reach"
+        yield Problem(f"in a pod, {judge.host} is the pod itself; {fix}", "eval.judge.url")
 
 
 def _node_problems(workload: Workload) -> Iterator[Problem]:

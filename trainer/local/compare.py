@@ -21,12 +21,16 @@ from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
-from trainer.inference.scoring.scores import ScoredAnswers, Scorer
+from trainer.inference.scoring.judge.client import JudgeClient, JudgeUnavailable
+from trainer.inference.scoring.judge.prompts import Verdict
+from trainer.inference.scoring.scores import ScoredAnswers, Scorer, judged_row
 from trainer.local.finished import FinishedRun
+from trainer.local.judge import checked_judge
 from trainer.local.prompted import PromptedModel
 from trainer.runs.comparison import ComparedAnswers, ModelComparison
 from trainer.sizing.lengths import positions_of
 from trainer.spec import Eval, Recipe
+from trainer.spec.judge import JUDGE, KEY
 from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.image_encoder import ImageEncoder
 from trainer.tokenize.questions import Question, questions_of
@@ -116,16 +120,22 @@ def compare(
         sample, seen, unseen = _sample(*sides, settings.max_rows)
         places, asked_old, asked_new = _questions(*sides, sample)
         scorers = [
-            Scorer(settings.all_scores, questions, side.tokenizer)
+            Scorer([score for score in settings.all_scores if score != JUDGE], questions, side.tokenizer)
             for side, questions in zip(sides, (asked_old, asked_new), strict=True)
         ]
         recipe = sides[1].readings[0].model_copy(update={"eval": settings})
         budget = TokenBudget.of(recipe, [*asked_old, *asked_new])
+        judge = checked_judge(settings, new[0].folder, f"{counted(len(places), 'pair')} of answers")
         before, after = (
             side.answer(scorer, budget) if sample else scorer.score([])
             for side, scorer in zip(sides, scorers, strict=True)
         )
     names = [name for name in scorers[1].figures if name in before.values]
+    verdicts = _preferences(judge, asked_new, before, after) if judge else [None] * len(places)
+    if judge:
+        before.values[JUDGE] = [1 - each.value if each else None for each in verdicts]
+        after.values[JUDGE] = [each.value if each else None for each in verdicts]
+        names.insert(settings.all_scores.index(JUDGE), JUDGE)
     answers = []
     for index, (place, question) in enumerate(zip(places, asked_new, strict=True)):
         scores = {}
@@ -134,12 +144,24 @@ def compare(
             if first is not None and last is not None:
                 scores[name] = first, last
         texts = question.prompt_text, str(question.reference or ""), before.answers[index].text
+        reason = verdict.reason if (verdict := verdicts[index]) else ""
         answers.append(
-            ComparedAnswers(place, question.prompt_hash, *texts, after.answers[index].text, scores)
+            ComparedAnswers(place, question.prompt_hash, *texts, after.answers[index].text, scores, reason)
         )
     cut_off = sum(each.cut_off for each in before.answers), sum(each.cut_off for each in after.answers)
     unchecked = [side.name for side in sides if not side.lineage.complete]
-    return ModelComparison(old[0].name, new[0].name, names, answers, seen, unseen, cut_off, unchecked)
+    judged = JUDGE if judge else None
+    return ModelComparison(old[0].name, new[0].name, names, answers, seen, unseen, cut_off, unchecked, judged)
+
+
+def _preferences(
+    judge: JudgeClient, questions: list[Question], old: ScoredAnswers, new: ScoredAnswers
+) -> list[Verdict | None]:
+    texts = ([answer.text for answer in side.answers] for side in (old, new))
+    try:
+        return judge.prefer(list(map(judged_row, questions)), *texts)
+    except JudgeUnavailable as error:
+        raise BadInput(Problem(f"{error}; compare again, which keeps its verdicts so far", KEY)) from None
 
 
 def _sample(old: Contender, new: Contender, most: int) -> tuple[list[_SampledRow], int, int]:

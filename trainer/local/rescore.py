@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainer.card.card import with_results
 from trainer.chat.tokenizer import load_tokenizer
+from trainer.datasets.rows import counted
 from trainer.distributed import ranks
 from trainer.errors import BadInput, Problem
 from trainer.inference.answering import Answerer, AnsweringPlan
@@ -13,6 +14,7 @@ from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
 from trainer.inference.scoring.scores import Comparison, ScoredAnswers, Scorer
 from trainer.local.finished import FinishedRun
+from trainer.local.judge import checked_judge
 from trainer.model.origin import StartingModel, find_origin
 from trainer.model.trained import load_to_generate, set_up_generation
 from trainer.model.weights import require_same_weights
@@ -49,7 +51,9 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
         tokenizer = load_tokenizer(recipe, first.source)
         rows = RunRows(first.source, first.config.to_dict(), first.processors, tokenizer, Path(cache))
         data = _own_rows(rows, folder, recipe) if own_rows else rows.held_out_only(recipe, folder.path)
-        scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
+        judge = checked_judge(recipe.eval, folder, counted(2 * len(data.questions), "answer"))
+        scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer, judge)
+        scorer.outlasts_judge = True
         asked = len({question.row for question in data.questions})
 
         def scored(origin: StartingModel, when: str) -> ScoredAnswers:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from trainer.runs.noise import SIGNIFICANCE_LEVEL, PairedTest, difference
@@ -10,6 +10,7 @@ from trainer.runs.ranking import LOSS, Result, block
 from trainer.runs.schema import number
 
 Line = Mapping[str, Any]  # of predictions.jsonl
+UNREADABLE_REWARDS = "unreadable_rewards"  # the metric: the share of completions that lack a verdict
 LEAST_LOSS_CHANGE = 0.001  # as a share of the loss; a shift that all rows share passes any test
 
 
@@ -26,6 +27,10 @@ class MeasureChange:
     """How many untrained answers were cut off while they could still have turned out right."""
     test_given_room: PairedTest | None = None
     """The test in which those answers' rows gain nothing."""
+    unreadable: str = ""
+    """How many of the judge's verdicts can't be read, in words."""
+    worst_case: PairedTest | None = None
+    """The test in which those turn out against the trained model."""
 
     @property
     def gain(self) -> float:
@@ -39,7 +44,16 @@ class MeasureChange:
         return self.gain < 0 and self.test.p_value < SIGNIFICANCE_LEVEL
 
     def improved(self, level: float = SIGNIFICANCE_LEVEL) -> bool:
-        return self.gain > 0 and self.test.p_value < level
+        worst = self.worst_case
+        holds = not worst or (worst.total > 0 and worst.p_value < level)
+        return self.gain > 0 and self.test.p_value < level and holds
+
+    @property
+    def hangs_on_unreadable(self) -> bool:
+        """Whether the verdicts that can't be read could undo a gain, or hide a loss."""
+        if not (worst := self.worst_case) or self.worsened or self.improved():
+            return False
+        return (self.gain > 0 and not self.test.within_noise) or (worst.total < 0 and not worst.within_noise)
 
     def improved_given_room(self, level: float) -> bool:
         test = self.test_given_room
@@ -49,7 +63,8 @@ class MeasureChange:
     def text(self) -> str:
         rows = f"{self.test.rows:,} row{'' if self.test.rows == 1 else 's'}"
         name = self.name if self.is_score else f"held-out {self.name}"
-        return f"{movement(name, self.before, self.after)} on {rows} ({self.test.p_text})"
+        text = f"{movement(name, self.before, self.after)} on {rows} ({self.test.p_text})"
+        return f"{text}, with {self.unreadable} unreadable" if self.unreadable else text
 
 
 def movement(name: str, before: float, after: float) -> str:
@@ -91,8 +106,19 @@ def score_changes(names: Sequence[str], rows: Sequence[tuple[Hashable, Line]]) -
             given_room.append((before, min(before, after) if lacked_room else after))
         if test := difference(pairs, units):
             first, last = (math.fsum(side) / len(pairs) for side in zip(*pairs, strict=True))
-            changes.append(MeasureChange(name, first, last, test, True, short, difference(given_room, units)))
+            change = MeasureChange(name, first, last, test, True, short, difference(given_room, units))
+            changes.append(_with_unreadable(change, rows))
     return changes
+
+
+def _with_unreadable(change: MeasureChange, rows: Sequence[tuple[Hashable, Line]]) -> MeasureChange:
+    """A verdict is from 0 to 1, which bounds what one that can't be read would have been."""
+    if not any(block(line, change.name).get("unreadable") for _, line in rows):
+        return change
+    pairs = [values_of(line, change.name) for _, line in rows]
+    worst = [(1 if before is None else before, after or 0) for before, after in pairs]
+    count = f"{sum(pair.count(None) for pair in pairs):,} of {2 * len(pairs):,} verdicts"
+    return replace(change, unreadable=count, worst_case=difference(worst, [unit for unit, _ in rows]))
 
 
 def held_out_change(result: Result) -> MeasureChange | None:
@@ -101,7 +127,16 @@ def held_out_change(result: Result) -> MeasureChange | None:
     name = str(stated.get("by"))
     values: list[Any] = [number(result.get(f"eval_{name}_{when}")) for when in ("before", "after")]
     test = stored_test(stated)
-    return MeasureChange(name, values[0], values[1], test) if test and None not in values else None
+    if not test or None in values:
+        return None
+    change = MeasureChange(name, values[0], values[1], test)
+    shares = [number(result.get(f"eval_{UNREADABLE_REWARDS}_{when}")) or 0 for when in ("before", "after")]
+    if not any(shares):
+        return change
+    # Which rows they belong to isn't known, so this bounds the mean, and claims no loss.
+    holds = change.gain > sum(shares) * abs(number(result.get("judge_weight")) or 1)
+    worst = test if holds else replace(test, total=0, p_value=1)
+    return replace(change, unreadable=f"{sum(shares) / 2:.1%} of the verdicts", worst_case=worst)
 
 
 def stored_test(stated: Mapping[str, Any]) -> PairedTest | None:

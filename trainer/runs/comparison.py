@@ -1,7 +1,7 @@
 """Judges one model against another, by their scores on the same rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.runs.intervals import Estimate, estimate
 from trainer.runs.noise import SIGNIFICANCE_LEVEL, PairedTest, difference
@@ -25,6 +25,8 @@ class ComparedAnswers:
     new: str
     scores: Mapping[str, tuple[float, float]]
     """The old and the new value of each score that applies to both answers."""
+    reason: str = ""
+    """The judge's, to which the old answer was the first."""
 
     @property
     def fallen(self) -> list[str]:
@@ -64,6 +66,8 @@ class ModelComparison:
     """How many of the old and of the new answers ran out of room."""
     unchecked: Sequence[str] = ()
     """The runs of which some training rows aren't known."""
+    judged: str | None = None
+    """The score that is each model's share of the judge's preferences. Each pair should have it."""
 
     @property
     def rows(self) -> int:
@@ -72,6 +76,11 @@ class ModelComparison:
     @property
     def worsened(self) -> list[ComparedAnswers]:
         return [each for each in self.answers if each.fallen]
+
+    @property
+    def unreadable(self) -> int:
+        """How many pairs lack a verdict that can be read, in either order."""
+        return sum(self.judged not in each.scores for each in self.answers) if self.judged else 0
 
     def scores(self) -> list[ComparedScore]:
         compared = []
@@ -85,6 +94,16 @@ class ModelComparison:
 
     @property
     def verdict(self) -> str:
+        """Unreadable verdicts leave it open, unless it would stand if the old model had won them all."""
+        found = self._verdict_of_scores
+        if found == WORSE or not (self.judged and self.unreadable):
+            return found
+        lost = [replace(each, scores={self.judged: (1, 0), **each.scores}) for each in self.answers]
+        worst = replace(self, answers=lost)._verdict_of_scores
+        return found if worst == found else UNCLEAR if worst == UNCLEAR and found == BETTER else UNCHECKED
+
+    @property
+    def _verdict_of_scores(self) -> str:
         """As for a run, any score can make it worse, and each after the first has a higher bar to clear."""
         scores = self.scores()
         if self.unchecked:

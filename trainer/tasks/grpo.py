@@ -1,28 +1,34 @@
 """Trains by group relative policy optimisation, sampling a group of completions for each prompt."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
+from trainer import variables
 from trainer.chat.parser import ResponseParser
 from trainer.datasets.kinds.prompt import TEMPLATE_ARGUMENTS
 from trainer.distributed import out_of_memory, ranks
 from trainer.distributed.batches import MicroBatchRows, split_padded
 from trainer.errors import BadInput, Problem
 from trainer.inference.sampling.sampler import Sampler
+from trainer.inference.scoring.judge.client import JudgeClient
 from trainer.inference.scoring.user_functions import load_rewards
 from trainer.internals.trl import PromptTurns, SampledByCaller, pending_metrics
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
 from trainer.spec import Recipe
+from trainer.spec.judge import JUDGE
 from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
 from trainer.tasks.base import MicroBatch, Row, Task
+from trainer.tasks.judge_reward import JudgeReward
 from trainer.tasks.reward_model import RewardModel
 from trainer.tasks.state import TrainingState
 
@@ -35,6 +41,12 @@ def _prompt_of(row: Row) -> Any:
     prompt = PromptTurns(row["prompt"])
     prompt.options = row[TEMPLATE_ARGUMENTS]
     return prompt
+
+
+def _judge(recipe: Recipe) -> JudgeReward:
+    assert recipe.eval.judge
+    judge = JudgeClient(recipe.eval.judge, Path(os.environ[variables.OUTPUT], JUDGE))
+    return JudgeReward(judge, recipe.trl_arguments.get("num_generations", GROUP_SIZE))
 
 
 class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
@@ -85,7 +97,10 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
     @classmethod
     def further_arguments(cls, recipe: Recipe, plan: ExecutionPlan, origin: StartingModel) -> dict[str, Any]:
         load_model = partial(RewardModel, recipe=recipe, precision=plan.precision)
-        return {"reward_funcs": load_rewards(recipe.rewards, load_model)}
+        others = iter(load_rewards([each for each in recipe.rewards if each != JUDGE], load_model))
+        return {
+            "reward_funcs": [_judge(recipe) if each == JUDGE else next(others) for each in recipe.rewards]
+        }
 
     def length(self, row: Row) -> int:
         return len(self.prompt_ids(_prompt_of(row)))
@@ -150,6 +165,9 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
         """Has TRL log the mean over the real completions, without the filler."""
         real = int(ranks.total(not own.filler)) * len(own.rows) * self.num_generations
         rewards = rewards[:real].cpu()
+        if JUDGE in self.recipe.rewards:  # A group without any verdict has no total, and not a lower one.
+            unjudged = rewards[:, [self.recipe.rewards.index(JUDGE)]].isnan()
+            rewards = rewards.masked_fill(unjudged, torch.nan)
         totals = (rewards * self.reward_weights).nansum(dim=1)[~rewards.isnan().all(dim=1)]
         pending_metrics(self)["reward"][-1:] = totals.tolist()  # in place of the mean that TRL has appended
         if self.tally and not own.filler:

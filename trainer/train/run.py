@@ -13,6 +13,7 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.distributed import interruption, out_of_memory, ranks, watchdog
 from trainer.distributed.batches import StepSchedule
 from trainer.errors import BadInput
+from trainer.inference.scoring.judge.client import JudgeClient, JudgeRefused, JudgeUnavailable
 from trainer.inference.scoring.scores import Scorer
 from trainer.internals.transformers import attention_of
 from trainer.model.export import ModelExporter
@@ -20,7 +21,9 @@ from trainer.model.plan import ExecutionPlan, choose_plan
 from trainer.model.weights import record_of
 from trainer.runs.billed_time import EVALUATING, SAVING, split_in
 from trainer.runs.folder import PREDICTIONS_JSONL, ROWS, RunFolder
+from trainer.runs.ranking import block
 from trainer.spec import Recipe
+from trainer.spec.judge import JUDGE
 from trainer.spec.training import chosen_in_words
 from trainer.storage import storage_for
 from trainer.tasks.assembly import make_task
@@ -45,12 +48,13 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
         raise BadInput(*problems)
     folder.start = ranks.on_first(lambda: folder.start)  # only the first node's launcher knows it
     ranks.on_first(lambda: require_same_run(recipe, folder))
+    judge = checked_judge(recipe, folder)
     store = CheckpointStore(storage_for(folder), scratch.with_name("resumed"))
     rows = RowStore(store.storage, ROWS, scratch.with_name("stored"))
     resume = ResumePoint.find(store)
     try:
         inputs = resolve_inputs(recipe, folder, rows, resume)
-        loop, exporter = _set_up(inputs, resume, store, rows, scratch)
+        loop, exporter = _set_up(inputs, resume, store, rows, scratch, judge)
         try:
             _train_and_report(inputs, loop, exporter, scratch)
         finally:
@@ -64,15 +68,35 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     tracking.finish()
 
 
+def checked_judge(recipe: Recipe, folder: RunFolder) -> JudgeClient | None:
+    """Returns the run's judge, if it has one, once that has answered. Every rank must call this."""
+    if not (spec := recipe.eval.judge):
+        return None
+    judge = JudgeClient(spec, folder.path / JUDGE)
+    ranks.say(f"prompts, references and answers go to the judge, {spec.in_words}")
+
+    def check() -> None:
+        earlier = block(block(folder.description().recipe, "eval"), JUDGE)
+        judge.check(has_answered=earlier.get("url") == spec.url)
+
+    ranks.on_first(check)
+    return judge
+
+
 def _set_up(
-    inputs: RunInputs, resume: ResumePoint, store: CheckpointStore, rows: RowStore, scratch: Path
+    inputs: RunInputs,
+    resume: ResumePoint,
+    store: CheckpointStore,
+    rows: RowStore,
+    scratch: Path,
+    judge: JudgeClient | None,
 ) -> tuple[TrainingLoop, ModelExporter]:
     """What can be refused without the weights comes first."""
     recipe, origin, data, choices = inputs.recipe, inputs.origin, inputs.data, inputs.choices
     folder = store.storage.folder
     ranks.say("\n".join([*account(data), *chosen_in_words(choices.chosen)]))
     saved_tokenizer = with_default_system(inputs.tokenizer, recipe.data.system)
-    scorer = Scorer(recipe.eval.all_scores, data.questions, inputs.tokenizer)
+    scorer = Scorer(recipe.eval.all_scores, data.questions, inputs.tokenizer, judge)
     plan = choose_plan(
         recipe,
         origin.config,
@@ -116,12 +140,17 @@ def _train_and_report(inputs: RunInputs, loop: TrainingLoop, exporter: ModelExpo
             loop.train()
             clock.switch(SAVING)
             kept = _save_model(checkpointer, exporter)
+            loop.evaluator.scorer.outlasts_judge = True  # `tunestack score` needs no GPU to make up for it
             with clock.during(EVALUATING):
                 final = loop.evaluator.measure_trained()
-    except interruption.Interrupted:
+    except (interruption.Interrupted, JudgeRefused) as error:
         checkpointer.save_before_stopping()
         ranks.on_first(loop.flush)
-        raise interruption.Interrupted(f"stopped after step {state.step}; start it again to resume") from None
+        if isinstance(error, JudgeRefused):
+            raise
+        why = f"{error}, so the run " if isinstance(error, JudgeUnavailable) else ""
+        message = f"{why}stopped after step {state.step}; start it again to resume"
+        raise interruption.Interrupted(message) from None
 
     def report() -> None:
         result = result_of(state, inputs, final, kept)

@@ -34,7 +34,7 @@ def as_text(comparison: ModelComparison) -> str:
 
 
 def as_markdown(comparison: ModelComparison) -> str:
-    """Has figures and counts, and no row's text."""
+    """Has figures and counts, and no row's text, nor the judge's reasons, which may quote it."""
     rows = [TITLES, ("---", *["--:"] * 4, "---"), *(_cells(score, code) for score in comparison.scores())]
     table = [f"| {' | '.join(row)} |" for row in rows] if rows[2:] else []
     parts = f"### {_headline(comparison, code)}", "\n".join(table), "\n".join(_account(comparison, code))
@@ -51,12 +51,14 @@ def as_json(comparison: ModelComparison) -> dict[str, Any]:
         "seen_rows": comparison.seen,
         "unchecked": list(comparison.unchecked),
         "cut_off": dict(zip(("old", "new"), comparison.cut_off, strict=True)),
+        "unreadable": comparison.unreadable,
         "scores": {
             score.name: {"old": asdict(score.old), "new": asdict(score.new), "test": asdict(score.test)}
             for score in comparison.scores()
         },
         "worse_rows": [
             {key: getattr(each, key) for key in ("place", "prompt", "reference", "old", "new", "fallen")}
+            | ({"reason": each.reason} if each.reason else {})
             for each in comparison.worsened
         ],
     }
@@ -84,6 +86,15 @@ def _account(comparison: ModelComparison, quote: Callable[[str], str]) -> list[s
     if any(comparison.cut_off):
         old, new = comparison.cut_off
         lines.append(f"Of the old answers {old:,} ran out of room, and of the new ones {new:,}.")
+    if comparison.judged:
+        lines.append(
+            f"{quote(comparison.judged)} is each model's share of the wins, over both orders of a pair."
+        )
+    if comparison.unreadable:
+        lines.append(
+            f"The judge's verdict on {comparison.unreadable:,} of {counted(len(comparison.answers), 'pair')} "
+            "can't be read. The figures leave those out, and the conclusion allows for any outcome of them."
+        )
     if comparison.unchecked:
         runs = " and ".join(map(quote, comparison.unchecked))
         lines.append(f"Not all training rows of {runs} are known, so these rows may be among them.")
@@ -99,4 +110,6 @@ def _row_in_words(row: ComparedAnswers) -> str:
 
     parts = {"prompt": row.prompt, "reference": row.reference, "old": row.old, "new": row.new}
     lines = [f"  {name + ':':<11}{short(text)}" for name, text in parts.items()]
+    if row.reason:
+        lines.append(f"  {'judge:':<11}{short(row.reason)} (old was first)")
     return "\n".join([f"{row.place} got worse in {', '.join(row.fallen)}", *lines])

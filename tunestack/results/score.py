@@ -16,6 +16,7 @@ from trainer.errors import BadInput, Problem
 from trainer.local.finished import FinishedRun, quiet_libraries
 from trainer.runs.folder import PREDICTIONS_JSONL, RunFolder
 from trainer.spec import Eval, Recipe
+from trainer.spec.judge import JUDGE, KEY
 from tunestack.local.paths import local_paths
 from tunestack.results.other_rows import readings
 
@@ -72,17 +73,24 @@ def plan_scoring(
         raise BadInput("--system and --no-system are for the rows of --data; name a file, or omit them")
     if not (data or recipe.data.eval or recipe.data.eval_fraction):
         raise BadInput(Problem("has no held-out rows; name some with --data FILE", file=str(path)))
-    stated = _current_eval(described.run) or recipe.eval
+    current = _current_eval(described.run)
+    stated = current if current.all_scores else recipe.eval
     if not (chosen := scores or stated.all_scores):
         print(
             f"The experiment has no eval.scores, so this is {DEFAULT_SCORE}; --score chooses.",
             file=sys.stderr,
+        )
+    judge = (current.judge or recipe.eval.judge) if JUDGE in chosen else None
+    if JUDGE in chosen and not judge:
+        raise BadInput(
+            Problem("is required by `judge`; add it to the experiment, and `judge` to its scores", KEY)
         )
     try:
         settings = Eval(
             scores=tuple(chosen or [DEFAULT_SCORE]),
             max_rows=max_rows or stated.max_rows,
             max_new_tokens=stated.max_new_tokens,
+            judge=judge,
         )
     except ValidationError as error:
         messages = (each["msg"].removeprefix("Value error, ") for each in error.errors())
@@ -90,11 +98,10 @@ def plan_scoring(
     return ScoreRequest(folder, recipe.model_copy(update={"eval": settings}), data, system)
 
 
-def _current_eval(run_id: str | None) -> Eval | None:
+def _current_eval(run_id: str | None) -> Eval:
     """Returns the `eval` block that the run's experiment has now, since scores may be added afterwards."""
     name = (run_id or "").partition("/")[0]
     if not (name and any(Path("experiments").glob(f"{name}.y*ml"))):
-        return None
+        return Eval()
     runs = Workspace(Path.cwd()).experiment(name, ())
-    current = next((run for run in runs if run.id == run_id), runs[0]).experiment.eval
-    return current if current.all_scores else None
+    return next((run for run in runs if run.id == run_id), runs[0]).experiment.eval

@@ -1,4 +1,4 @@
-"""Applies the built-in scores and the user's functions to a model's answers."""
+"""Applies the built-in scores, the judge and the user's functions to a model's answers."""
 
 import copy
 import math
@@ -13,11 +13,15 @@ from trainer.errors import BadInput, Problem
 from trainer.inference.scoring.budget import loops
 from trainer.inference.scoring.built_in import SCORES, ScoreError, fields_in, same_calls
 from trainer.inference.scoring.fields import MOST_FIELDS, field_names
+from trainer.inference.scoring.judge.client import JudgeClient, JudgeRefused, JudgeUnavailable
+from trainer.inference.scoring.judge.prompts import JudgedRow
 from trainer.inference.scoring.user_functions import load_functions
 from trainer.spec.evaluation import JSON_FIELDS, PREDICTION_MARKS, score_name
+from trainer.spec.judge import JUDGE
 from trainer.tokenize.questions import Question
 
 KEY = "eval.scores"
+MOST_UNREADABLE = 0.1  # of the judge's verdicts, for a mean: the rest may be the good answers
 Values = list[float | None]  # A function returns None for a row that it doesn't apply to.
 
 
@@ -31,8 +35,15 @@ class ScoredAnswers:
     values: dict[str, Values] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     """Why a score has no values."""
+    reasons: list[str | None] = field(default_factory=list)
+    """The judge's for each answer, if it was asked. None where its verdict, and so the value, is lacking."""
+
+    def unreadable(self, rows: Sequence[int]) -> int:
+        return sum(self.reasons[row] is None for row in rows) if self.reasons else 0
 
     def mean(self, name: str, rows: Sequence[int]) -> float | None:
+        if name == JUDGE and self.unreadable(rows) > MOST_UNREADABLE * len(rows):
+            return None
         scored = self.values.get(name)
         values = [value for row in rows if scored and (value := scored[row]) is not None]
         return fmean(values) if values else None
@@ -45,13 +56,24 @@ class ScoredAnswers:
 class Scorer:
     """A run's scores and held-out questions, which together rate a model's answers."""
 
-    def __init__(self, scores: Sequence[str], questions: list[Question], tokenizer: Any) -> None:
+    def __init__(
+        self,
+        scores: Sequence[str],
+        questions: list[Question],
+        tokenizer: Any,
+        judge: JudgeClient | None = None,
+    ) -> None:
         """Raises BadInput for a function that can't be loaded, or references that a score can't use."""
+        if JUDGE in scores and not judge:
+            raise BadInput(Problem("is required by `judge`; add its url, model and rubric", "eval.judge"))
+        self.judge = judge if JUDGE in scores else None
+        self.outlasts_judge = False
+        """Whether the judge's refusal or outage is only that score's error. If not, `score` raises it."""
         self.questions, self.parser = questions, ResponseParser(tokenizer)
         self.names = [score_name(score) for score in scores]
-        own = [score for score in scores if score not in SCORES]
+        own = [score for score in scores if score not in (*SCORES, JUDGE)]
         self._functions = dict(zip(map(score_name, own), load_functions(own, KEY), strict=True))
-        built_in = [name for name in self.names if name not in self._functions]
+        built_in = [score for score in scores if score in SCORES]
         unanswered = self.score([[] for _ in questions], built_in)
         unanswered.require_complete()
         self.figures = [*self.names, *(name for name in unanswered.values if name not in self.names)]
@@ -76,6 +98,9 @@ class Scorer:
             answers.append(replace(answer, loops=answer.cut_off and loops(ids)))
         scored = ScoredAnswers(answers, max(map(len, completions), default=0))
         for name in self.names if names is None else names:
+            if name == JUDGE and self.judge:
+                self._ask_judge(self.judge, scored)
+                continue
             try:
                 if name in self._functions:
                     scored.values[name] = self._own(name, answers, outputs)
@@ -88,6 +113,20 @@ class Scorer:
             except (Exception, SystemExit) as error:
                 scored.errors[name] = f"{name} raised {error!r}"
         return scored
+
+    def _ask_judge(self, judge: JudgeClient, scored: ScoredAnswers) -> None:
+        try:
+            verdicts = judge.rate(
+                list(map(judged_row, self.questions)), [each.text for each in scored.answers]
+            )
+        except (JudgeRefused, JudgeUnavailable) as error:
+            if not self.outlasts_judge:
+                raise
+            why = error.problems[0] if isinstance(error, JudgeRefused) else error
+            scored.errors[JUDGE] = f"{JUDGE} failed: {why}"
+            return
+        scored.values[JUDGE] = [verdict.value if verdict else None for verdict in verdicts]
+        scored.reasons = [verdict.reason if verdict else None for verdict in verdicts]
 
     def _built_in(self, name: str, answers: list[Answer], references: list[Answer]) -> Values:
         """Each built-in score judges a turn with calls by those, and gives 0 to a call that isn't wanted."""
@@ -137,6 +176,10 @@ class Scorer:
             raise ScoreError(f"must return a list of {len(last)} numbers, one for each completion")
         numbers = dict(zip(last, map(_as_number, values), strict=True))
         return [numbers.get(index) for index in range(len(answers))]
+
+
+def judged_row(question: Question) -> JudgedRow:
+    return JudgedRow(question.prompt, question.reference, question.tools)
 
 
 def _by_field(answers: list[Answer], references: list[Answer]) -> dict[str, Values]:
@@ -195,25 +238,40 @@ class Comparison:
             before, after = self.before.values.get(name, missing), self.after.values.get(name, missing)
             for row, first, last in zip(rows, before, after, strict=True):
                 row[name] = {"before": first, "after": last}
+        for when, side in self._sides.items():
+            for row, reason in zip(rows, side.reasons, strict=False):
+                row[JUDGE] |= {"unreadable": True} if reason is None else {f"{when}_reason": reason}
         return rows
+
+    @property
+    def _sides(self) -> dict[str, ScoredAnswers]:
+        return {"before": self.before, "after": self.after}
 
     def result_keys(self) -> dict[str, Any]:
         """Returns the reported scores. If some rows choose, theirs and those of all rows are beside them."""
         if not self.scorer.names:
             return {}
         counted = {row: each for row, each in enumerate(self.scorer.questions) if not each.trained}
-        keys = self._means([row for row, question in counted.items() if not question.chooses])
+        reported = [row for row, question in counted.items() if not question.chooses]
+        keys, errors = self._means(reported), dict(self.after.errors)
+        if judge := self.scorer.judge:
+            unreadable = {when: side.unreadable(reported) for when, side in self._sides.items()}
+            keys |= {"judged_by": judge.spec.identity, "unreadable": unreadable}
+            if reported and all(
+                any(side.unreadable([row]) for side in self._sides.values()) for row in reported
+            ):
+                errors[JUDGE] = f"{JUDGE} gave no row two verdicts that can be read"
         if choosing := [row for row, question in counted.items() if question.chooses]:
             keys |= {"choosing": self._means(choosing), "all_rows": self._means(list(counted))}
         keys["max_new_tokens"] = max(self.before.longest, self.after.longest)
-        return keys | {"score_errors": self.after.errors} if self.after.errors else keys
+        return keys | {"score_errors": errors} if errors else keys
 
     def _means(self, rows: list[int]) -> dict[str, Any]:
         means = {
             name: {"before": self.before.mean(name, rows), "after": self.after.mean(name, rows)}
             for name in self.scorer.figures
         }
-        sides = {"before": self.before, "after": self.after}
+        sides = self._sides
         return {
             "scores": means,
             "scored_rows": len({self.scorer.questions[row].row for row in rows}),

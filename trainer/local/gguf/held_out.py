@@ -17,16 +17,19 @@ from trainer.errors import BadInput
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.built_in import SCORES
 from trainer.inference.scoring.generation import PROGRESS_SECONDS
+from trainer.inference.scoring.judge.client import JudgeClient
 from trainer.inference.scoring.scores import ScoredAnswers, Scorer
 from trainer.local.finished import FinishedRun
 from trainer.local.gguf.check import text_of
 from trainer.local.gguf.prompts import Prompt
 from trainer.local.gguf.server import LlamaServer, Rejected
+from trainer.local.judge import checked_judge
 from trainer.runs.changes import Line, values_of
 from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, QUESTIONS, ROWS, parse_json
 from trainer.runs.schema import number
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
+from trainer.spec.judge import JUDGE
 from trainer.tokenize.dataset import IMAGES
 from trainer.tokenize.questions import Question
 
@@ -111,16 +114,27 @@ class StoredQuestions:
     def _scorer(self, questions: list[Question], tokenizer: Any) -> tuple[Scorer, list[str]]:
         """Also returns why it lacks any of the run's scores, such as one whose file isn't on this machine."""
         stated = {score_name(score): score for score in self.run.settings.eval.all_scores}
-        usable, unscored = [], []
+        usable, unscored, judge = [], [], None
         for name in dict.fromkeys(figure.partition(".")[0] for figure in self.run.result.get("scores", ())):
             try:
-                if name not in stated and name not in SCORES:
+                if name == JUDGE and "judged_by" in self.run.result:
+                    judge = self._judge(len(questions))
+                elif name not in stated and name not in SCORES:
                     raise BadInput("the run doesn't record its function's file")
-                Scorer([stated.get(name, name)], questions, tokenizer)
+                Scorer([stated.get(name, name)], questions, tokenizer, judge)
                 usable.append(stated.get(name, name))
             except BadInput as error:
                 unscored.append(f"{name}: the file has no score: {error}")
-        return Scorer(usable, questions, tokenizer), unscored
+        scorer = Scorer(usable, questions, tokenizer, judge)
+        scorer.outlasts_judge = True
+        return scorer, unscored
+
+    def _judge(self, answers: int) -> JudgeClient | None:
+        settings = self.run.settings.eval
+        if not settings.judge or settings.judge.identity != self.run.result["judged_by"]:
+            raise BadInput("the run doesn't record the judge that `tunestack score` asked")
+        asking = settings.model_copy(update={"scores": (JUDGE,)})
+        return checked_judge(asking, self.run.folder, counted(answers, "answer"))
 
 
 def _of_images(lengths: list[tuple[int, int]]) -> Iterator[str]:
@@ -145,6 +159,8 @@ def _side_by_side(file: ScoredAnswers, questions: list[Question], lines: list[Li
         if both := [pair for pair in pairs if None not in pair]:
             own, runs = (fmean(side) for side in zip(*both, strict=True))
             yield f"{name}: {own:.4f} for the file, {runs:.4f} for the run, on {rows}"
+    if unreadable := file.unreadable(range(len(lines))):
+        yield f"{JUDGE}: {unreadable:,} of the file's verdicts can't be read, and are left out"
     yield from (f"{name}: the file has no score: {error}" for name, error in file.errors.items())
     same = sum(answer.text == line.get("after") for answer, line in zip(file.answers, lines, strict=True))
     yield f"{same:,} of the file's {counted(len(lines), 'answer')} are the run's own, word for word"

@@ -13,6 +13,7 @@ from stacks.config.target import Target
 from tunestack.plan.doctor.findings import Finding, summary
 from tunestack.plan.forecast import diagnosis, words
 from tunestack.plan.forecast.run import Forecast
+from tunestack.plan.review.judge import judged_rows, sends
 from tunestack.plan.review.runs import RunChange, run_changes
 from tunestack.terraform import Plan, ResourceChange
 
@@ -117,6 +118,7 @@ class Review:
             yield ""
         yield from _section("Warnings", list(self._warnings()), most)
         yield from self._doctor(most)
+        yield from _section("Sent to a judge", list(self._judged()), most)
         yield from self._runs(most)
         yield from self._idle()
         if resources is not None:
@@ -142,6 +144,17 @@ class Review:
                 "- Runs that an earlier tunestack deployed keep their pods. "
                 "An edit of the environment reaches them only if it is made after this deploy."
             )
+
+    def _judged(self) -> Iterator[str]:
+        for forecast in self.starting:
+            run = forecast.workload.run
+            if judge := run.experiment.eval.judge:
+                rows = sends(judge, judged_rows(run.experiment, forecast.work))
+                key = f" with the secret {code(judge.secret)}" if judge.secret else ""
+                yield (
+                    f"- {code(run.id)} {rows}{key}, each a prompt with any reference and one answer. "
+                    f"What {code(judge.model)} charges for them is in no cost here."
+                )
 
     def _destroyed(self) -> Iterator[str]:
         for part, change in self._changes:

@@ -1,0 +1,1 @@
+"""Asks the model of `eval.judge` about answers. Nothing here imports torch."""
