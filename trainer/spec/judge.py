@@ -58,7 +58,7 @@ class Judge(Section):
 
     @model_validator(mode="after")
     def _key_is_not_exposed(self) -> Self:
-        if self.secret and self.url.startswith("http:") and not self.is_private:
+        if self.exposes_key:
             fix = "use https, or within a cluster the name SERVICE.NAMESPACE.svc"
             raise ValueError(f"the key would cross the internet unencrypted; {fix}")
         return self
@@ -88,6 +88,10 @@ class Judge(Section):
         if address := self._address:
             return not address.is_global
         return "." not in self._name or self._name.endswith(PRIVATE_DOMAINS)
+
+    @property
+    def exposes_key(self) -> bool:
+        return bool(self.secret) and self.url.startswith("http:") and not self.is_private
 
     @property
     def _name(self) -> str:

@@ -81,3 +81,24 @@ def test_queued_provisioning_ends_at_seven_days(workspace):
     assert workspace.load("compute.max_hours=168", env="dev")
     (problem,) = workspace.problems("compute.max_hours=169", env="dev")
     assert "seven days; lower it to 168" in problem
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"secret": "JUDGE_KEY"}, "eval.judge.secret: isn't a secret of dev; list it"),
+        ({"url": "http://localhost:8080/v1"}, "eval.judge.url: in a pod, localhost:8080 is the pod itself"),
+        (
+            {"url": f"https://judge.example/sk-{'a1' * 16}/v1"},
+            "eval.judge: holds what looks like a credential",
+        ),
+    ],
+)
+def test_a_judge_that_the_pods_could_not_ask_is_refused(workspace, keys, expected):
+    judge = {"url": "https://judge.example/v1", "model": "m", "rubric": "Kind.", "secret": "HF_TOKEN"}
+    grpo = {"task": "grpo", "rewards": ["judge"], "environments": ["dev"], "compute": {"pool": "l4"}}
+    workspace.experiment(**grpo, eval={"judge": judge})
+    assert workspace.render()
+    workspace.experiment(**grpo, eval={"judge": judge | keys})
+    (problem,) = workspace.problems(env="dev")
+    assert expected in problem

@@ -34,13 +34,13 @@ def test_an_interval_covers_the_true_mean_19_times_in_20():
     assert sum(each.low < 0.5 < each.high for each in found) / 2000 == pytest.approx(0.95, abs=0.02)
 
 
-def compared(*rows, units=None, unchecked=()):
+def compared(*rows, units=None, unchecked=(), judged=None):
     """Each row has the old and the new value of each score."""
     answers = [
         ComparedAnswers("", units[n] if units else n, "", "", "", "", dict(zip("ab", row, strict=False)))
         for n, row in enumerate(rows)
     ]
-    return ModelComparison("old", "new", "ab", answers, 0, len(rows), (0, 0), unchecked)
+    return ModelComparison("old", "new", "ab", answers, 0, len(rows), (0, 0), unchecked, judged)
 
 
 UP, DOWN, SAME = (0, 1), (1, 0), (1, 1)
@@ -59,6 +59,11 @@ UP, DOWN, SAME = (0, 1), (1, 0), (1, 1)
         (compared(*[[SAME, UP]] * 7), "better"),
         (compared(*[[DOWN]] * 30, units=[1, 2, 3] * 10), "too few rows to tell"),
         (compared(*[[UP]] * 30, unchecked=["new"]), "can't be told"),
+        (compared(*[[UP]] * 30, [], judged="a"), "better"),  # A row without a value is an unreadable verdict.
+        (compared(*[[UP]] * 12, *[[]] * 12, judged="a"), "no clear change"),
+        (compared(*[[SAME]] * 30, *[[]] * 6, judged="a"), "can't be told"),
+        (compared(*[[UP]] * 30, judged="b"), "can't be told"),
+        (compared(*[[DOWN]] * 6, *[[]] * 30, judged="a"), "worse"),
         (compared(), "too few rows to tell"),
     ],
 )

@@ -4,8 +4,10 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from tests.fixtures.judge import (  # noqa: F401
@@ -22,6 +24,8 @@ from tests.fixtures.judge import (  # noqa: F401
 from tests.fixtures.training import chats, start, write_rows
 from tests.fixtures.workspace import read_lines
 from trainer import variables
+from trainer.local.finished import FinishedRun
+from trainer.local.gguf.held_out import StoredQuestions
 from tunestack.cli import app
 
 pytestmark = pytest.mark.slow
@@ -79,6 +83,20 @@ def test_an_outage_after_training_costs_only_the_score_which_score_makes_up_for(
     assert (second["after"], second["unreadable"]) == (None, True)
     assert not any(KEY.encode() in file.read_bytes() for file in folder.rglob("*") if file.is_file())
     assert "127.0.0.1" not in (folder / "model/README.md").read_text()
+
+    def exported():
+        """What `export` says of a file that answers every row with nothing."""
+        stored = StoredQuestions(FinishedRun.at(folder))
+        reply = {"tokens_evaluated": 0, "tokens": [2], "stop_type": "eos"}
+        server, prompts = SimpleNamespace(complete=lambda *_: reply), [None] * len(stored.questions)
+        return "\n".join(
+            stored.compare(server, AutoTokenizer.from_pretrained(folder / "model"), prompts, None)
+        )
+
+    said = exported()
+    assert "judge: 0.9000 for the file, 0.9000 for the run" in said and "1 of the file's verdicts" in said
+    monkeypatch.delenv(SECRET)
+    assert f"judge: the file has no score: error: eval.judge.secret: {SECRET} has no value" in exported()
 
 
 def test_a_signal_to_a_rank_that_waits_for_the_judges_rank_saves_the_step(recipe, judge, tmp_path):

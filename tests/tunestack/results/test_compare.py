@@ -1,11 +1,14 @@
 """`tunestack compare`, on two real runs that have each learned one JSON answer."""
 
+# ruff: noqa: F811
+
 import json
 import shutil
 
 import pytest
 from typer.testing import CliRunner
 
+from tests.fixtures.judge import completion, judge, verdict  # noqa: F401
 from tests.fixtures.training import start
 from tests.fixtures.workspace import read_lines
 from trainer import variables
@@ -131,3 +134,31 @@ def test_a_damaged_model_is_refused(runs, compare, tmp_path):
     (copy / "model/model.safetensors").write_bytes(b"")
     with pytest.raises(BadInput, match=r"model.safetensors"):
         compare(copy, runs[1])
+
+
+def test_a_judge_is_asked_about_each_pair_twice_and_its_reasons_stay_out_of_markdown(
+    runs, compare, judge, tmp_path
+):
+    def prefers_red(material):
+        if "thing 200" in str(material["prompt"]):
+            return completion("Both are fine.")
+        return verdict("Red suits a secret.", winner="first" if "red" in material["first"] else "second")
+
+    judge.script = prefers_red
+    write_table(tmp_path / "rows.csv", range(200, 208), "red")
+    new, options = (
+        shutil.copytree(runs[1].folder, tmp_path / "new"),
+        ("--data", "rows.csv", "--score", "judge"),
+    )
+    with pytest.raises(BadInput, match=r"eval.judge: is required"):
+        compare(runs[0], new, *options)
+    described = runs[1].json("run.json")
+    described["recipe"]["eval"]["judge"] = judge.block
+    (new / "run.json").write_text(json.dumps(described))
+
+    done = compare(runs[0], new, *options, "--markdown", "--gate")
+    assert "up to 8 pairs of answers, with their rows, go to the judge, wise-1 at 127.0.0.1" in done.stderr
+    assert (done.exit_code, len(judge.asked)) == (1, 16) and "secret" not in done.stdout
+    assert "| `judge` | 1.000 (0.646 to 1.000) | 0.000 (0.000 to 0.354) | 0 | 7 | worse" in done.stdout
+    assert "verdict on 1 of 8 pairs can't be read" in done.stdout
+    assert compare(runs[0], new, *options).stdout.count("Red suits a secret.") == 7 and len(judge.asked) == 18

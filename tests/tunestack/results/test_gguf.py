@@ -27,12 +27,15 @@ from tests.fixtures.workspace import ROOT, Folder, read_lines
 from trainer.chat import ChatTemplate
 from trainer.chat.tokenizer import stop_token_ids
 from trainer.errors import BadInput
+from trainer.inference.scoring.judge.client import JudgeClient, JudgeRefused
+from trainer.inference.scoring.judge.prompts import JudgedRow
 from trainer.local.gguf import server as llama
 from trainer.local.gguf.chat_template import served_tokenizer
 from trainer.local.gguf.check import text_of
 from trainer.local.gguf.layout import CannotFollow
 from trainer.local.gguf.modelfile import modelfile
 from trainer.local.gguf.prompts import Prompter
+from trainer.spec.judge import Judge
 from trainer.tokenize.questions import Question
 from tunestack.commands.results import export
 
@@ -88,6 +91,29 @@ def test_llama_server_answers_like_the_adapter_without_being_given_the_system_pr
         for ticket, answer in zip(TICKETS, answers, strict=True):
             reply = post("/v1/chat/completions", messages=[user(ticket)], max_tokens=LENGTH)
             assert reply["choices"][0]["message"]["content"].strip() == answer
+
+
+@pytest.mark.frameworks
+def test_llama_server_serves_as_a_judge(demo, tmp_path, monkeypatch):
+    """So small a model's verdicts mean nothing, but the server's grammar makes them readable."""
+    model = ["--model", demo / "export/model.gguf", "--ctx-size", "1024", "--threads", "1"]
+    options = ["--host", "127.0.0.1", "--port", "PORT", "--api-key", "right"]
+    server = [LLAMA_CPP.program("llama-server"), *model, *options]
+    with serving(server, "/health", tmp_path / "log", URL="ADDRESS") as (_, environment):
+
+        def judge(key, path="/v1"):
+            monkeypatch.setenv("KEY", key)
+            spec = Judge(url=environment["URL"] + path, model="demo", rubric="Polite.", secret="KEY")
+            return JudgeClient(spec, None)
+
+        for wrong, key in (judge("wrong"), "secret"), (judge("right", "/v2"), "url"):
+            with pytest.raises(JudgeRefused, match=f"eval.judge.{key}"):
+                wrong.check()
+        client, row = judge("right"), JudgedRow([user("Greet me.")])
+        client.check()
+        rated, too_long = client.rate([row, row], ["Hello.<|im_end|>", "Hello. " * 1024])
+        assert 0 <= rated.value <= 1 and too_long is None
+        assert 0 <= client.prefer([row], ["Go away."], ["Hello."])[0].value <= 1
 
 
 @pytest.mark.frameworks

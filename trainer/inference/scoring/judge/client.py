@@ -1,6 +1,7 @@
 """Gets a judge's verdicts in parallel, and waits out its outages for a limited time."""
 
 import itertools
+import os
 import queue
 import random
 import sys
@@ -23,6 +24,7 @@ __all__ = ["JudgeClient", "JudgeRefused", "JudgeUnavailable"]
 
 PATIENCE_SECONDS = 600.0  # without any reply. The GPUs are billed meanwhile.
 CHECK_SECONDS = 120.0  # the same for a judge that has never answered
+HOLD_UP_SECONDS = 3000.0  # for which other ranks are kept waiting; their collective fails after an hour
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30.0
 TRIES = 3  # of a request that fails while others succeed, and of an address that has never answered
 TICK_SECONDS, PROGRESS_SECONDS = 0.1, 30
@@ -105,7 +107,8 @@ class _RequestBatch:
         self.server, self.total, self.has_answered = server, len(requests), has_answered
         self._waiting = list(requests.items())[::-1]
         self._done = queue.SimpleQueue[tuple[str, Verdict | None] | Exception]()
-        self._over, self._heard, self._trouble = threading.Event(), time.monotonic(), ""
+        self._over, self._trouble = threading.Event(), ""
+        self._began = self._heard = time.monotonic()
 
     def verdicts(self) -> Generator[tuple[str, Verdict | None], None, None]:
         for _ in range(min(self.server.spec.parallel, self.total)):
@@ -120,7 +123,7 @@ class _RequestBatch:
                     done += 1
                     yield outcome
                 if done < self.total:
-                    self._require_hope()
+                    self._give_up_if_due()
                 if time.monotonic() - shown > PROGRESS_SECONDS:
                     shown, why = time.monotonic(), self._trouble and f"; it {self._trouble}, so we wait"
                     line = f"the judge has answered {done:,} of {self.total:,} requests{why}\n"
@@ -128,9 +131,11 @@ class _RequestBatch:
         finally:
             self._over.set()
 
-    def _require_hope(self) -> None:
+    def _give_up_if_due(self) -> None:
         if interruption.requested.is_set():
             raise interruption.Interrupted
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and time.monotonic() - self._began > HOLD_UP_SECONDS:
+            raise JudgeUnavailable(f"the judge has kept all ranks waiting for {HOLD_UP_SECONDS:g} s")
         patience = PATIENCE_SECONDS if self.has_answered else CHECK_SECONDS
         if time.monotonic() - self._heard > patience:
             why = f"{self.server.spec.host} {self._trouble or 'is silent'}, and was given {patience:g} s"

@@ -105,6 +105,14 @@ def test_waiting_is_bounded_and_loses_no_verdict(judge, tmp_path, monkeypatch):
     assert Counter(each["answer"] for each in judge.asked)["a"] == 1
 
 
+def test_a_slow_judge_is_given_up_before_the_other_ranks_give_up(judge, monkeypatch):
+    monkeypatch.setattr(client, "HOLD_UP_SECONDS", 0)
+    assert rated(connect(judge), "a", "bb") == [0.1, 0.2]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(JudgeUnavailable, match="all ranks waiting"):
+        rated(connect(judge), "a", "bb")
+
+
 def test_waiting_counts_as_work_for_the_watchdog(judge):
     pulses = []
 
