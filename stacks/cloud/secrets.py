@@ -59,7 +59,7 @@ def missing(target: Target) -> list[str]:
 
 
 def value(target: Target, name: str) -> bytes | None:
-    """Reads a value back. Only `doctor` does, to show the hub the token that the runs will."""
+    """Reads a value back. Only `doctor` does, to show the hub or a judge the key that the runs will."""
     if target.on_gke:
         version = google_api.find("secretmanager", f"{_path(target, name)}/versions/latest:access")
         return base64.b64decode(version["payload"]["data"]) if version else None

@@ -107,6 +107,8 @@ def settings_block(recipe: Settings, hub_id: str | None) -> str:
     private = {
         place for place in places if not Location.parse(place).is_public and place.partition("@")[0] != hub_id
     }
+    if recipe.eval.judge:
+        private.add(recipe.eval.judge.url)
 
     def public(value: Any, free_form: bool) -> Any:
         if isinstance(value, dict):

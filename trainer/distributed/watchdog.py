@@ -53,6 +53,9 @@ class _Watchdog:
                 if store.check(["ending"]):
                     interruption.leave(*json.loads(store.get("ending")))
                 store.add(f"beats/{ranks.rank()}", 1)
+                # A rank that waits for a judge is in no collective to learn of another's signal from.
+                if store.add("signalled", interruption.requested.is_set()):
+                    interruption.requested.set()
                 own, now = activity.seen.is_set(), time.monotonic()
                 activity.seen.clear()
                 if beats != (beats := store.add(f"beats/{self.neighbour}", 0)):

@@ -16,6 +16,7 @@ FRESH_ROWS = (
 )
 MORE_ROOM = "raise eval.max_new_tokens, and use `tunestack score`"
 MEND_SCORES = "correct the score, and use `tunestack score`"
+MEND_JUDGE = "give the judge a longer context or a more able model, and use `tunestack score`"
 MORE_ROWS = "hold out more rows"
 LEARN_FASTER = "raise train.learning_rate or train.epochs"
 LEARN_SLOWER = "lower train.learning_rate or train.epochs"

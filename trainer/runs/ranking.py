@@ -96,6 +96,17 @@ def caveats(result: Result) -> list[str]:
             f"of {result.get('scored_answers')} answers, {cut['before']} ran out of room before training and "
             f"{cut['after']} after; they are scored as far as they got, and eval.max_new_tokens sets the room"
         )
+    if (unreadable := _counts(result, "unreadable")).total():
+        lines.append(
+            f"of the judge's verdicts on {result.get('scored_answers')} answers, {unreadable['before']} "
+            f"can't be read before training and {unreadable['after']} after; its figures leave them out"
+        )
+    shares = [result.get(f"eval_unreadable_rewards_{when}") for when in ("before", "after")]
+    if any(shares) and all(isinstance(share, int | float) for share in shares):
+        lines.append(
+            f"of the judge's verdicts for the held-out reward, {shares[0]:.1%} can't be read before "
+            f"training and {shares[1]:.1%} after"
+        )
     if failed := result.get("unscored_evaluations"):
         lines.append(
             f"the score that chooses the step failed at {failed} of the evaluations, which it left out"

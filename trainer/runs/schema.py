@@ -45,6 +45,8 @@ RESULT = {
     "best": {"by": str, "step": int},
     "cut_off": {str: int},
     "max_new_tokens": int,
+    "judged_by": str,
+    "unreadable": {str: int},
     "verdict": {
         "outcome": {"better", "worse", "no clear change", "not measured"},
         **dict.fromkeys(("evidence", "cause", "advice", "by"), _TEXT),

@@ -105,6 +105,8 @@ def _decide(result: Result, scores: list[MeasureChange], lines: list[Line]) -> V
     if gains and (failed := ", ".join(block(result, "score_errors"))):  # which may be the worse for it
         evidence = f"{gains[0][0].text}, but the score {failed} failed"
         return Verdict(NOT_MEASURED, evidence, advice=causes.MEND_SCORES, by=gains[0][0].name)
+    if open_change := next((each for each in changes if each.hangs_on_unreadable), None):
+        return Verdict(NOT_MEASURED, open_change.text, advice=causes.MEND_JUDGE, by=open_change.name)
     for change, level in gains:
         if change.improved_given_room(level):
             return Verdict(BETTER, change.text, by=change.name)

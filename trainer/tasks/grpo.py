@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,10 +21,12 @@ from trainer.distributed.batches import MicroBatchRows, split_padded
 from trainer.errors import BadInput, Problem
 from trainer.inference.sampling.sampler import Sampler
 from trainer.inference.scoring.judge.client import JudgeClient
+from trainer.inference.scoring.scores import MOST_UNREADABLE
 from trainer.inference.scoring.user_functions import load_rewards
 from trainer.internals.trl import PromptTurns, SampledByCaller, pending_metrics
 from trainer.model.origin import StartingModel
 from trainer.model.plan import ExecutionPlan
+from trainer.runs.changes import UNREADABLE_REWARDS
 from trainer.spec import Recipe
 from trainer.spec.judge import JUDGE
 from trainer.spec.tasks import COMPLETION_TOKENS, GROUP_SIZE
@@ -175,6 +178,13 @@ class Grpo(Task, SampledByCaller, GRPOTrainer):  # type: ignore[misc]
             for row, group in zip(own.rows, groups, strict=True):
                 rewarded = group[~group.isnan().all(dim=1)]
                 self.tally.add(row, (rewarded * self.reward_weights).nansum().item(), len(rewarded))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """A held-out reward that lacks too many verdicts chooses no step, and ranks no run."""
+        metrics = pending_metrics(self)
+        if not self.model.training and fmean(metrics.get(UNREADABLE_REWARDS) or [0]) > MOST_UNREADABLE:
+            metrics.pop("reward", None)
+        super().log(logs, start_time)
 
     def _weigh(self, inputs: dict[str, torch.Tensor], filler: bool) -> MicroBatch:
         rows, sampled = len(inputs["completion_mask"]), inputs["completion_mask"].sum()

@@ -15,10 +15,12 @@ from trainer.datasets.rows import counted
 from trainer.inference.scoring.scores import Comparison
 from trainer.runs import folder as run_folder
 from trainer.runs.causes import curve_of
+from trainer.runs.changes import UNREADABLE_REWARDS
 from trainer.runs.folder import RunFolder, files_in, write_json
 from trainer.runs.noise import difference
 from trainer.runs.ranking import FLATTERED, LOSS, block, caveats, is_flattered, metric_of
 from trainer.runs.verdict import Verdict, with_verdict, worse
+from trainer.spec.judge import JUDGE
 from trainer.supervisor.objects import ENDED_WORSE
 from trainer.tasks.state import History, TrainingState
 from trainer.tokenize import TokenizedDataset
@@ -30,6 +32,7 @@ from trainer.train.start import RunInputs
 Result = dict[str, Any]
 Metrics = Mapping[str, float]
 SCORE_KEYS = "scores", "scored_rows", "scored_answers", "score_errors", "cut_off", "max_new_tokens"
+JUDGE_KEYS = "judged_by", "unreadable"
 MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
 PROMPT_CHARACTERS_SHOWN = 300
 TERMINATION_LOG = "/dev/termination-log"  # Kubernetes puts its text in the pod's status.
@@ -62,6 +65,8 @@ def _held_out_figures(
     figures = _before_and_after(history.before, history.steps[step - 1])
     account: Result = {"held_out": asdict(data.held_out)} if data.held_out.rows else {}
     account |= {"curve": curve_of(history.steps, step)} | _held_out_test(data, history, final)
+    if JUDGE in recipe.rewards and (weights := recipe.trl_arguments.get("reward_weights")):
+        account["judge_weight"] = weights[recipe.rewards.index(JUDGE)]
     if recipe.eval.deciding_score:
         metric = metric_of(recipe.stopping_criterion)
         if failed := sum("eval_loss" in line and metric not in line for line in history.steps):
@@ -90,7 +95,7 @@ def _held_out_test(data: TokenizedDataset, history: History, final: FinalEvaluat
 def _before_and_after(before: Metrics, after: Metrics) -> Result:
     return {
         f"{name}_{when}": metrics[name]
-        for name in MEASURES
+        for name in (*MEASURES, f"eval_{UNREADABLE_REWARDS}")
         for when, metrics in (("before", before), ("after", after))
         if name in after and name in metrics
     }
@@ -122,7 +127,7 @@ def _as_judged(line: Result, question: Question) -> Result:
 
 
 def _without_scores(figures: Result) -> Result:
-    return {key: value for key, value in figures.items() if key not in SCORE_KEYS}
+    return {key: value for key, value in figures.items() if key not in SCORE_KEYS + JUDGE_KEYS}
 
 
 def summary_lines(result: Mapping[str, Any]) -> list[str]:

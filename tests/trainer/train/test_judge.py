@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 
 import os
+import re
 import signal
 from types import SimpleNamespace
 
@@ -123,14 +124,14 @@ def test_as_a_reward_it_survives_an_outage_and_a_revoked_key(recipe, judge, tmp_
     folder, seen = tmp_path / "run", {}
 
     def until(count, failure):
-        """Each prompt's first answer has no verdict, and none of one held-out prompt's has."""
+        """Each prompt's first answer has no verdict, and no answer has to a held-out and a trained prompt."""
 
         def script(material):
             prompt = str(material["prompt"])
             if prompt not in seen and len(seen) >= count:
                 return failure
             first = seen.setdefault(prompt, material["answer"]) == material["answer"]
-            return completion("Hm.") if first or "thing 7" in prompt else verdict(rating=5)
+            return completion("Hm.") if first or re.search("thing [37]", prompt) else verdict(rating=5)
 
         judge.script = script
 
@@ -151,8 +152,9 @@ def test_as_a_reward_it_survives_an_outage_and_a_revoked_key(recipe, judge, tmp_
     run = started(folder, recipe).succeeded()
     # As a 0, an unreadable verdict would lower the reward, and set its completion apart from the others.
     assert run.column("reward") == [3.5] * 3 and run.column("grad_norm") == [0] * 3
-    assert run.column("unreadable_rewards") == [0.25] * 3
+    assert sorted(run.column("unreadable_rewards")) == [0.25, 0.25, 0.625]
     result = run.json("result.json")
-    assert (result["eval_reward_before"], result["eval_unreadable_rewards_before"]) == (3.5, 0.625)
-    assert result["judge_weight"] == 3 and "of the verdicts unreadable" in result["verdict"]["evidence"]
+    assert (result["eval_unreadable_rewards_before"], result["judge_weight"]) == (0.625, 3)
+    assert "eval_reward_after" not in result and result["verdict"]["outcome"] == "not measured"
+    assert "held-out reward, 62.5% can't be read before" in run.output
     assert not any("reference" in each for each in judge.asked)

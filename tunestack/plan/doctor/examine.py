@@ -10,7 +10,7 @@ from stacks.config.target import Target
 from stacks.workloads.workload import Workload
 from trainer.errors import BadInput
 from trainer.location import experiment_in, names_a_run
-from tunestack.plan.doctor import existing, images, machines, models, network, parents, project, quotas
+from tunestack.plan.doctor import existing, images, judge, machines, models, network, parents, project, quotas
 from tunestack.plan.doctor.deploy import Deploy
 from tunestack.plan.doctor.findings import Check, Finding, gather, summary
 
@@ -31,6 +31,8 @@ def examine(target: Target, runs: Sequence[Run], *, permissions: bool = True) ->
     for name in filter(None, map(models.hub_model_of, workloads)):
         checks[f"model {name}"] = partial(models.model, deploy, name)
     for run in runs:
+        if spec := run.experiment.eval.judge:
+            checks[judge.name_of(spec)] = partial(judge.judge, deploy, spec)
         for model in filter(names_a_run, run.locations):
             if not experiment_in(model):
                 checks[f"model {model}"] = partial(parents.earlier_run, deploy, run, model)
