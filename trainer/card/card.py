@@ -24,6 +24,7 @@ from trainer.runs.folder import (
     Description,
     read_json,
 )
+from trainer.runs.prompted import PromptedResult
 from trainer.runs.ranking import FLATTERED, LOSS, REWARD, caveats, is_flattered, value_of
 from trainer.runs.verdict import Verdict
 from trainer.spec import Recipe, Settings
@@ -82,7 +83,18 @@ def _results_section(result: Mapping[str, Any]) -> list[str]:
     note += [f"{line[0].upper()}{line[1:]}." for line in caveats(result)]
     if not (rows or "held_out" in result or "verdict" in result):
         return []
-    return ["## Held-out results", *_verdict(result), *([table] if rows else []), *note]
+    return ["## Held-out results", *_verdict(result), *([table] if rows else []), *note, *_prompted(result)]
+
+
+def _prompted(result: Mapping[str, Any]) -> list[str]:
+    if not (prompted := PromptedResult.of(result)):
+        return []
+    rows = [
+        f"| `{each.name}` | {each.prompted:.4f} | {each.tuned:.4f} | {each.finding} ({each.test.p_text}) |"
+        for each in prompted.scores
+    ]
+    table = "\n".join([f"| | Before, {prompted.title} | After | Paired test |", "|---|---|---|---|", *rows])
+    return ["### Against prompting", table, *([f"{prompted.caveat}."] if prompted.caveat else [])]
 
 
 def _verdict(result: Mapping[str, Any]) -> list[str]:

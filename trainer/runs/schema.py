@@ -51,6 +51,10 @@ RESULT = {
     },
     "score_tests": {str: _TEST},
     "held_out_test": _TEST,
+    "prompted": {
+        **dict.fromkeys(("shots", "fewer_shots"), int),
+        "scores": {str: {"prompted": _NUMBER, "after": _NUMBER, "test": _TEST, "short_of_room": int}},
+    },
     "curve": {str: _NUMBER},
     "samples": [TEXTS],
 }

@@ -51,6 +51,8 @@ class Eval(Section):
     """Stop after so many evaluations in a row without a better `best`, or else held-out loss or reward."""
     judge: Judge | None = None
     """For the score or the reward `judge`."""
+    shots: Annotated[int, Field(gt=0, le=100)] | None = None
+    """Also score the untrained model with so many training rows in its prompt, to compare tuning with."""
 
     @model_validator(mode="after")
     def _scores_are_distinct(self) -> Self:
@@ -77,7 +79,7 @@ class Eval(Section):
         """Returns the keys that decide which step a run ends with. Without `best` or `patience`, none do."""
         if not (self.best or self.patience):
             return {}
-        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"scores", "judge"})
+        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"scores", "judge", "shots"})
         if score := self.deciding_score:
             if score == JUDGE and self.judge:
                 keys["judge"] = self.judge.identity
@@ -97,6 +99,12 @@ class Eval(Section):
         if spec.is_reward_model and self.all_scores:
             message = "a reward model writes no answers to score, and its accuracy is reported; remove it"
             yield Problem(message, "eval.scores" if self.scores else "eval.best")
+        if self.shots and spec.is_reward_model:
+            yield Problem("a reward model writes no answers to score; remove it", "eval.shots")
+        elif self.shots and spec.samples:
+            yield Problem(f"task: {task} trains on no answers that could be shown; remove it", "eval.shots")
+        elif self.shots and not self.all_scores:
+            yield Problem("has no effect without eval.scores; add them, or remove it", "eval.shots")
         for key in "max_rows", "max_new_tokens":
             if getattr(self, key) != getattr(Eval(), key) and not self.all_scores:
                 yield Problem("has no effect without eval.scores; add them, or remove it", f"eval.{key}")

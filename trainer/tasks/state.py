@@ -54,6 +54,9 @@ class History:
     answers_before: list[list[int]] = field(default_factory=list)
     questions: str = ""
     """A hash of the prompts that `answers_before` belong to."""
+    answers_prompted: list[list[int]] = field(default_factory=list)
+    prompted_questions: str = ""
+    """Like the two above, with `eval.shots` in the prompts."""
 
     @property
     def latest(self) -> dict[str, float]:

@@ -20,6 +20,7 @@ from trainer.runs.folder import FACTS, QUESTIONS, TOKENS
 from trainer.spec import Recipe
 from trainer.tokenize.image_encoder import ImageEncoder
 from trainer.tokenize.questions import Question, of_first_rows, question_count
+from trainer.tokenize.shots import ShotPrompts
 
 IMAGES, INDICES = "images.zip", f"{TOKENS}/indices.npz"
 
@@ -76,7 +77,8 @@ class TokenizedDataset:
     questions: list[Question]
     """The held-out rows that the model answers, in file order."""
     lacks_questions: bool
-    """Whether the recipe scores more rows than were stored as questions."""
+    """Whether the recipe scores more rows than were stored as questions, or asks them with other shots."""
+    shot_prompts: ShotPrompts | None
     image_encoder: ImageEncoder | None
     """What turns the rows' images into the model's inputs, if they have any."""
 
@@ -102,6 +104,8 @@ class TokenizedDataset:
         if encoder:  # A folder that was fetched without its tokens has only the questions' images.
             archive = folder / TOKENS / IMAGES if (folder / TOKENS).exists() else folder / IMAGES
             encoder = encoder.reading(zipfile.Path(archive))
+        shot_prompts = ShotPrompts.load(folder, recipe.eval)
+        lacks_shots = bool(recipe.eval.shots and stored and not shot_prompts)
         return cls(
             folder,
             recipe.task_spec.kind,
@@ -109,7 +113,8 @@ class TokenizedDataset:
             eval_counts=counts.get("eval"),
             held_out=held_out,
             questions=sorted(of_first_rows(stored, wanted), key=lambda each: each.row),
-            lacks_questions=len({each.row for each in stored}) < min(wanted, askable),
+            lacks_questions=lacks_shots or len({each.row for each in stored}) < min(wanted, askable),
+            shot_prompts=shot_prompts,
             image_encoder=encoder,
             **facts,
         )

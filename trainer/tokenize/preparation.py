@@ -30,6 +30,7 @@ from trainer.tokenize.held_out import HeldOutRows
 from trainer.tokenize.image_encoder import HasImages, ImageEncoder, stored_state
 from trainer.tokenize.questions import question_count, questions_of, stored_count
 from trainer.tokenize.rules import RowRules
+from trainer.tokenize.shots import ShotSample, shot_prompts
 from trainer.tokenize.writing import RowFile, RowWriter
 
 NO_VISION_FIX = "name a model with a vision tower and its processor files, or leave the images out"
@@ -163,7 +164,7 @@ def _write(
         if epoch := selection.epoch(recipe, shares):
             shares, indices["epoch"] = list(map(len, epoch)), np.concatenate(epoch)
             digest.update(indices["epoch"].astype("<i8").tobytes())
-    of_held_out = _divide_held_out(rules, held_out, encoder, tokenizer, folder)
+    of_held_out = _divide_held_out(rules, held_out, training.shots if training else None, encoder, folder)
     np.savez(folder / INDICES, allow_pickle=False, **indices, **of_held_out.pop("indices"))
     if image_encoder:
         image_encoder.pack(folder / TOKENS / IMAGES)
@@ -184,27 +185,31 @@ def _write(
 
 
 def _divide_held_out(
-    rules: RowRules, held_out: HeldOutRows, encoder: Encoder, tokenizer: Any, folder: Path
+    rules: RowRules, held_out: HeldOutRows, shots: ShotSample | None, encoder: Encoder, folder: Path
 ) -> dict[str, Any]:
-    """Gives each held-out row its use, and writes the questions and the lineage."""
+    """Gives each held-out row its use, and writes the questions, their few-shot prompts and the lineage."""
     prompts, sample = held_out.prompts, held_out.sample()
     trained, scored = held_out.among(held_out.trained), np.zeros(len(prompts), np.bool_)
     scored[[each.row for each in sample[: question_count(rules.recipe)]]] = True
     uses = rules.uses(prompts, trained, held_out.among(rules.earlier.chose), scored)
     deciding = uses.choosing if uses.choosing.any() else uses.reporting
-    parser = ResponseParser(tokenizer)
-    questions = [
-        replace(
-            question,
-            row=row,
-            prompt_hash=int(prompts[row]),
-            trained=bool(trained[row]),
-            chooses=bool(uses.choosing[row]),
-            decides=bool(deciding[row]),
-        )
-        for _, row, example, record in sample
-        for question in questions_of(example, record, rules.for_questions(encoder, example), parser)
-    ]
+    parser, asked = ResponseParser(encoder.tokenizer), []
+    for _, row, example, record in sample:
+        own = [
+            replace(
+                question,
+                row=row,
+                prompt_hash=int(prompts[row]),
+                trained=bool(trained[row]),
+                chooses=bool(uses.choosing[row]),
+                decides=bool(deciding[row]),
+            )
+            for question in questions_of(example, record, rules.for_questions(encoder, example), parser)
+        ]
+        asked.append((example, own))
+    questions = [question for _, own in asked for question in own]
+    if shots and asked and rules.recipe.eval.shots:
+        shot_prompts(shots, asked, encoder, rules.recipe.eval, rules.positions).save(folder)
     (folder / QUESTIONS).write_text(json.dumps([vars(question) for question in questions], default=str))
     if images := encoder.image_encoder:
         images.pack(folder / IMAGES, {name for question in questions for name in question.images})

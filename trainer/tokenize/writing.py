@@ -24,6 +24,7 @@ from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.held_out import HeldOutRows
 from trainer.tokenize.image_encoder import HASHES, HasImages
 from trainer.tokenize.rules import RowRules
+from trainer.tokenize.shots import ShotSample
 from trainer.tokenize.workers import WorkerPool
 
 BATCH_BYTES = 2**18  # of rows as Python lists, which take far more memory than in Arrow
@@ -95,6 +96,7 @@ class RowWriter:
         """The same with the words of `data.prompt`, as another file may hold them."""
         self.split = 0
         """How many texts have become several rows."""
+        self.shots = ShotSample(rules.recipe.eval.shots or 0)
 
     def write(self, files: list[DataFile]) -> None:
         """Reads and writes in this process, in file order. Workers encode the examples in between."""
@@ -144,6 +146,8 @@ class RowWriter:
         else:
             self.trained[read.file.entry] += len(rows)
             self._rules.note_trained(read.position)
+            if not cut:
+                self.shots.add(prompt, example)
         if example.remarks.notes or example.remarks.unused:
             self._reader.note(example, read.file, read.line)
         counts.cut += cut

@@ -16,6 +16,7 @@ from trainer.spec.evaluation import score_name
 from trainer.tasks.base import Row
 from trainer.tasks.state import RowSum, TrainingState
 from trainer.tokenize import TokenizedDataset
+from trainer.train.prompting import FewShotBaseline, PromptedAnswers
 
 
 class EvaluatedModel(Protocol):
@@ -40,6 +41,7 @@ class FinalEvaluation:
     tally: list[RowSum]
     """Its held-out measure on the reported rows, row by row."""
     comparison: Comparison
+    prompted: PromptedAnswers | None
 
 
 class Evaluator:
@@ -58,12 +60,12 @@ class Evaluator:
     def measure_untrained(self) -> None:
         """Fills in what the history lacks of the model before training."""
         # Scores aren't part of a run's id, so a checkpoint may hold the answers to other questions.
-        prompts, history = [question.prompt_ids for question in self.scorer.questions], self.state.history
-        asked = hashlib.sha256(repr((prompts, self.budget)).encode()).hexdigest()[:16]
+        asked, history = self._fingerprint(self.scorer), self.state.history
         if history.questions != asked:
             history.answers_before, history.questions = self._answer(self.scorer, "before training"), asked
         self.before = ranks.on_first(lambda: self.scorer.score(history.answers_before))
         self.before.require_complete()
+        self.prompted = self._measure_prompted()
         if not history.tally_before and (self.state.step or not self.tallied_steps):
             history.reported_before, history.tally_before = self._measure_reported()
         self.stop_if_stalled()
@@ -88,7 +90,21 @@ class Evaluator:
         after = self._score(self.scorer, "after training")
         for message in after.errors.values():
             ranks.say(f"warning: {message}; the model is saved, so correct it and use `tunestack score`")
-        return FinalEvaluation(self.model, reported, tally, Comparison(self.scorer, self.before, after))
+        comparison = Comparison(self.scorer, self.before, after)
+        return FinalEvaluation(self.model, reported, tally, comparison, self.prompted)
+
+    def _fingerprint(self, scorer: Scorer) -> str:
+        prompts = [question.prompt_ids for question in scorer.questions]
+        return hashlib.sha256(repr((prompts, self.budget)).encode()).hexdigest()[:16]
+
+    def _measure_prompted(self) -> PromptedAnswers | None:
+        if not (baseline := FewShotBaseline.of(self.scorer, self.data)):
+            return None
+        history = self.state.history
+        if history.prompted_questions != (asked := self._fingerprint(baseline.scorer)):
+            history.answers_prompted = self._answer(baseline.scorer, baseline.in_words)
+            history.prompted_questions = asked
+        return ranks.on_first(lambda: baseline.score(history.answers_prompted))
 
     def _measure_reported(self) -> tuple[dict[str, float], list[RowSum]]:
         if self.data.reporting:

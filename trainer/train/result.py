@@ -17,6 +17,7 @@ from trainer.runs import folder as run_folder
 from trainer.runs.causes import curve_of
 from trainer.runs.folder import RunFolder, files_in, write_json
 from trainer.runs.noise import difference
+from trainer.runs.prompted import PromptedResult
 from trainer.runs.ranking import FLATTERED, LOSS, block, caveats, is_flattered, metric_of
 from trainer.runs.verdict import Verdict, with_verdict, worse
 from trainer.supervisor.objects import ENDED_WORSE
@@ -25,11 +26,20 @@ from trainer.tokenize import TokenizedDataset
 from trainer.tokenize.account import result_keys
 from trainer.tokenize.questions import Question
 from trainer.train.evaluation import FinalEvaluation
+from trainer.train.prompting import PromptedAnswers
 from trainer.train.start import RunInputs
 
 Result = dict[str, Any]
 Metrics = Mapping[str, float]
-SCORE_KEYS = "scores", "scored_rows", "scored_answers", "score_errors", "cut_off", "max_new_tokens"
+SCORE_KEYS = (
+    "scores",
+    "scored_rows",
+    "scored_answers",
+    "score_errors",
+    "cut_off",
+    "max_new_tokens",
+    "prompted",
+)
 MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
 PROMPT_CHARACTERS_SHOWN = 300
 TERMINATION_LOG = "/dev/termination-log"  # Kubernetes puts its text in the pod's status.
@@ -47,7 +57,7 @@ def result_of(state: TrainingState, inputs: RunInputs, final: FinalEvaluation, k
     }
     if changed := inputs.choices.rows_changed_after_step:
         result["rows_changed_after_step"] = changed
-    result = with_scores(result, final.comparison, data) | {"rows": result_keys(data)}
+    result = with_scores(result, final.comparison, data, final.prompted) | {"rows": result_keys(data)}
     if state.recipe.eval.best:
         result["best"] = {"by": state.recipe.stopping_criterion, "step": kept}
     if state.stopped_early:
@@ -96,7 +106,9 @@ def _before_and_after(before: Metrics, after: Metrics) -> Result:
     }
 
 
-def with_scores(result: Result, comparison: Comparison, data: TokenizedDataset) -> Result:
+def with_scores(
+    result: Result, comparison: Comparison, data: TokenizedDataset, prompted: PromptedAnswers | None = None
+) -> Result:
     """Returns the result with these scores in place of its own, their rows' account and a new verdict."""
     scores = comparison.result_keys()
     merged = _without_scores(result) | scores
@@ -108,9 +120,16 @@ def with_scores(result: Result, comparison: Comparison, data: TokenizedDataset) 
         del account["fingerprint"]  # which is of the rows that gave the loss
         account |= {"scored_fingerprint": data.scored_fingerprint} if scores else {}
         merged["held_out"] = block(result, "held_out") | account
+    if prompted:
+        merged["prompted"] = prompted.result_block(*_lines_to_judge(prompted.against(comparison)))
+    return with_verdict(merged, *_lines_to_judge(comparison))
+
+
+def _lines_to_judge(comparison: Comparison) -> tuple[list[Result], list[int]]:
+    """Returns the predictions, and the unit of each: rows with one prompt are one observation."""
     questions = comparison.scorer.questions
     lines = list(map(_as_judged, comparison.predictions(), questions))
-    return with_verdict(merged, lines, [question.prompt_hash for question in questions])
+    return lines, [question.prompt_hash for question in questions]
 
 
 def _as_judged(line: Result, question: Question) -> Result:
@@ -139,6 +158,8 @@ def summary_lines(result: Mapping[str, Any]) -> list[str]:
     ]
     for name, score in result.get("scores", {}).items():
         lines.append(f"{name}: {change(**score)}, on {counted(result['scored_rows'], 'row')}")
+    if prompted := PromptedResult.of(result):
+        lines += prompted.lines
     if lines and is_flattered(result):
         lines.append(f"flattered: {FLATTERED}")
     lines += caveats(result)

@@ -43,7 +43,7 @@ class RunRows:
     cache: Path | None = None
 
     def open(self, folder: Path, recipe: Recipe) -> TokenizedDataset | None:
-        """Returns None if the recipe scores more rows than the folder has questions for."""
+        """Returns None if the folder lacks questions or shots that the recipe asks for."""
         template = self.tokenizer.chat_template
 
         def image_encoder() -> ImageEncoder | None:

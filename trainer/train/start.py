@@ -77,7 +77,8 @@ def resolve_inputs(stated: Recipe, folder: RunFolder, store: RowStore, resume: R
     data, same = rows.prepare(recipe, choices)
     ranks.on_first(lambda: require_unchanged(recipe, local_path, image_files))
     if not same and choices.data_fingerprint:
-        why = "eval.max_rows asks for more rows than the run stored" if stored else "its stored rows are lost"
+        keys = "eval.max_rows or eval.shots" if recipe.eval.shots else "eval.max_rows"
+        why = f"{keys} asks for more rows than the run stored" if stored else "its stored rows are lost"
         message = (
             f"has changed since this run began, and {why}; restore it, or start a new run in another folder"
         )

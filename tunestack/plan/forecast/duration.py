@@ -123,6 +123,9 @@ def _evaluating_seconds(fit: Fit, work: TrainingWork, step: float, end: int) -> 
     prompts = 0 if task.samples else answered * row / speed.passes(settings)
     own, length = math.ceil(answered / fit.footprint.ranks), fit.footprint.row_tokens() + tokens
     answering = prompts + _sampling_seconds(fit, own, length, tokens, end)
+    if shots := settings.eval.shots:  # Each is about as long as the row that follows.
+        longer = length + shots * fit.footprint.row_tokens()
+        seconds += prompts * (1 + shots) + _sampling_seconds(fit, own, longer, tokens, end)
     return seconds + answering * (1 + evaluations if settings.eval.deciding_score else 2)
 
 

@@ -12,6 +12,7 @@ from stacks.config.document import flattened
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 from trainer.runs.billed_time import BILLED_SECONDS, STARTS
 from trainer.runs.ending import of_attempt
+from trainer.runs.prompted import PromptedResult
 from trainer.runs.ranking import block, metric_of
 from trainer.runs.record import RunRecord
 from trainer.runs.schema import numbers
@@ -86,6 +87,7 @@ def page(shown: Overview) -> str:
             for group in groups([now.measured_on for now in statuses])
         ],
         other_rows=OTHER_ROWS,
+        prompted=[(run, row) for run, record in enumerate(records) for row in _against_prompting(record)],
         footnote=footnote(statuses),
         message=message,
         notes=[(run, now.note) for run, now in enumerate(statuses) if now.note and now.state == "finished"],
@@ -117,6 +119,20 @@ def _results(
             noise = " (within noise)" if change and change.within_noise else ""
             row[title_of(name)] = figure_text(now, name, "→") + noise
         yield run, row | ({"Verdict": outcome_text(now)} if any(each.verdict for each in statuses) else {})
+
+
+def _against_prompting(record: RunRecord) -> Iterator[dict[str, str]]:
+    if prompted := PromptedResult.of(record.result):
+        fewer = f" (fewer in {prompted.fewer_shots:,} of the rows)" if prompted.fewer_shots else ""
+        for score in prompted.scores:
+            yield {
+                "Score": score.name,
+                "Shots": f"{prompted.shots:,}{fewer}",
+                "Prompted": f"{score.prompted:.4f}",
+                "Tuned": f"{score.tuned:.4f}",
+                "Rows": f"{score.test.rows:,}",
+                "Paired test": f"{score.finding} ({score.test.p_text})",
+            }
 
 
 def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[RunStatus]) -> list[list[int]]:
