@@ -5,7 +5,7 @@ import json
 import sys
 import tomllib
 from importlib import metadata
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -16,7 +16,7 @@ from stacks.toolchain.programs import LLAMA_CPP
 ROOT = Path(__file__).parents[1]
 OURS = "stacks", "trainer", "tunestack"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-DECLARED = [Requirement(line) for line in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["train"]]
+DECLARED = list(map(Requirement, chain(PROJECT["dependencies"], *PROJECT["optional-dependencies"].values())))
 
 
 def imports(file):

@@ -14,6 +14,7 @@ from trainer.card import vllm
 from trainer.card.saved import Adapter, Prompting, SavedModel
 from trainer.card.snippet import snippet
 from trainer.location import Location
+from trainer.runs.benchmarks import benchmark_changes
 from trainer.runs.folder import (
     ADAPTER_CONFIG,
     MODEL,
@@ -83,7 +84,19 @@ def _results_section(result: Mapping[str, Any]) -> list[str]:
     note += [f"{line[0].upper()}{line[1:]}." for line in caveats(result)]
     if not (rows or "held_out" in result or "verdict" in result):
         return []
-    return ["## Held-out results", *_verdict(result), *([table] if rows else []), *note, *_prompted(result)]
+    own = [*_verdict(result), *([table] if rows else []), *note]
+    return ["## Held-out results", *own, *_prompted(result), *_benchmarks(result)]
+
+
+def _benchmarks(result: Mapping[str, Any]) -> list[str]:
+    rows = [
+        f"| `{each.benchmark}` | `{each.metric}` | {each.before:.4f} | {each.after:.4f} | {each.test.rows:,} "
+        f"| {each.finding} ({each.test.p_text}) |"
+        for each in benchmark_changes(result)
+    ]
+    head = "| | Metric | Before | After | Rows | Paired test |", "|---|---|---|---|---|---|"
+    note = "By lm-eval, on each task's first rows, without the chat template."
+    return ["### Benchmarks", "\n".join([*head, *rows]), note] if rows else []
 
 
 def _prompted(result: Mapping[str, Any]) -> list[str]:

@@ -19,6 +19,9 @@ MEND_SCORES = "correct the score, and use `tunestack score`"
 MORE_ROWS = "hold out more rows"
 LEARN_FASTER = "raise train.learning_rate or train.epochs"
 LEARN_SLOWER = "lower train.learning_rate or train.epochs"
+FORGOT = "training has overwritten some of what the model could do"
+FORGET_LESS = f"{LEARN_SLOWER}, or mix general rows into data.train"
+MEND_BENCHMARKS = "mend the benchmark, remove result.json, and start the run again from its last checkpoint"
 # As shares of the figure that they are compared with.
 DIVERGED, FELL, TURNED_UP = 1.25, 0.98, 1.05
 PLENTY_OF_ROWS = 200
@@ -89,8 +92,8 @@ def likely(result: Result, change: MeasureChange, lines: Sequence[Line], worse: 
     cut_off = sum(could_have_been_right(line, "after", change.name) for line in scored)
     looping = sum(bool(block(line, "after_message").get("loops")) for line in scored)
 
-    if training and last > (TURNED_UP if worse else DIVERGED) * first:
-        return Cause(f"training diverged: {training}", "lower train.learning_rate, to a tenth at first")
+    if diverged := _divergence(result, TURNED_UP if worse else DIVERGED):
+        return diverged
     if not worse and change.is_score and change.before == change.after == 1:
         return Cause("every answer was right before training", "hold out harder rows, or keep the start")
     if rows < FEWEST_TO_TELL:
@@ -129,6 +132,19 @@ def likely(result: Result, change: MeasureChange, lines: Sequence[Line], worse: 
     if change.gain and rows < PLENTY_OF_ROWS:
         return Cause(f"too few rows to tell so small a change: {moved}", MORE_ROWS)
     return Cause(f"the change is too small to tell: {moved}", f"{LEARN_FASTER}, or add training rows")
+
+
+def of_forgetting(result: Result) -> Cause:
+    """Returns the explanation for a drop in a benchmark."""
+    return _divergence(result, DIVERGED) or Cause(FORGOT, FORGET_LESS)
+
+
+def _divergence(result: Result, share: float) -> Cause | None:
+    first, last = (number(block(result, "curve").get(f"loss_{end}")) or 0 for end in ("first", "last"))
+    if first <= 0 or last <= share * first:
+        return None
+    training = movement("the training loss", first, last)
+    return Cause(f"training diverged: {training}", "lower train.learning_rate, to a tenth at first")
 
 
 def _upturn(result: Result, curve: dict[str, Any]) -> str | None:

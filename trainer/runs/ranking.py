@@ -100,6 +100,8 @@ def caveats(result: Result) -> list[str]:
         lines.append(
             f"the score that chooses the step failed at {failed} of the evaluations, which it left out"
         )
+    if failed := ", ".join(block(result, "benchmark_errors")):
+        lines.append(f"the benchmark {failed} failed after training; result.json says why")
     if held_out["unchecked"]:
         lines.append("an earlier run's rows can't be found, so it may have trained on the held-out ones")
     if step := result.get("rows_changed_after_step"):

@@ -55,8 +55,16 @@ RESULT = {
         **dict.fromkeys(("shots", "fewer_shots"), int),
         "scores": {str: {"prompted": _NUMBER, "after": _NUMBER, "test": _TEST, "short_of_room": int}},
     },
+    "benchmarks": {
+        str: {"metric": str, "higher_is_better": bool, "limit": int, "figures": {str: SCORE}, "test": _TEST}
+    },
+    "benchmark_errors": {str: str},
     "curve": {str: _NUMBER},
     "samples": [TEXTS],
+}
+MEASUREMENT = {  # in benchmarks.json
+    **{"figures": {str: _NUMBER}, "metric": str, "higher_is_better": bool, "limit": int},
+    **{"values": [_NUMBER], "fingerprint": str},
 }
 STEP = {"step": int, str: _NUMBER}  # a line of metrics.jsonl
 MESSAGE = {"content": _TEXT, "reasoning_content": _TEXT, "tool_calls": [{}], "cut_off": bool, "loops": bool}

@@ -1,10 +1,11 @@
 """Says whether a finished run is better than its start, by a paired test on its reported rows."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from trainer.runs import causes
+from trainer.runs.benchmarks import benchmark_changes
 from trainer.runs.changes import Line, MeasureChange, held_out_change, reported, score_changes
 from trainer.runs.noise import SIGNIFICANCE_LEVEL
 from trainer.runs.ranking import Result, block, is_flattered
@@ -28,7 +29,7 @@ class Verdict:
     cause: str = ""
     advice: str = ""
     by: str | None = None
-    """The score or the held-out measure that decided."""
+    """The score, the held-out measure or the benchmark that decided."""
 
     @classmethod
     def of(cls, result: Result | None) -> "Verdict | None":
@@ -81,8 +82,23 @@ def with_verdict(
     verdict = _decide(result, scores, [line for _, line in rows])
     if is_flattered(result) or result.get("rows_changed_after_step"):
         verdict = verdict.flattered()
+    verdict = _with_benchmarks(verdict, result)
     tests = {change.name: asdict(change.test) for change in scores}
     return {**result, "score_tests": tests, "verdict": asdict(verdict)}
+
+
+def _with_benchmarks(verdict: Verdict, result: Result) -> Verdict:
+    """A benchmark can only count against a run, which is better only by its own rows."""
+    if drops := [each for each in benchmark_changes(result) if each.worsened]:
+        evidence = ", and ".join(each.text for each in drops)
+        if verdict.outcome == WORSE:
+            return replace(verdict, evidence=f"{verdict.evidence}, and {evidence}")
+        though = f", though {verdict.evidence}" if verdict.outcome == BETTER else ""
+        return Verdict(WORSE, evidence + though, *causes.of_forgetting(result), by=drops[0].benchmark)
+    if verdict.outcome == BETTER and (failed := ", ".join(block(result, "benchmark_errors"))):
+        evidence = f"{verdict.evidence}, but the benchmark {failed} failed"
+        return Verdict(NOT_MEASURED, evidence, advice=causes.MEND_BENCHMARKS, by=verdict.by)
+    return verdict
 
 
 def _decide(result: Result, scores: list[MeasureChange], lines: list[Line]) -> Verdict:

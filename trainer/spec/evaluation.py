@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from trainer.errors import Problem, suggest
 from trainer.runs.ranking import LOSS, REWARD
+from trainer.spec.data import Text
 from trainer.spec.judge import JUDGE, Judge
 from trainer.spec.section import ONE_OR_MORE, Count, Section
 from trainer.spec.tasks import TASKS
@@ -16,6 +17,11 @@ BUILT_IN_SCORES = "exact_match", "contains", "number", "json", JSON_FIELDS, "rou
 PREDICTION_KEYS = "prompt", "reference", "before", "after"
 PREDICTION_DETAILS = "row", "before_message", "after_message"
 PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
+BENCHMARK_KEYS = {"benchmarks", "benchmark_rows"}
+
+
+def names_a_folder(benchmark: str) -> bool:
+    return "/" in benchmark
 
 
 def score_name(score: str) -> str:
@@ -53,6 +59,10 @@ class Eval(Section):
     """For the score or the reward `judge`."""
     shots: Annotated[int, Field(gt=0, le=100)] | None = None
     """Also score the untrained model with so many training rows in its prompt, to compare tuning with."""
+    benchmarks: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
+    """Tasks of lm-eval, or folders of your own such as `./checks`, to run before and after training."""
+    benchmark_rows: Annotated[int, Field(gt=0, le=100_000)] = 500
+    """The most rows of each benchmark. The tasks of a group share them."""
 
     @model_validator(mode="after")
     def _scores_are_distinct(self) -> Self:
@@ -79,7 +89,9 @@ class Eval(Section):
         """Returns the keys that decide which step a run ends with. Without `best` or `patience`, none do."""
         if not (self.best or self.patience):
             return {}
-        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"scores", "judge", "shots"})
+        keys = self.model_dump(
+            mode="json", exclude_defaults=True, exclude={"scores", "judge", "shots", *BENCHMARK_KEYS}
+        )
         if score := self.deciding_score:
             if score == JUDGE and self.judge:
                 keys["judge"] = self.judge.identity
@@ -90,11 +102,12 @@ class Eval(Section):
         """Yields each key that names a file or folder, with the location."""
         files = (score.rpartition(":")[0] for score in self.all_scores)
         yield from (("scores", file) for file in files if file)
+        yield from (("benchmarks", entry) for entry in self.benchmarks if names_a_folder(entry))
 
     def problems(self, task: str, has_held_out: bool) -> Iterator[Problem]:
         """Yields a problem for keys that don't suit the task or the data."""
         spec = TASKS[task]
-        if self.model_dump(exclude_defaults=True, exclude={"judge"}) and not has_held_out:
+        if self.model_dump(exclude_defaults=True, exclude={"judge", *BENCHMARK_KEYS}) and not has_held_out:
             yield Problem("there is nothing to evaluate; set data.eval or data.eval_fraction", "eval")
         if spec.is_reward_model and self.all_scores:
             message = "a reward model writes no answers to score, and its accuracy is reported; remove it"
@@ -108,6 +121,12 @@ class Eval(Section):
         for key in "max_rows", "max_new_tokens":
             if getattr(self, key) != getattr(Eval(), key) and not self.all_scores:
                 yield Problem("has no effect without eval.scores; add them, or remove it", f"eval.{key}")
+        if self.benchmarks and spec.is_reward_model:
+            yield Problem("a reward model writes no text to benchmark; remove it", "eval.benchmarks")
+        if self.benchmark_rows != Eval().benchmark_rows and not self.benchmarks:
+            yield Problem(
+                "has no effect without eval.benchmarks; add them, or remove it", "eval.benchmark_rows"
+            )
         if self.best == (LOSS if spec.samples else REWARD):
             other = REWARD if spec.samples else LOSS
             yield Problem(f"task: {task} has no useful {self.best}; use {other} or a score", "eval.best")

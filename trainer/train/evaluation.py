@@ -1,6 +1,7 @@
 """Has the model answer the held-out rows before, during and after training, and stops a run that stalls."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from trainer.spec.evaluation import score_name
 from trainer.tasks.base import Row
 from trainer.tasks.state import RowSum, TrainingState
 from trainer.tokenize import TokenizedDataset
+from trainer.train.benchmarking import Benchmarker
 from trainer.train.prompting import FewShotBaseline, PromptedAnswers
 
 
@@ -42,23 +44,31 @@ class FinalEvaluation:
     """Its held-out measure on the reported rows, row by row."""
     comparison: Comparison
     prompted: PromptedAnswers | None
+    benchmarks: dict[str, Any]
+    """Their keys of result.json."""
 
 
 class Evaluator:
     """The callback that measures the model on the held-out rows. Every rank must call its methods."""
 
     def __init__(
-        self, state: TrainingState, model: EvaluatedModel, scorer: Scorer, data: TokenizedDataset
+        self,
+        state: TrainingState,
+        model: EvaluatedModel,
+        scorer: Scorer,
+        data: TokenizedDataset,
+        benchmarker: Benchmarker | None = None,
     ) -> None:
         self.state, self.model, self.scorer, self.data = state, model, scorer, data
+        self.benchmarker = benchmarker
         self.budget = TokenBudget.of(state.recipe, scorer.questions)
         # If the first and last evaluations give the result's figures, they tally the rows as they go.
         chooses = data.reporting or state.recipe.eval.best or state.recipe.eval.patience
         self.tallied_steps = () if chooses else (0, state.order.steps)
         self.tally_after: list[RowSum] = []
 
-    def measure_untrained(self) -> None:
-        """Fills in what the history lacks of the model before training."""
+    def measure_untrained(self, description: Mapping[str, Any]) -> None:
+        """Fills in what earlier starts haven't measured of the model that run.json's `description` names."""
         # Scores aren't part of a run's id, so a checkpoint may hold the answers to other questions.
         asked, history = self._fingerprint(self.scorer), self.state.history
         if history.questions != asked:
@@ -68,6 +78,8 @@ class Evaluator:
         self.prompted = self._measure_prompted()
         if not history.tally_before and (self.state.step or not self.tallied_steps):
             history.reported_before, history.tally_before = self._measure_reported()
+        if self.benchmarker:
+            self.benchmarker.measure_untrained(self.model.generating, description)
         self.stop_if_stalled()
 
     def is_due(self) -> bool:
@@ -91,7 +103,8 @@ class Evaluator:
         for message in after.errors.values():
             ranks.say(f"warning: {message}; the model is saved, so correct it and use `tunestack score`")
         comparison = Comparison(self.scorer, self.before, after)
-        return FinalEvaluation(self.model, reported, tally, comparison, self.prompted)
+        benchmarks = self.benchmarker.measure_trained(self.model.generating) if self.benchmarker else {}
+        return FinalEvaluation(self.model, reported, tally, comparison, self.prompted, benchmarks)
 
     def _fingerprint(self, scorer: Scorer) -> str:
         prompts = [question.prompt_ids for question in scorer.questions]

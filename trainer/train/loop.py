@@ -56,7 +56,7 @@ class TrainingLoop(TrainerCallback):
         """Only now is the model on its devices, and has an optimizer."""
         self._announce()
         with self.clock.during(EVALUATING):
-            self.evaluator.measure_untrained()  # before a checkpoint replaces those weights
+            self.evaluator.measure_untrained(self.description)  # before a checkpoint replaces those weights
         trained = self._trained_state()
         self.resume.restore(trained)
         self.checkpointer.begin(trained)  # which removes the checkpoint's local copy

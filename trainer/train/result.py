@@ -14,6 +14,7 @@ from trainer import variables
 from trainer.datasets.rows import counted
 from trainer.inference.scoring.scores import Comparison
 from trainer.runs import folder as run_folder
+from trainer.runs.benchmarks import BENCHMARKS_JSON, benchmark_changes
 from trainer.runs.causes import curve_of
 from trainer.runs.folder import RunFolder, files_in, write_json
 from trainer.runs.noise import difference
@@ -54,6 +55,7 @@ def result_of(state: TrainingState, inputs: RunInputs, final: FinalEvaluation, k
         "seconds": round(sum(line["seconds"] for line in steps), 2),
         "loss": steps[-1]["loss"],
         **_held_out_figures(state, data, final, kept),
+        **final.benchmarks,
     }
     if changed := inputs.choices.rows_changed_after_step:
         result["rows_changed_after_step"] = changed
@@ -162,6 +164,7 @@ def summary_lines(result: Mapping[str, Any]) -> list[str]:
         lines += prompted.lines
     if lines and is_flattered(result):
         lines.append(f"flattered: {FLATTERED}")
+    lines += [f"benchmark: {each.text}: {each.finding}" for each in benchmark_changes(result)]
     lines += caveats(result)
     if verdict := Verdict.of(result):
         lines += [f"verdict: {verdict.lines[0]}", *verdict.details]
@@ -213,7 +216,8 @@ def _copy_to_bucket(folder: RunFolder, result: dict[str, Any], url: str, staging
         shutil.copyfile(folder.logs / name, staging / name)
     bucket.put_all(run_folder.LOGS, staging)
     predictions = [run_folder.PREDICTIONS_JSONL] if "scores" in result else []
-    for name in run_folder.RUN_JSON, run_folder.METRICS_JSONL, *predictions:
+    benchmarks = [BENCHMARKS_JSON] if "benchmarks" in result else []
+    for name in run_folder.RUN_JSON, run_folder.METRICS_JSONL, *predictions, *benchmarks:
         bucket.put(name, folder.path / name)
     bucket.remove(run_folder.ENDED_JSON)
     write_json(staging / run_folder.RESULT_JSON, result)

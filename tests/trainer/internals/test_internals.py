@@ -54,6 +54,10 @@ CALLED = {
 }
 # By the module that relies on them: an object, and words that its source must hold.
 MENTIONED = {
+    "lm_eval": {
+        f"lm_eval.{module}": ["from tqdm import tqdm"]
+        for module in ("api.model", "api.task", "models.huggingface")
+    },
     "peft": {
         "peft.utils.other:TrainableTokensWrapper": ["def original_module("],
         "peft.tuners.lora:ParamWrapper": ["def get_param(self)", "param = self.get_param()"],

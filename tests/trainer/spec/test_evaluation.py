@@ -4,7 +4,7 @@ import pytest
 
 from trainer.spec import Recipe
 
-MEASURING = [{"shots": 4}]
+MEASURING = [{"shots": 4}, {"benchmarks": ["piqa", "./own"], "benchmark_rows": 9}]
 
 
 def recipe(task="sft", **keys):
@@ -26,6 +26,8 @@ def test_they_do_not_change_a_runs_id(keys, deciding):
         ("sft", {"shots": 2}, "eval.shots: has no effect without eval.scores"),
         ("reward", {"shots": 2}, "eval.shots: a reward model writes no answers"),
         ("grpo", {"shots": 2, "scores": ["json"]}, "eval.shots: task: grpo trains on no answers"),
+        ("reward", {"benchmarks": ["piqa"]}, "eval.benchmarks: a reward model writes no text"),
+        ("sft", {"benchmark_rows": 9}, "eval.benchmark_rows: has no effect without eval.benchmarks"),
     ],
 )
 def test_one_that_cannot_work_is_refused(task, keys, message):

@@ -24,6 +24,9 @@ FILLED = 0.1, 1  # of the greatest length, where the real one isn't known
 ANSWER_TOKENS = 64, 1024  # unless `eval.max_new_tokens` is less; samples get only the first
 SAMPLES = 3  # the rows that a run without scores answers
 HELD_OUT_SHARE = 0.1  # of the training rows, where the held-out ones weren't counted
+BENCHMARK_TOKENS = 100, 2000  # that the model reads for a benchmark's row, with all its choices and shots
+BENCHMARK_ANSWER_TOKENS = 0, 256  # that it writes; the second is lm-eval's default
+BENCHMARK_BATCH = 32  # the most rows that it writes for at a time
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ def duration_of(fit: Fit, work: TrainingWork, finished: Iterable[MeasuredRun] = 
             break
     if work.held_out is None:
         assumptions.append(f"{HELD_OUT_SHARE:.0%} as many held-out rows as training rows")
+    if work.benchmarks:
+        assumptions.append(f"benchmark rows of {BENCHMARK_TOKENS[0]:,} to {BENCHMARK_TOKENS[1]:,} tokens")
     for end, minutes in enumerate(NODE_MINUTES):
         ends[end][STARTING] += minutes * 60
     phases = {phase: (ends[0][phase] / 3600, ends[1][phase] / 3600) for phase in ends[0]}
@@ -72,7 +77,7 @@ def _estimate(fit: Fit, work: TrainingWork, step: float, end: int) -> dict[str, 
     return {
         STARTING: LOADING_MINUTES[end] * 60,
         TRAINING: training,
-        EVALUATING: _evaluating_seconds(fit, work, step, end),
+        EVALUATING: _evaluating_seconds(fit, work, step, end) + _benchmarking_seconds(fit, work, end),
         SAVING: saving_seconds(fit, work, training, _evaluations(fit, work), end),
     }
 
@@ -127,6 +132,18 @@ def _evaluating_seconds(fit: Fit, work: TrainingWork, step: float, end: int) -> 
         longer = length + shots * fit.footprint.row_tokens()
         seconds += prompts * (1 + shots) + _sampling_seconds(fit, own, longer, tokens, end)
     return seconds + answering * (1 + evaluations if settings.eval.deciding_score else 2)
+
+
+def _benchmarking_seconds(fit: Fit, work: TrainingWork, end: int) -> float:
+    """One rank runs each benchmark twice."""
+    if not work.benchmarks:
+        return 0
+    footprint, read, written = fit.footprint, BENCHMARK_TOKENS[end], BENCHMARK_ANSWER_TOKENS[end]
+    rows, size = footprint.settings.eval.benchmark_rows, footprint.sampling(fit.layout, fit.hardware.memory)
+    flops = rows * speed.forward_flops(footprint.shape, [read], read)
+    batches = math.ceil(rows / min(BENCHMARK_BATCH, size.rows(read + written, own=False)))
+    writing = batches * written * footprint.shape.layers * LAYER_SECONDS[end]
+    return 2 * work.benchmarks * (flops / (fit.throughput.flops * ROUGHLY_BUSY[end]) + writing)
 
 
 def _assumptions(fit: Fit, work: TrainingWork) -> list[str]:

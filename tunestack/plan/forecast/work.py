@@ -12,9 +12,11 @@ from trainer.datasets.rows import counted
 from trainer.datasets.split import empty_side
 from trainer.errors import BadInput, Problem
 from trainer.sizing import lengths
+from trainer.sources import benchmarks
 from trainer.sources.data_files import not_data
 from trainer.spec import Recipe, defaults
 from trainer.spec.data import weighted_count
+from trainer.spec.evaluation import names_a_folder
 from trainer.spec.training import USUAL_BATCH_SIZE
 from tunestack.plan.forecast.models import ModelFinder, NoForecast, SizedModel
 from tunestack.plan.forecast.rows import EntrySizes, RowSurvey, read_rows
@@ -52,6 +54,8 @@ class TrainingWork:
     held_out: int | None = 0
     """The number of held-out rows."""
     steps_per_epoch: int | None = None
+    benchmarks: int = 0
+    """How many `eval.benchmarks` names. A folder may hold several."""
 
     @property
     def epochs(self) -> float | None:
@@ -82,6 +86,10 @@ def work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
                 found[key] = rows
         except BadInput as error:
             problems += error.problems
+    try:
+        benchmarked = _count_benchmarks(run, recipe)
+    except BadInput as error:
+        problems += [replace(each, file=f"experiment {run.name}") for each in error.problems]
     read = list(found.values())
     if problems := problems or list(_refusals(run, recipe, positions, read)):
         raise BadInput(*(replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in problems))
@@ -96,8 +104,13 @@ def work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
         total = round(sum(each.rows for each in shares))
         message = f"cuts or drops about {work.cut:,} of {total:,} training rows"
         warnings.append(Problem(f"{message}; without it, they are trained whole", "train.max_length"))
+    if recipe.eval.benchmarks and not benchmarks.has_lm_eval():
+        warnings.append(
+            Problem(f"only the pod can check them; to do so here, {benchmarks.INSTALL}", benchmarks.KEY)
+        )
     return replace(
         work,
+        benchmarks=benchmarked,
         longest=_longest(recipe, positions, read) if rows and work.row_tokens else None,
         warnings=tuple(replace(each, file=f"experiment {run.name}") for each in warnings),
         first_image=next((each.first_image for each in read if each.first_image), None),
@@ -116,6 +129,16 @@ def local_work(run: Run, models: ModelFinder) -> TrainingWork | None:
         with suppress(NoForecast):
             return work_of(run, run.recipe, models.of(run))
     return work_of(run, run.recipe, None)
+
+
+def _count_benchmarks(run: Run, recipe: Recipe) -> int:
+    """Raises BadInput for one that lm-eval can't run, if that is installed."""
+    entries = recipe.eval.benchmarks
+    if not (entries and benchmarks.has_lm_eval()):
+        return len(entries)
+    paths = {location: found.path for location, found in run.inputs.items()}
+    remote = sum(names_a_folder(entry) and entry not in paths for entry in entries)
+    return len(benchmarks.find_benchmarks(recipe.eval, paths.get)) + remote
 
 
 def _at_most(recipe: Recipe, shares: list[EpochShare], model: SizedModel | None) -> TrainingWork:

@@ -10,6 +10,7 @@ import jinja2
 
 from stacks.config.document import flattened
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from trainer.runs.benchmarks import benchmark_changes
 from trainer.runs.billed_time import BILLED_SECONDS, STARTS
 from trainer.runs.ending import of_attempt
 from trainer.runs.prompted import PromptedResult
@@ -88,6 +89,7 @@ def page(shown: Overview) -> str:
         ],
         other_rows=OTHER_ROWS,
         prompted=[(run, row) for run, record in enumerate(records) for row in _against_prompting(record)],
+        benchmarks=[(run, row) for run, record in enumerate(records) for row in _benchmarks(record)],
         footnote=footnote(statuses),
         message=message,
         notes=[(run, now.note) for run, now in enumerate(statuses) if now.note and now.state == "finished"],
@@ -133,6 +135,18 @@ def _against_prompting(record: RunRecord) -> Iterator[dict[str, str]]:
                 "Rows": f"{score.test.rows:,}",
                 "Paired test": f"{score.finding} ({score.test.p_text})",
             }
+
+
+def _benchmarks(record: RunRecord) -> Iterator[dict[str, str]]:
+    for change in benchmark_changes(record.result):
+        yield {
+            "Benchmark": change.benchmark,
+            "Metric": change.metric,
+            "Before": f"{change.before:.4f}",
+            "After": f"{change.after:.4f}",
+            "Rows": f"{change.test.rows:,}",
+            "Paired test": f"{change.finding} ({change.test.p_text})",
+        }
 
 
 def _curve_groups(runs: Sequence[RunHandle], statuses: Sequence[RunStatus]) -> list[list[int]]:
