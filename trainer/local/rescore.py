@@ -20,24 +20,29 @@ from trainer.runs.folder import MARKER, RESULT_JSON, ROWS, RunFolder, read_json
 from trainer.spec import Recipe
 from trainer.tokenize import TokenizedDataset
 from trainer.train.choices import RunChoices
+from trainer.train.prompting import FewShotBaseline, PromptedAnswers
 from trainer.train.result import summary_lines, with_scores
 from trainer.train.rows import RunRows
 
 
 def rescore(folder: RunFolder, recipe: Recipe, name: str, own_rows: bool) -> list[str]:
     """Writes the predictions to the file `name`, and returns the lines to show."""
-    comparison, rows = _compare(folder, recipe, own_rows)
+    comparison, rows, prompted = _compare(folder, recipe, own_rows)
     folder.write_lines(name, comparison.predictions())
+    shown = {}
     if own_rows:
-        result = with_scores(read_json(folder.path / RESULT_JSON) or {}, comparison, rows)
+        result = with_scores(read_json(folder.path / RESULT_JSON) or {}, comparison, rows, prompted)
         folder.write(RESULT_JSON, result)
         for file, card in FinishedRun(folder).cards().items():
             with_results(card, result).save(file)
-    lines = summary_lines(with_scores({}, comparison, rows))
+        shown = {key: result[key] for key in ("benchmarks", "benchmark_errors") if key in result}
+    lines = summary_lines(with_scores(shown, comparison, rows, prompted))
     return [*lines, f"the predictions are in {folder.path / name}"]
 
 
-def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Comparison, TokenizedDataset]:
+def _compare(
+    folder: RunFolder, recipe: Recipe, own_rows: bool
+) -> tuple[Comparison, TokenizedDataset, PromptedAnswers | None]:
     """`recipe` names the scores and the held-out rows. `own_rows` says that these are the run's own."""
     described, remote = folder.description(), recipe.trust_remote_code
     first = find_origin(recipe.model, remote, described.model_revision)
@@ -52,7 +57,9 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
         scorer = Scorer(recipe.eval.all_scores, data.questions, tokenizer)
         asked = len({question.row for question in data.questions})
 
-        def scored(origin: StartingModel, when: str) -> ScoredAnswers:
+        baseline = FewShotBaseline.of(scorer, data)
+
+        def scored(origin: StartingModel, when: str) -> tuple[ScoredAnswers, PromptedAnswers | None]:
             ranks.say(f"answering {asked:,} of {data.held_out.rows:,} rows {when} training")
             model = load_to_generate(origin, recipe, described.precision).requires_grad_(False)
             set_up_generation(model, tokenizer)
@@ -60,9 +67,14 @@ def _compare(folder: RunFolder, recipe: Recipe, own_rows: bool) -> tuple[Compari
             answerer = Answerer(model, tokenizer, AnsweringPlan.of_loaded(model, recipe), data.image_encoder)
             found = scorer.score(generate_answers(answerer, scorer.parser, data.questions, room))
             found.require_complete()
-            return found
+            if not baseline or origin is trained:
+                return found, None
+            ranks.say(f"answering them {baseline.in_words}")
+            answers = generate_answers(answerer, scorer.parser, baseline.scorer.questions, room)
+            return found, baseline.score(answers)
 
-        return Comparison(scorer, scored(first, "before"), scored(trained, "after")), data
+        (before, prompted), (after, _) = scored(first, "before"), scored(trained, "after")
+        return Comparison(scorer, before, after), data, prompted
 
 
 def _own_rows(rows: RunRows, folder: RunFolder, recipe: Recipe) -> TokenizedDataset:

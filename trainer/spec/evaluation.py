@@ -17,6 +17,8 @@ BUILT_IN_SCORES = "exact_match", "contains", "number", "json", JSON_FIELDS, "rou
 PREDICTION_KEYS = "prompt", "reference", "before", "after"
 PREDICTION_DETAILS = "row", "before_message", "after_message"
 PREDICTION_MARKS = "trained", "chooses"  # of the rows that the reported scores leave out
+NO_SHOTS_WITH_IMAGES = "can't be used on rows with images; remove it"
+NO_SHOTS_FOR_TEXT = "needs prompts with answers, and some held-out rows are plain text; remove it"
 BENCHMARK_KEYS = {"benchmarks", "benchmark_rows"}
 
 

@@ -17,7 +17,7 @@ from trainer.datasets.split import hash_of, is_plain_text
 from trainer.datasets.turns import turn
 from trainer.errors import BadInput, Problem
 from trainer.sizing.lengths import UNLIMITED
-from trainer.spec import Eval
+from trainer.spec.evaluation import NO_SHOTS_FOR_TEXT, NO_SHOTS_WITH_IMAGES, Eval
 from trainer.tokenize.encoding import Encoder
 from trainer.tokenize.questions import Question
 
@@ -104,9 +104,9 @@ def shot_prompts(
     """Takes each held-out example with its questions. Raises BadInput for rows that can't take shots."""
     assert settings.shots
     if encoder.image_encoder:
-        raise _refusal("can't be used on rows with images; remove it")
+        raise _refusal(NO_SHOTS_WITH_IMAGES)
     if any(is_plain_text(example) for example, _ in asked):
-        raise _refusal("needs prompts with answers, and some held-out rows are plain text; remove it")
+        raise _refusal(NO_SHOTS_FOR_TEXT)
     shots, encoder, by_row = sample.examples(), encoder.up_to(UNLIMITED), {}
     for example, questions in asked:
         if any(shot.tools and shot.tools != example.tools for shot in shots):

@@ -28,6 +28,7 @@ from trainer.tasks.state import TrainingState
 from trainer.tokenize.account import account
 from trainer.tokenize.questions import SAMPLES
 from trainer.train import tracking
+from trainer.train.benchmarking import Benchmarker
 from trainer.train.checkpointer import BestStepLost, Checkpointer
 from trainer.train.clock import PhaseClock
 from trainer.train.evaluation import Evaluator
@@ -83,6 +84,7 @@ def _set_up(
         adapter=origin.adapter,
         earlier_rules=not origin.divides_rank,
     )
+    benchmarker = Benchmarker(recipe.eval, plan, inputs.tokenizer, folder, resumes=bool(resume.step))
     if not inputs.is_stored:
         rows.put(data.folder, choices.to_json())
     order = StepSchedule(len(data.train), recipe.train, choices.steps, choices.warmup_offset)
@@ -99,7 +101,7 @@ def _set_up(
         resume,
         folder,
         description,
-        Evaluator(state, task, scorer, data),
+        Evaluator(state, task, scorer, data, benchmarker),
         Checkpointer(state, store, description, clock, scratch),
         ProgressLogger(state, folder),
         tracking.EventCopier(folder, scratch),

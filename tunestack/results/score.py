@@ -83,6 +83,7 @@ def plan_scoring(
             scores=tuple(chosen or [DEFAULT_SCORE]),
             max_rows=max_rows or stated.max_rows,
             max_new_tokens=stated.max_new_tokens,
+            shots=None if data else stated.shots,
         )
     except ValidationError as error:
         messages = (each["msg"].removeprefix("Value error, ") for each in error.errors())

@@ -126,3 +126,13 @@ def test_stored_rows_serve_only_the_shots_that_they_were_made_for(prepared, chan
     recipe = prepared.recipe.model_copy(update={"eval": prepared.recipe.eval.model_copy(update=changes)})
     opened = TokenizedDataset.open(prepared.data.folder, recipe, prepared.tokenizer, lambda: None)
     assert (opened.lacks_questions, bool(opened.shot_prompts)) == (lacks, not changes)
+
+
+def test_each_turn_that_is_asked_of_a_row_gets_the_shots_and_no_call_of_theirs_is_asked(prepared):
+    def using_the_tool(question):
+        turns = [turn("user", question), CALL, turn("tool", "7"), turn("assistant", "Seven.")]
+        return WITH_TOOL | {"messages": turns}
+
+    call, answer = prepared([using_the_tool("Q1?")], [using_the_tool("Q2?")], 1)
+    assert shown(call) == shown(answer) == [1, 2] and answer.startswith(call)
+    assert call.count("Seven.") == answer.count("Seven.") == 1

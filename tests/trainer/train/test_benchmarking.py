@@ -114,9 +114,11 @@ def test_weights_that_stay_sharded_are_refused_before_they_are_loaded(start_with
     assert not (run.folder / "run.json").exists()
 
 
-# Runs lm-eval's command once for each set of arguments, since most of its time goes on imports.
+# Runs lm-eval's command once for each set of arguments. Imports, and the index of its own tasks, are slow.
 COMMANDS = """
-import json, runpy, sys
+import functools, json, runpy, sys
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
 for arguments in json.loads(sys.argv[1]):
     sys.argv = ["lm_eval", *arguments]
     runpy.run_module("lm_eval", run_name="__main__")
@@ -133,11 +135,11 @@ def test_the_figures_are_those_of_lm_evals_own_command(benchmarked, start_with, 
     }
     commands = [
         [
-            *("--model_args", f"{model},dtype=float32", "--device", "cpu", "--limit", str(LIMIT)),
-            *("--tasks", ",".join(f"{tasks}/{task}.yaml" for task in ("choice", "writing", "text"))),
-            *("--output_path", str(tmp_path / name)),
+            *("--model_args", f"{model},dtype=float32", "--device", "cpu", "--limit", str(limit)),
+            *("--include_path", str(tasks), "--tasks", names, "--output_path", str(tmp_path / name)),
         ]
         for name, model in models.items()
+        for names, limit in (("choice,writing,text", LIMIT), ("both", LIMIT // 2))
     ]
     variables = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     subprocess.run(
@@ -145,18 +147,17 @@ def test_the_figures_are_those_of_lm_evals_own_command(benchmarked, start_with, 
     )
     expected = {}
     for name in models:
-        (file,) = (tmp_path / name).rglob("results_*.json")
         expected[name] = {
             f"{task} {key}": value
+            for file in (tmp_path / name).rglob("results_*.json")
             for task, own in json.loads(file.read_text())["results"].items()
             for key, value in own.items()
-            if "," in key and "stderr" not in key
+            if "," in key and "stderr" not in key and task not in GROUP["task"]
         }
     assert len({each["writing characters,none"] for each in expected.values()}) == 3
     for run, name in (benchmarked, "full"), (adapted, "adapter"):
         for when, theirs in ("before", expected["start"]), ("after", expected[name]):
-            ours = {key: value for key, value in figures(run, when).items() if not key.startswith("both")}
-            assert ours == pytest.approx(theirs, rel=1e-4), (name, when)
+            assert figures(run, when) == pytest.approx(theirs, rel=1e-4), (name, when)
 
 
 @pytest.mark.models

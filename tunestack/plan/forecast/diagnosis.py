@@ -10,6 +10,7 @@ from stacks.config.target import Target
 from stacks.workloads import checks, cost
 from trainer.datasets.rows import counted
 from trainer.errors import Problem
+from trainer.sources import benchmarks
 from tunestack.plan.forecast.fit import Fit
 from tunestack.plan.forecast.remedies import remedies
 from tunestack.plan.forecast.run import Forecast
@@ -54,6 +55,7 @@ def refusals(forecasts: Iterable[Forecast]) -> list[Problem]:
             problems.append(_placed(run, _does_not_fit(fit)))
         else:
             problems += [_placed(run, problem) for run in runs for problem in _held_out_too_long(run)]
+            problems += [_placed(run, problem) for run in runs for problem in _cannot_benchmark(run)]
         if too_long := [(run, run.duration.hours) for run in runs if run.duration and run.cannot_finish]:
             run, hours = max(too_long, key=lambda each: each[1])
             problems.append(_placed(run, _does_not_finish(run, *hours)))
@@ -90,6 +92,16 @@ def _held_out_too_long(forecast: Forecast) -> Iterator[Problem]:
             f"which needs {use.in_words}; shorten or remove that row, or choose larger nodes",
             "data",
         )
+
+
+def _cannot_benchmark(forecast: Forecast) -> Iterator[Problem]:
+    fit = forecast.fit
+    if (
+        fit
+        and fit.footprint.settings.eval.benchmarks
+        and not fit.footprint.gathers_to_sample(fit.layout, fit.hardware.memory)
+    ):
+        yield Problem(benchmarks.NO_ROOM_TO_GATHER, benchmarks.KEY)
 
 
 def _does_not_finish(forecast: Forecast, short: float, long: float) -> Problem:

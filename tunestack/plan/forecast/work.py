@@ -16,7 +16,7 @@ from trainer.sources import benchmarks
 from trainer.sources.data_files import not_data
 from trainer.spec import Recipe, defaults
 from trainer.spec.data import weighted_count
-from trainer.spec.evaluation import names_a_folder
+from trainer.spec.evaluation import NO_SHOTS_FOR_TEXT, NO_SHOTS_WITH_IMAGES, names_a_folder
 from trainer.spec.training import USUAL_BATCH_SIZE
 from tunestack.plan.forecast.models import ModelFinder, NoForecast, SizedModel
 from tunestack.plan.forecast.rows import EntrySizes, RowSurvey, read_rows
@@ -90,6 +90,8 @@ def work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
         benchmarked = _count_benchmarks(run, recipe)
     except BadInput as error:
         problems += [replace(each, file=f"experiment {run.name}") for each in error.problems]
+    if recipe.eval.shots and (why := _why_no_shots(found)):
+        problems.append(Problem(why, "eval.shots", f"experiment {run.name}"))
     read = list(found.values())
     if problems := problems or list(_refusals(run, recipe, positions, read)):
         raise BadInput(*(replace(p, file=p.file.removeprefix(f"{run.root}/")) for p in problems))
@@ -129,6 +131,17 @@ def local_work(run: Run, models: ModelFinder) -> TrainingWork | None:
         with suppress(NoForecast):
             return work_of(run, run.recipe, models.of(run))
     return work_of(run, run.recipe, None)
+
+
+def _why_no_shots(found: dict[str, RowSurvey]) -> str | None:
+    if any(rows.first_image for rows in found.values()):
+        return NO_SHOTS_WITH_IMAGES
+    sizes = ((key, size) for key, rows in found.items() for entry in rows.entries for size in entry.sizes)
+    return (
+        NO_SHOTS_FOR_TEXT
+        if any(size.is_text and (key == "eval" or size.held_out) for key, size in sizes)
+        else None
+    )
 
 
 def _count_benchmarks(run: Run, recipe: Recipe) -> int:

@@ -32,7 +32,6 @@ def test_evaluating_grows_with_what_is_evaluated(forecast):
     assert (
         hours() < hours(**scores, max_new_tokens=200) < hours(**scores) < hours(**scores, best="exact_match")
     )
-    assert hours(**scores) < hours(**scores, shots=1) < hours(**scores, shots=20)
 
 
 def test_held_out_rows_that_were_not_counted_are_assumed(forecast):

@@ -1,10 +1,11 @@
-"""What `check` says of `eval.benchmarks`."""
+"""What `check` says of `eval.shots` and `eval.benchmarks`."""
 
 import os
 
 import pytest
 
 from tests.fixtures.benchmarks import CHOICE, write_tasks
+from tests.fixtures.rows import json_lines
 from trainer.sizing.memory import Footprint
 from trainer.sources import benchmarks
 from tunestack.plan.forecast import diagnosis
@@ -15,6 +16,20 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def own_variables(monkeypatch):
     monkeypatch.setattr("os.environ", dict(os.environ))
+
+
+def test_shots_take_time(workspace, forecast):
+    workspace.write("qa.jsonl", json_lines([{"prompt": f"{n} " * 99, "completion": "a"} for n in range(99)]))
+    data, scores = {"train": "qa.jsonl", "eval_fraction": 0.2}, {"scores": "json"}
+    found = [forecast(data=data, eval=scores | {"shots": shots}) for shots in (None, 1, 20)]
+    none, one, many = (each.duration.phases["evaluating"][0] for each in found)
+    assert none < one < many
+
+
+def test_shots_on_plain_text_are_refused(forecast):
+    data = {"train": "data/rows.jsonl", "eval_fraction": 0.2}
+    (problem,) = forecast(data=data, eval={"scores": "json", "shots": 2}).data_problems
+    assert "eval.shots: needs prompts with answers" in str(problem)
 
 
 def test_each_benchmark_and_its_rows_take_time_and_leave_the_id(workspace, forecast):
