@@ -14,10 +14,12 @@ from trainer import variables
 from trainer.datasets.rows import counted
 from trainer.inference.scoring.scores import Comparison
 from trainer.runs import folder as run_folder
+from trainer.runs.benchmarks import BENCHMARKS_JSON, benchmark_changes
 from trainer.runs.causes import curve_of
 from trainer.runs.changes import UNREADABLE_REWARDS
 from trainer.runs.folder import RunFolder, files_in, write_json
 from trainer.runs.noise import difference
+from trainer.runs.prompted import PromptedResult
 from trainer.runs.ranking import FLATTERED, LOSS, block, caveats, is_flattered, metric_of
 from trainer.runs.verdict import Verdict, with_verdict, worse
 from trainer.spec.judge import JUDGE
@@ -27,12 +29,22 @@ from trainer.tokenize import TokenizedDataset
 from trainer.tokenize.account import result_keys
 from trainer.tokenize.questions import Question
 from trainer.train.evaluation import FinalEvaluation
+from trainer.train.prompting import PromptedAnswers
 from trainer.train.start import RunInputs
 
 Result = dict[str, Any]
 Metrics = Mapping[str, float]
-SCORE_KEYS = "scores", "scored_rows", "scored_answers", "score_errors", "cut_off", "max_new_tokens"
-JUDGE_KEYS = "judged_by", "unreadable"
+SCORE_KEYS = (
+    "scores",
+    "scored_rows",
+    "scored_answers",
+    "score_errors",
+    "cut_off",
+    "max_new_tokens",
+    "prompted",
+    "judged_by",
+    "unreadable",
+)
 MEASURES = "eval_loss", "eval_reward", "eval_accuracy"
 PROMPT_CHARACTERS_SHOWN = 300
 TERMINATION_LOG = "/dev/termination-log"  # Kubernetes puts its text in the pod's status.
@@ -47,10 +59,11 @@ def result_of(state: TrainingState, inputs: RunInputs, final: FinalEvaluation, k
         "seconds": round(sum(line["seconds"] for line in steps), 2),
         "loss": steps[-1]["loss"],
         **_held_out_figures(state, data, final, kept),
+        **final.benchmarks,
     }
     if changed := inputs.choices.rows_changed_after_step:
         result["rows_changed_after_step"] = changed
-    result = with_scores(result, final.comparison, data) | {"rows": result_keys(data)}
+    result = with_scores(result, final.comparison, data, final.prompted) | {"rows": result_keys(data)}
     if state.recipe.eval.best:
         result["best"] = {"by": state.recipe.stopping_criterion, "step": kept}
     if state.stopped_early:
@@ -101,7 +114,9 @@ def _before_and_after(before: Metrics, after: Metrics) -> Result:
     }
 
 
-def with_scores(result: Result, comparison: Comparison, data: TokenizedDataset) -> Result:
+def with_scores(
+    result: Result, comparison: Comparison, data: TokenizedDataset, prompted: PromptedAnswers | None = None
+) -> Result:
     """Returns the result with these scores in place of its own, their rows' account and a new verdict."""
     scores = comparison.result_keys()
     merged = _without_scores(result) | scores
@@ -113,9 +128,16 @@ def with_scores(result: Result, comparison: Comparison, data: TokenizedDataset) 
         del account["fingerprint"]  # which is of the rows that gave the loss
         account |= {"scored_fingerprint": data.scored_fingerprint} if scores else {}
         merged["held_out"] = block(result, "held_out") | account
+    if prompted:
+        merged["prompted"] = prompted.result_block(*_lines_to_judge(prompted.against(comparison)))
+    return with_verdict(merged, *_lines_to_judge(comparison))
+
+
+def _lines_to_judge(comparison: Comparison) -> tuple[list[Result], list[int]]:
+    """Returns the predictions, and the unit of each: rows with one prompt are one observation."""
     questions = comparison.scorer.questions
     lines = list(map(_as_judged, comparison.predictions(), questions))
-    return with_verdict(merged, lines, [question.prompt_hash for question in questions])
+    return lines, [question.prompt_hash for question in questions]
 
 
 def _as_judged(line: Result, question: Question) -> Result:
@@ -127,7 +149,7 @@ def _as_judged(line: Result, question: Question) -> Result:
 
 
 def _without_scores(figures: Result) -> Result:
-    return {key: value for key, value in figures.items() if key not in SCORE_KEYS + JUDGE_KEYS}
+    return {key: value for key, value in figures.items() if key not in SCORE_KEYS}
 
 
 def summary_lines(result: Mapping[str, Any]) -> list[str]:
@@ -144,8 +166,11 @@ def summary_lines(result: Mapping[str, Any]) -> list[str]:
     ]
     for name, score in result.get("scores", {}).items():
         lines.append(f"{name}: {change(**score)}, on {counted(result['scored_rows'], 'row')}")
+    if prompted := PromptedResult.of(result):
+        lines += prompted.lines
     if lines and is_flattered(result):
         lines.append(f"flattered: {FLATTERED}")
+    lines += [f"benchmark: {each.text}: {each.finding}" for each in benchmark_changes(result)]
     lines += caveats(result)
     if verdict := Verdict.of(result):
         lines += [f"verdict: {verdict.lines[0]}", *verdict.details]
@@ -197,7 +222,8 @@ def _copy_to_bucket(folder: RunFolder, result: dict[str, Any], url: str, staging
         shutil.copyfile(folder.logs / name, staging / name)
     bucket.put_all(run_folder.LOGS, staging)
     predictions = [run_folder.PREDICTIONS_JSONL] if "scores" in result else []
-    for name in run_folder.RUN_JSON, run_folder.METRICS_JSONL, *predictions:
+    benchmarks = [BENCHMARKS_JSON] if "benchmarks" in result else []
+    for name in run_folder.RUN_JSON, run_folder.METRICS_JSONL, *predictions, *benchmarks:
         bucket.put(name, folder.path / name)
     bucket.remove(run_folder.ENDED_JSON)
     write_json(staging / run_folder.RESULT_JSON, result)
