@@ -1,5 +1,7 @@
 """The manual says what the product does."""
 
+import csv
+import json
 import os
 import re
 import shlex
@@ -23,6 +25,7 @@ from tunestack.plan.doctor.project import NEEDS
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+EMAILS = ROOT / "docs/guides/emails.md"
 
 
 def blocks(language):
@@ -100,6 +103,7 @@ def carry_out(words, file, folder):
     assert (done.exit_code, bool(done.stdout)) == (0, True), f"tunestack {shlex.join(words)}\n{done.output}"
     if file:
         folder.write(file, done.stdout)
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +123,7 @@ def after_the_readme(quick_model, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page != ROOT / "README.md" and any(local_commands(page))],
+    [page for page in PAGES if page not in (ROOT / "README.md", EMAILS) and any(local_commands(page))],
     ids=lambda page: page.stem,
 )
 def test_the_local_commands_succeed(page, after_the_readme, quick_model, tmp_path):
@@ -140,6 +144,36 @@ def test_the_local_commands_succeed(page, after_the_readme, quick_model, tmp_pat
     folder.write("job.yaml", job)
     for command in local_commands(page):
         carry_out(*command, folder)
+
+
+def write_sheet(file, header, rows):
+    file.parent.mkdir(exist_ok=True)
+    with file.open("w", encoding="utf-8-sig", newline="") as sheet:
+        csv.writer(sheet).writerows([header, *rows])
+
+
+@pytest.mark.slow
+def test_the_guide_takes_a_sheet_of_emails_from_one_week_to_the_next(quick_model, tmp_path):
+    """A tiny model stands in for the guide's, so this holds the steps together, and not their quality."""
+    folder, page = Folder(tmp_path), EMAILS.read_text()
+    header, example = csv.reader(re.search(r"```csv\n(.*?)```", page, re.DOTALL)[1].splitlines())
+    rows = [[f"A{n}", f"Parcel {n:05},\nlate.", example[2], f"{n:05}", "delay", "no"] for n in range(160)]
+    write_sheet(tmp_path / "data/week-1.csv", header, rows[:100])
+    write_sheet(tmp_path / "data/week-2.csv", header, rows[:150])
+    write_sheet(tmp_path / "data/unlabelled.csv", header[:2], (row[:2] for row in rows[150:]))
+    for block, name in re.findall(r"```yaml\n(# (\S+)\n.*?)```", page, re.DOTALL):
+        keys = yaml.safe_load(block) | {"model": str(quick_model), "train": {"max_steps": 2}}
+        folder.write(name, keys | {"eval": keys["eval"] | {"max_new_tokens": 4}})
+
+    *_, compared, _ = (carry_out(*command, folder) for command in local_commands(EMAILS))
+
+    fields = {"json_fields.Customer", "json_fields.Order no", "json_fields.Category", "json_fields.Urgent"}
+    (result,) = (json.loads(file.read_text()) for file in tmp_path.glob("runs/week-2/*/result.json"))
+    assert set(result["scores"]) == set(result["prompted"]["scores"]) == {"json_fields", *fields}
+    assert all(field in compared for field in fields) and f"{result['scored_rows']} rows" in compared
+    with (tmp_path / "answers.csv").open(encoding="utf-8-sig", newline="") as sheet:
+        names, *answered = csv.reader(sheet)
+    assert names == [*header[:2], "answer"] and [row[:2] for row in answered] == [row[:2] for row in rows[150:]]
 
 
 def test_each_role_that_the_doctor_asks_for_is_in_the_manual():

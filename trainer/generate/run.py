@@ -18,6 +18,8 @@ from trainer.generate.loop import AnswerRecorder, GenerationLoop
 from trainer.generate.result import write_result
 from trainer.generate.selection import KEY, AnswerSelector
 from trainer.generate.teacher import Teacher
+from trainer.inference.scoring.judge.client import JudgeClient, JudgeUnavailable
+from trainer.inference.scoring.judge.start import checked_judge
 from trainer.inference.scoring.scores import Scorer
 from trainer.model import weights
 from trainer.runs.folder import Description, RunFolder
@@ -41,11 +43,12 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     if earlier and earlier.run != folder.run:
         raise BadInput(f"{folder.path} holds the answers of {earlier.run}; choose another folder")
     ranks.on_first(lambda: require_unchanged(recipe, local_path))
+    judge = checked_judge(recipe, folder)
     teacher = Teacher.find(recipe, earlier)
     # Before the rows are read, so that an edit in between can't pass for what was answered.
     inputs = earlier.get("inputs") or ranks.on_first(lambda: remote_inputs.record_of(recipe))
     reader = PromptReader(str(recipe.data.prompts), PromptFormat.of_experiment(recipe.data))
-    selector = AnswerSelector(recipe.generate, _scorer(recipe, teacher.tokenizer))
+    selector = AnswerSelector(recipe.generate, _scorer(recipe, teacher.tokenizer, judge))
     found = earlier or ranks.on_first(lambda: _checked_rows(teacher, reader, selector))
     rows, column = found["steps"], found["answer_column"]
 
@@ -68,9 +71,9 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
     watchdog.retire()
 
 
-def _scorer(recipe: Recipe, tokenizer: Any) -> Scorer:
+def _scorer(recipe: Recipe, tokenizer: Any, judge: JudgeClient | None) -> Scorer:
     try:
-        return Scorer([recipe.generate.score] if recipe.generate.score else [], [], tokenizer)
+        return Scorer([recipe.generate.score] if recipe.generate.score else [], [], tokenizer, judge)
     except BadInput as error:
         raise BadInput(*(Problem(each.message, KEY, each.file) for each in error.problems)) from None
 
@@ -110,8 +113,9 @@ def _answer(loop: GenerationLoop, missing: list[range]) -> None:
     try:
         with loop.answerer.model.get_input_embeddings().register_forward_pre_hook(activity.pulse):
             loop.answer(missing)
-    except interruption.Interrupted:
+    except interruption.Interrupted as error:
         ranks.gather(None)  # A rank that left now would end the first one's saving.
-        raise interruption.Interrupted("stopped; start it again to answer the remaining rows") from None
+        why = f"{error}, so the run " if isinstance(error, JudgeUnavailable) else ""
+        raise interruption.Interrupted(f"{why}stopped; start it again to answer the remaining rows") from None
     finally:
         watchdog.training.clear()

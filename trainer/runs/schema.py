@@ -39,6 +39,7 @@ RESULT = {
         **dict.fromkeys(("fingerprint", "scored_fingerprint"), str),
     },
     "rows": dict.fromkeys(("read", "cut", "dropped"), int),
+    "answers": {str: int},
     "stopped_early": bool,
     "unscored_evaluations": int,
     "rows_changed_after_step": int,
@@ -91,6 +92,8 @@ DESCRIPTION = {
     "weights": {str: str},
     "inputs": {str: {str: str}},
     "model_files": FILES,
+    "answer_files": FILES,
+    "answer_column": str,
     "billed_seconds": {str: _NUMBER},
     "starts": int,
 }

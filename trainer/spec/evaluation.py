@@ -31,7 +31,7 @@ def score_name(score: str) -> str:
     return score.rpartition(":")[2]
 
 
-def _names_a_score(score: str) -> str:
+def checked_score(score: str) -> str:
     file, _, function = score.rpartition(":")
     if not (score in BUILT_IN_SCORES or (file.endswith(".py") and function.isidentifier())):
         fix = suggest(score, [*BUILT_IN_SCORES, "FILE.py:FUNCTION"])
@@ -46,7 +46,7 @@ class Eval(Section):
 
     every_steps: Count | None = None
     """Omitted: after each epoch. There is always an evaluation before training and one at its end."""
-    scores: Annotated[tuple[Annotated[str, AfterValidator(_names_a_score)], ...], ONE_OR_MORE] = ()
+    scores: Annotated[tuple[Annotated[str, AfterValidator(checked_score)], ...], ONE_OR_MORE] = ()
     """Any of `exact_match`, `contains`, `number`, `json`, `json_fields`, `rouge_l`, `judge` and
     `FILE.py:FUNCTION`."""
     max_rows: Annotated[int, Field(gt=0, le=100_000)] = 200
@@ -72,7 +72,7 @@ class Eval(Section):
         if self.best not in (None, LOSS, REWARD, *names, *BUILT_IN_SCORES) and ":" not in str(self.best):
             known = dict.fromkeys([LOSS, REWARD, *names, *BUILT_IN_SCORES])
             raise ValueError(f"best: there is no score '{self.best}'; {suggest(str(self.best), known)}")
-        names = [score_name(_names_a_score(score)) for score in self.all_scores]
+        names = [score_name(checked_score(score)) for score in self.all_scores]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two scores are named '{twice}'; remove or rename one")
         return self

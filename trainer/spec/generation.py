@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from trainer.errors import Problem
-from trainer.spec.evaluation import BUILT_IN_SCORES, _names_a_score
+from trainer.spec.evaluation import BUILT_IN_SCORES, checked_score
 from trainer.spec.judge import JUDGE
 from trainer.spec.section import Section
 from trainer.spec.training import typed_values
@@ -36,7 +36,7 @@ class Generate(Section):
 
     max_new_tokens: Annotated[int, Field(gt=0, le=2**20)] | None = None
     """The longest answer. Omitted: room to finish, up to 1,024 tokens, or 4,096 with reasoning."""
-    score: Annotated[str, AfterValidator(_names_a_score)] | None = None
+    score: Annotated[str, AfterValidator(checked_score)] | None = None
     """One score, as in `eval.scores`. It chooses among a prompt's answers, and filters them."""
     min_score: float | None = None
     """The least score of an answer that is kept. Omitted: any above 0."""

@@ -14,6 +14,7 @@ from trainer.distributed import interruption, out_of_memory, ranks, watchdog
 from trainer.distributed.batches import StepSchedule
 from trainer.errors import BadInput
 from trainer.inference.scoring.judge.client import JudgeClient, JudgeRefused, JudgeUnavailable
+from trainer.inference.scoring.judge.start import checked_judge
 from trainer.inference.scoring.scores import Scorer
 from trainer.internals.transformers import attention_of
 from trainer.model.export import ModelExporter
@@ -21,9 +22,7 @@ from trainer.model.plan import ExecutionPlan, choose_plan
 from trainer.model.weights import record_of
 from trainer.runs.billed_time import EVALUATING, SAVING, split_in
 from trainer.runs.folder import PREDICTIONS_JSONL, ROWS, RunFolder
-from trainer.runs.ranking import block
 from trainer.spec import Recipe
-from trainer.spec.judge import JUDGE
 from trainer.spec.training import chosen_in_words
 from trainer.storage import storage_for
 from trainer.tasks.assembly import make_task
@@ -67,21 +66,6 @@ def run(recipe: Recipe, folder: RunFolder, scratch: Path) -> None:
         raise
     watchdog.retire()
     tracking.finish()
-
-
-def checked_judge(recipe: Recipe, folder: RunFolder) -> JudgeClient | None:
-    """Returns the run's judge, if it has one, once that has answered. Every rank must call this."""
-    if not (spec := recipe.eval.judge):
-        return None
-    judge = JudgeClient(spec, folder.path / JUDGE)
-    ranks.say(f"prompts, references and answers go to the judge, {spec.in_words}")
-
-    def check() -> None:
-        earlier = block(block(folder.description().recipe, "eval"), JUDGE)
-        judge.check(has_answered=earlier.get("url") == spec.url)
-
-    ranks.on_first(check)
-    return judge
 
 
 def _set_up(

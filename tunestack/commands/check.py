@@ -39,8 +39,7 @@ def check(
 
     from tunestack.plan.forecast import diagnosis
     from tunestack.plan.forecast.models import ModelFinder, wrong_targets
-    from tunestack.plan.forecast.run import Forecast
-    from tunestack.plan.forecast.work import local_work
+    from tunestack.plan.forecast.run import Forecast, local_work
 
     models = ModelFinder(offline=offline, runs=workspace.runs())
     forecasts: list[Forecast] = []

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.fixtures.faults import several, signal_self
 from tests.fixtures.finished import plain_answer, user
 from tests.fixtures.flaky_bucket import flaky_bucket
+from tests.fixtures.judge import KEY, OVERLOADED, SECRET, impatient, judge, verdict  # noqa: F401
 from tests.fixtures.training import WORDS, start, write_rows
 from tests.fixtures.workspace import read_lines
 from trainer import variables
@@ -168,6 +169,34 @@ def test_a_score_that_keeps_nothing_ends_the_run_early_with_its_answers_saved(re
     )
     assert "generate.score: answered 10, and kept 0 for training" in run.refused()
     assert run.column("step")[-1] == 10
+
+
+def test_a_judge_filters_the_answers_and_its_outage_loses_none_that_it_rated(
+    whole,
+    recipe,
+    judge,  # noqa: F811
+    tmp_path,
+):
+    def rating(material):
+        return verdict(rating=10 * ("red" in str(material["prompt"])))
+
+    keys = {"generate": {"score": "judge"}, "eval": {"judge": judge.block}}
+    again = partial(start, tmp_path / "run", recipe, environment={SECRET: KEY}, **keys)
+    assert "eval.judge" in again(environment={SECRET: "wrong"}).refused()
+    assert not (tmp_path / "run/run.json").exists()
+
+    judge.script = lambda material: rating(material) if len(judge.asked) <= 6 else OVERLOADED
+    stopped = again(fault=partial(several, small_batches, impatient)).wait()
+    assert stopped.codes == [75] and "so the run stopped" in stopped.output, stopped.output
+    judge.script, judge.asked = rating, []
+    run = again().succeeded()
+    assert "continuing after 6 rows" in run.output and len(judge.asked) == len(ROWS) - 6
+    lines, unfiltered = (read_lines(each.folder / "answers.jsonl") for each in (run, whole))
+    assert [line["predicted_answer_score"] for line in lines] == ["red" in thing for thing in THINGS]
+    for line, other in zip(lines, unfiltered, strict=True):
+        low = None if line["predicted_answer_score"] else "low_score"
+        assert line["predicted_answer_left_out"] == (other["predicted_answer_left_out"] or low)
+    assert {1, 0} == {line["predicted_answer_score"] for line in lines}
 
 
 def test_a_built_in_score_goes_by_the_rows_own_answers_which_the_model_does_not_see(whole, recipe, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -139,6 +140,16 @@ class Forecast:
             "hours_by_phase": self.duration and self.duration.phases,
             "assumptions": self.duration.assumptions if self.duration else [],
         }
+
+
+def local_work(run: Run, models: ModelFinder) -> TrainingWork | None:
+    """Counts the work of a run that has no environment. Only rows in the workspace need its model."""
+    if not (run.experiment.uses_trainer and run.recipe):
+        return None
+    if any(location in run.inputs for _, location in run.recipe.data.locations()):
+        with suppress(NoForecast):
+            return _work_of(run, run.recipe, models.of(run))
+    return _work_of(run, run.recipe, None)
 
 
 def _work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:

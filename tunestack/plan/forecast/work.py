@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -18,7 +17,7 @@ from trainer.spec import Recipe, defaults
 from trainer.spec.data import weighted_count
 from trainer.spec.evaluation import NO_SHOTS_FOR_TEXT, NO_SHOTS_WITH_IMAGES, names_a_folder
 from trainer.spec.training import USUAL_BATCH_SIZE
-from tunestack.plan.forecast.models import ModelFinder, NoForecast, SizedModel
+from tunestack.plan.forecast.models import SizedModel
 from tunestack.plan.forecast.rows import EntrySizes, RowSurvey, read_rows
 
 # A row's tokens are counted without the real chat template, which may add this share, or so many.
@@ -121,16 +120,6 @@ def work_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:
         bounded=bool(shares) and not rows,
         chosen=work.chosen if rows else {},
     )
-
-
-def local_work(run: Run, models: ModelFinder) -> TrainingWork | None:
-    """Counts the work of a run that has no environment. Only rows in the workspace need its model."""
-    if not (run.experiment.uses_trainer and run.recipe):
-        return None
-    if any(location in run.inputs for _, location in run.recipe.data.locations()):
-        with suppress(NoForecast):
-            return work_of(run, run.recipe, models.of(run))
-    return work_of(run, run.recipe, None)
 
 
 def _why_no_shots(found: dict[str, RowSurvey]) -> str | None:

@@ -17,6 +17,8 @@ def sends(judge: Judge, rows: int | None) -> str:
 
 def judged_rows(settings: Settings, work: TrainingWork | None) -> int | None:
     """Counts a row once for each of its answers. Returns None if that depends on rows that weren't read."""
+    if settings.generates:
+        return work.rows * settings.generate.samples if work and work.rows else None
     held_out, steps = (work.held_out, work.steps) if work else (None, None)
     every = settings.eval.every_steps or (work and work.steps_per_epoch)
     evaluations = 1 + math.ceil(steps / every) if steps and every else None  # with the one before training

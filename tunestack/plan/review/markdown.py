@@ -251,6 +251,8 @@ def _what(forecast: Forecast) -> str:
     if experiment.script:
         with_model, on_data = f" with {model}" if model else "", f" on {data}" if data else ""
         return f"runs {code(experiment.script)}{with_model}{on_data}"
+    if experiment.generates and experiment.data:
+        return f"answers {code(str(experiment.data.prompts))} with {model}: {words.amount(forecast)}"
     return f"trains {model} ({experiment.task}, {experiment.method}) on {data}: {words.amount(forecast)}"
 
 

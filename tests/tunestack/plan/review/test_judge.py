@@ -26,6 +26,7 @@ GRPO = {"task": "grpo", "rewards": ["judge"], "trl": {"num_generations": 4}}
         (GRPO, {}, WORK, 4 * (3000 + 4 * 50)),
         (GRPO, {"scores": ["judge"]}, WORK, 4 * (3000 + 4 * 50) + 2 * 50),
         (GRPO, {}, None, None),
+        ({"task": "generate", "generate": {"score": "judge", "samples": 3}}, {}, WORK, 3 * 1000),
     ],
 )
 def test_each_answer_that_is_judged_counts(keys, evaluation, work, rows):
