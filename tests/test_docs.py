@@ -173,7 +173,9 @@ def test_the_guide_takes_a_sheet_of_emails_from_one_week_to_the_next(quick_model
     assert all(field in compared for field in fields) and f"{result['scored_rows']} rows" in compared
     with (tmp_path / "answers.csv").open(encoding="utf-8-sig", newline="") as sheet:
         names, *answered = csv.reader(sheet)
-    assert names == [*header[:2], "answer"] and [row[:2] for row in answered] == [row[:2] for row in rows[150:]]
+    assert names == [*header[:2], "answer"] and [row[:2] for row in answered] == [
+        row[:2] for row in rows[150:]
+    ]
 
 
 def test_each_role_that_the_doctor_asks_for_is_in_the_manual():

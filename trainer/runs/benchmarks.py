@@ -37,7 +37,7 @@ class Measurement:
             key: {"before": each, "after": after.figures.get(key)} for key, each in self.figures.items()
         }
         keys = {"metric": self.metric, "higher_is_better": self.higher_is_better, "limit": self.limit}
-        return test and keys | {"figures": figures, "test": asdict(test)}
+        return keys | {"figures": figures, "test": asdict(test)} if test else None
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class Footprint:
         if self.on_gpu:
             gone_by_then = parts["activations"] + parts["loss"] + states.passing
             parts["optimizer"] += max(0, states.updating - gone_by_then)
+            parts["weights"] += max(0, states.embedding - gone_by_then)
             parts["runtime"] = CUDA_ON_DEVICE
             host = LIBRARIES + CUDA_ON_HOST + offloaded + min(SAVED_AT_ONCE, 4 * self.trained)
         else:

@@ -28,6 +28,8 @@ class ModelStates:
     """The part of `weights` and `gradients` that exists only during a pass through the model."""
     updating: float = 0
     """What the optimizer's step takes besides, once the activations and the passing part are gone."""
+    embedding: float = 0
+    """What is gathered while the tokens are embedded, before there are activations or a passing part."""
 
 
 def states_of(run: "Footprint", layout: "Layout") -> ModelStates:
@@ -118,17 +120,19 @@ def _under_fsdp(run: "Footprint", layout: "Layout") -> ModelStates:
         frozen += (shape.parameters - run.trained) * (4 - width)
     weights, gradients = (frozen + 4 * run.trained) / shards, 4 * run.trained / shards
     optimizer, beside = _moments(run, layout) / shards, _beside_packed(run)
-    gathered, scattering = _passing_under_fsdp(run)
+    gathered, scattering, embedding = _passing_under_fsdp(run)
     passing = gathered + scattering
     if not layout.offload:
-        return ModelStates(weights + beside + gathered, gradients + scattering, optimizer, passing=passing)
+        on_device = weights + beside + gathered, gradients + scattering, optimizer
+        return ModelStates(*on_device, passing=passing, embedding=embedding)
     waiting = gradients if layout.replicas > 1 else 0  # on the device, to be summed across nodes
     offloaded = weights + gradients + optimizer
-    return ModelStates(beside + gathered, scattering + waiting, 0, offloaded, passing + waiting)
+    on_device = beside + gathered, scattering + waiting, 0
+    return ModelStates(*on_device, offloaded, passing + waiting, embedding=embedding)
 
 
-def _passing_under_fsdp(run: "Footprint") -> tuple[float, float]:
-    """Sizes the weights that are gathered at a time, and what their buffers and gradients add at the most."""
+def _passing_under_fsdp(run: "Footprint") -> tuple[float, float, float]:
+    """Sizes the weights gathered at a time, the most that buffers and gradients add, and `embedding`."""
     settings, shape, width, table = run.settings, run.shape, run.width, _table(run)
     is_full, lora = settings.method == "full", shape.adapter or settings.lora
     copies = 0  # of the embeddings and the output layer, which PEFT trains beside the originals
@@ -146,4 +150,6 @@ def _passing_under_fsdp(run: "Footprint") -> tuple[float, float]:
     head = table if is_full or copies else 0  # whose gradient is summed in fp32, and then waits in the root
     in_a_layer = layers + trained * (width + 4) + head * width
     at_the_root = max(root, head * (width + 4))  # It is gathered into a buffer, and copied out of that.
-    return root + layers, max(in_a_layer, at_the_root) - layers
+    # The root's buffer lasts until the next unit is copied out of its own.
+    embedding = 0 if has_embeddings or shape.tied else 2 * (root + table * width)
+    return root + layers, max(in_a_layer, at_the_root) - layers, embedding

@@ -59,8 +59,12 @@ def test_what_cannot_be_answered_is_refused_before_it_is_paid_for(generation, ke
 
 def test_check_reads_the_prompts_of_a_run_without_an_environment(workspace):
     workspace.write("data/new.csv", "id,mail\n1,a\n")
-    workspace.experiment(task="generate", data={"prompts": "data/new.csv", "prompt": "{email}"}, environments=[])
-    assert "has no 'email', which data.prompt names" in workspace.tunestack("check", "--offline", code=2).stderr
+    workspace.experiment(
+        task="generate", data={"prompts": "data/new.csv", "prompt": "{email}"}, environments=[]
+    )
+    assert (
+        "has no 'email', which data.prompt names" in workspace.tunestack("check", "--offline", code=2).stderr
+    )
 
 
 def test_a_student_has_at_most_its_teachers_rows(workspace, generation, forecast):
