@@ -170,7 +170,8 @@ def test_the_guide_takes_a_sheet_of_emails_from_one_week_to_the_next(quick_model
     fields = {"json_fields.Customer", "json_fields.Order no", "json_fields.Category", "json_fields.Urgent"}
     (result,) = (json.loads(file.read_text()) for file in tmp_path.glob("runs/week-2/*/result.json"))
     assert set(result["scores"]) == set(result["prompted"]["scores"]) == {"json_fields", *fields}
-    assert all(field in compared for field in fields) and f"{result['scored_rows']} rows" in compared
+    assert all(field in compared for field in fields)
+    assert f"Both answered {result['scored_rows']} distinct prompts" in compared
     with (tmp_path / "answers.csv").open(encoding="utf-8-sig", newline="") as sheet:
         names, *answered = csv.reader(sheet)
     assert names == [*header[:2], "answer"] and [row[:2] for row in answered] == [

@@ -23,7 +23,7 @@ from trainer.spec import Recipe
 from trainer.tokenize import TokenizedDataset
 from trainer.train.choices import RunChoices
 from trainer.train.prompting import FewShotBaseline, PromptedAnswers
-from trainer.train.result import summary_lines, with_scores
+from trainer.train.result import Result, summary_lines, with_scores
 from trainer.train.rows import RunRows
 
 
@@ -31,7 +31,7 @@ def rescore(folder: RunFolder, recipe: Recipe, name: str, own_rows: bool) -> lis
     """Writes the predictions to the file `name`, and returns the lines to show."""
     comparison, rows, prompted = _compare(folder, recipe, own_rows)
     folder.write_lines(name, comparison.predictions())
-    shown = {}
+    shown: Result = {}
     if own_rows:
         result = with_scores(read_json(folder.path / RESULT_JSON) or {}, comparison, rows, prompted)
         folder.write(RESULT_JSON, result)

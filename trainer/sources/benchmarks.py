@@ -88,9 +88,9 @@ def _in_folder(entry: str, folder: Path, rows: int) -> list[Benchmark]:
     for name, where in defined.items():
         if name not in index:  # lm-eval passes over such a file in silence.
             raise _refusal(f"lm-eval can't read {where}; check its `include` and its tags")
-        for file in _data_files(index[name].cfg.get("dataset_kwargs") or {}):
-            if "://" not in file and not glob(str(folder / file), recursive=True):  # noqa: PTH207
-                raise _refusal(f"{where} reads '{file}', which isn't there; its paths start at '{entry}'")
+        for data in _data_files(index[name].cfg.get("dataset_kwargs") or {}):
+            if "://" not in data and not glob(str(folder / data), recursive=True):  # noqa: PTH207
+                raise _refusal(f"{where} reads '{data}', which isn't there; its paths start at '{entry}'")
     members = {member for name in defined for member in _reached(name, index)}
     if not (roots := [name for name in defined if name not in members]):
         raise _refusal(f"the groups in '{entry}' hold each other; correct them")

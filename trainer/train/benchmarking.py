@@ -68,7 +68,7 @@ class Benchmarker:
         """Returns the keys of result.json. One that fails is left out, so that it can't cost the model."""
 
         def measure(model: Any, meet: Callable[[], None]) -> dict[str, Any]:
-            changes, errors = {}, {}
+            changes, errors = dict[str, Any](), {}
             for benchmark in self._benchmarks:
                 try:
                     changes |= self._compare(benchmark, model, meet)
