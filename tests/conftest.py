@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -25,6 +26,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     OMP_WAIT_POLICY="passive",  # the workers share the cores, and spinning threads would take them
 )
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 
 
 @pytest.fixture(scope="session", autouse=True)
