@@ -161,9 +161,11 @@ def test_the_guide_takes_a_sheet_of_emails_from_one_week_to_the_next(quick_model
     write_sheet(tmp_path / "data/week-1.csv", header, rows[:100])
     write_sheet(tmp_path / "data/week-2.csv", header, rows[:150])
     write_sheet(tmp_path / "data/unlabelled.csv", header[:2], (row[:2] for row in rows[150:]))
-    for block, name in re.findall(r"```yaml\n(# (\S+)\n.*?)```", page, re.DOTALL):
-        keys = yaml.safe_load(block) | {"model": str(quick_model), "train": {"max_steps": 2}}
-        folder.write(name, keys | {"eval": keys["eval"] | {"max_new_tokens": 4}})
+    experiment = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
+    for week in "week-1", "week-2":
+        keys = yaml.safe_load(experiment.replace("week-1", week))
+        keys |= {"model": str(quick_model), "train": {"max_steps": 2}}
+        folder.write(f"experiments/{week}.yaml", keys | {"eval": keys["eval"] | {"max_new_tokens": 4}})
 
     *_, compared, _ = (carry_out(*command, folder) for command in local_commands(EMAILS))
 
