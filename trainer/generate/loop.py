@@ -17,13 +17,13 @@ from trainer.errors import BadInput, Problem
 from trainer.generate.lines import LineWriter
 from trainer.generate.selection import AnswerSelector
 from trainer.inference.answering import Answerer
-from trainer.inference.decoders import sampler_rows
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
 from trainer.runs import answers
 from trainer.runs.folder import METRICS_JSONL, RunFolder
 from trainer.runs.progress_line import format_answered
 from trainer.spec import Recipe
+from trainer.spec.generation import SAMPLER_ROWS
 from trainer.tokenize.prompts import PromptBatch, PromptEncoder
 from trainer.tokenize.questions import Question
 
@@ -115,7 +115,7 @@ class GenerationLoop:
     def _batch_sizes(self) -> Iterator[int]:
         each = FIRST_BATCH
         while True:
-            each = min(each, sampler_rows())
+            each = min(each, SAMPLER_ROWS)
             yield max(1, each * ranks.world_size() // self.recipe.generate.samples)
             each *= 2
 

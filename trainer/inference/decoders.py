@@ -21,10 +21,6 @@ class Prompt(NamedTuple):
     """The hashes of those that the tokens have places for."""
 
 
-def sampler_rows() -> int:
-    return SAMPLER_ROWS[ranks.on_gpu()]
-
-
 class Decoder(Protocol):
     """A way to complete a batch of prompts on this rank."""
 
@@ -45,10 +41,7 @@ class SamplerDecoder:
     sampler: Sampler
     stoppable: bool
     """Whether a signal may leave the answers unfinished."""
-
-    @property
-    def most_rows(self) -> int:
-        return sampler_rows()
+    most_rows = SAMPLER_ROWS
 
     def ready(self) -> AbstractContextManager[None]:
         return self.sampler.ready()

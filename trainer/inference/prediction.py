@@ -9,9 +9,9 @@ from trainer.datasets.prompts import PromptReader
 from trainer.distributed import ranks
 from trainer.errors import BadInput
 from trainer.inference.answering import Answerer
-from trainer.inference.decoders import sampler_rows
 from trainer.inference.scoring.budget import TokenBudget
 from trainer.inference.scoring.generation import generate_answers
+from trainer.spec.generation import SAMPLER_ROWS
 from trainer.tokenize.prompts import PromptEncoder
 from trainer.tokenize.questions import Question
 
@@ -26,7 +26,7 @@ def answer_rows(
     progress: Callable[[int], None],
 ) -> None:
     """Answers the rows that the log lacks. `progress` is told how many of all rows are answered."""
-    for batch in encoder.batches(islice(reader, log.count, None), sampler_rows() * ranks.world_size()):
+    for batch in encoder.batches(islice(reader, log.count, None), SAMPLER_ROWS * ranks.world_size()):
         reader.require_unchanged()
         if batch.problems:  # such as an image that has gone since the rows were checked
             raise BadInput(*batch.problems)

@@ -14,9 +14,7 @@ from trainer.spec.training import typed_values
 GENERATE = "generate"  # the task, and its block
 SAMPLING_TEMPERATURE = 0.8
 MOST_TOKENS = 4096  # of an answer with its reasoning, unless a limit is stated
-# The most rows in the sampler's batch, by whether the device is a GPU. More gain little, and delay the notice
-# of a signal.
-SAMPLER_ROWS = {True: 256, False: 128}
+SAMPLER_ROWS = 256  # at most, in a batch. More gain little, and an interruption loses them.
 
 _USED_WHOLE = "task", "model", "method", "requirements", "trust_remote_code", GENERATE
 _USED_IN_PART = {

@@ -47,7 +47,7 @@ def whole(recipe, tmp_path_factory):
 def small_batches(trial_rows=1000):
     from trainer.generate import loop
 
-    loop.FIRST_BATCH, loop.TRIAL_ROWS, loop.sampler_rows = 2, trial_rows, lambda: 4
+    loop.FIRST_BATCH, loop.TRIAL_ROWS, loop.SAMPLER_ROWS = 2, trial_rows, 4
 
 
 def in_batch(number, action, rank=0):

@@ -53,7 +53,7 @@ def restate(run, **keys):
 @pytest.fixture(autouse=True)
 def rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(prediction, "sampler_rows", lambda: 4)
+    monkeypatch.setattr(prediction, "SAMPLER_ROWS", 4)
     Path("rows.csv").write_text("id,thing\n" + "".join(f"{n:03},{each}\n" for n, each in enumerate(THINGS)))
 
 

@@ -173,9 +173,9 @@ class DecodingBatch:
         self.positions = self._tensor([len(prompt) - 1 for prompt in prompts])
         """Of each row's latest token."""
 
-    def read_prompts(self) -> torch.Tensor:
-        """Returns the logits of each row's first token. What prompts begin with alike is computed once."""
-        copies, start, logits = Counter(self.prompts), 0, []
+    def read_prompts(self) -> Iterator[torch.Tensor]:
+        """Yields the logits of the rows' first tokens, pass by pass. A shared prefix is computed once."""
+        copies, start = Counter(self.prompts), 0
         left = list(copies)
         while left:
             slots = len(left[0])
@@ -187,8 +187,7 @@ class DecodingBatch:
             slot_of_token, rows = self._tensor(places), slice(start, start := start + len(of_row))
             sampled = PrefillPass(self.cache, token_of_slot, slot_of_token, rows, of_row)
             last = self._logits(self._tensor(tokens), slot_of_token % slots, sampled, token_of_slot[:, -1])
-            logits.append(last[of_row])
-        return torch.cat(logits)
+            yield last[of_row]
 
     def read_latest(self, slots: int) -> torch.Tensor:
         """Returns the logits of each row's next token. No row has more than `slots` tokens yet."""

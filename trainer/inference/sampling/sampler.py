@@ -46,6 +46,16 @@ def _longest_first(prompts: list[list[int]]) -> list[int]:
     return sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
 
 
+def _first_logits(batch: DecodingBatch, stoppable: bool) -> torch.Tensor | None:
+    """Returns None at a signal, since a CPU can take minutes over a batch's prompts."""
+    parts = []
+    for part in batch.read_prompts():
+        if stoppable and interruption.requested.is_set():
+            return None
+        parts.append(part)
+    return torch.cat(parts)
+
+
 class Sampler:
     """A faster `generate` for the fast path's families, in which only attention looks back."""
 
@@ -109,7 +119,9 @@ class Sampler:
             len(prompts), _rounded_up(longest + most, SLOT_MULTIPLE), self.dtype, self.eager
         )
         batch, draw = DecodingBatch(self.model, prompts, cache), NextTokenChooser(self.model, self.config)
-        every, logits = INTERVALS[batch.device.type], batch.read_prompts()
+        if (logits := _first_logits(batch, stoppable)) is None:
+            return
+        every = INTERVALS[batch.device.type]
         steps: Iterator[torch.Tensor] = iter(())
         unread, shape = [], None
         for drawn in count(1):

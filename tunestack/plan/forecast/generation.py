@@ -73,7 +73,7 @@ class GenerationFit(Fit):
         footprint, parts = self.footprint, self.need.parts
         spare = int(self.hardware.memory * USABLE_SHARE) - parts["weights"] - parts["runtime"]
         size = SamplingSize(footprint.shape, footprint.width, max(0, spare) // 2)
-        return min(size.rows(length, own=footprint.fast), SAMPLER_ROWS[footprint.on_gpu])
+        return min(size.rows(length, own=footprint.fast), SAMPLER_ROWS)
 
 
 def prompts_of(run: Run, recipe: Recipe, model: SizedModel | None) -> TrainingWork:

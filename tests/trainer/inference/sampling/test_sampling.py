@@ -154,11 +154,20 @@ def test_what_ours_does_not_cover_is_named():
     assert "after 128 tokens" in stretched.why_not(120)
 
 
-def test_a_signal_ends_sampling_at_once():
-    model = build("llama", "full")
-    model.register_forward_hook(lambda *_: interruption.requested.set())
+@pytest.mark.parametrize(("in_pass", "tokens"), [(1, 0), (3, 4)], ids=["in the prompts", "in the answers"])
+def test_a_signal_ends_sampling_at_once(monkeypatch, in_pass, tokens):
+    monkeypatch.setattr("trainer.inference.sampling.cache.PROMPT_TOKENS", 1)
+    model, passes = build("llama", "full"), []
+
+    def count(*_):
+        passes.append(None)
+        if len(passes) == in_pass:
+            interruption.requested.set()
+
+    model.register_forward_hook(count)
     try:
-        assert sum(map(len, sampled(model, PROMPTS, rows=2))) == 2
+        completions = sampled(model, [[5, 6, 7], [8, 9], [10]], rows=2)
+        assert (len(passes), sum(map(len, completions))) == (in_pass, tokens)
     finally:
         interruption.requested.clear()
 
