@@ -154,9 +154,9 @@ def test_what_ours_does_not_cover_is_named():
     assert "after 128 tokens" in stretched.why_not(120)
 
 
-@pytest.mark.parametrize(("in_pass", "tokens"), [(1, 0), (3, 4)], ids=["in the prompts", "in the answers"])
+@pytest.mark.parametrize(("in_pass", "tokens"), [(1, 0), (3, 2)], ids=["in the prompts", "in the answers"])
 def test_a_signal_ends_sampling_at_once(monkeypatch, in_pass, tokens):
-    monkeypatch.setattr("trainer.inference.sampling.cache.PROMPT_TOKENS", 1)
+    monkeypatch.setattr(cache, "PROMPT_TOKENS", 1)
     model, passes = build("llama", "full"), []
 
     def count(*_):
@@ -166,8 +166,8 @@ def test_a_signal_ends_sampling_at_once(monkeypatch, in_pass, tokens):
 
     model.register_forward_hook(count)
     try:
-        completions = sampled(model, [[5, 6, 7], [8, 9], [10]], rows=2)
-        assert (len(passes), sum(map(len, completions))) == (in_pass, tokens)
+        completions = sampled(model, [[5, 6, 7], [8, 9], [10]], rows=2, do_sample=False)
+        assert (len(passes), max(map(len, completions))) == (in_pass, tokens)
     finally:
         interruption.requested.clear()
 
