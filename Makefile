@@ -22,7 +22,7 @@ test: $(INSTALLED)
 pytest: $(INSTALLED)
 	$(PYTEST) --durations 10 $(PYTEST_OPTIONS)
 
-# The tests that start no Terraform, API server or training.
+# The tests that start no Terraform, API server or training, and few processes.
 quick: $(INSTALLED)
 	$(PYTEST) --numprocesses 2 -m 'not slow and not models and not conformance and not frameworks and not install and not gpu and not e2e'
 

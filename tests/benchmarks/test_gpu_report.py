@@ -11,6 +11,8 @@ import pytest
 from benchmarks.gpu.runner import ROOT, Report, run_stage
 from benchmarks.gpu.stages import GIB, STAGES, Sizes
 
+pytestmark = pytest.mark.slow
+
 HANGS = """
 import subprocess, sys, time
 print("| a row of", subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
@@ -28,7 +30,6 @@ def test_a_job_that_hangs_is_ended_with_its_processes_and_keeps_its_rows(tmp_pat
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [Sizes(80 * GIB, "", False), Sizes(GIB, "", False), Sizes(0, "", True)])
 def test_every_job_takes_its_options(sizes):
     for stage in STAGES.values():

@@ -18,6 +18,8 @@ from trainer.launch.attempt import AttemptFolder, StartRecorder
 from trainer.launch.options import combined_exit_code
 from trainer.runs.folder import write_json
 
+pytestmark = pytest.mark.slow
+
 WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"
 HASTY = "import trainer.launch.pod as m; m.HEARTBEAT_SECONDS, m.HEARTBEAT_TIMEOUT_SECONDS = 0.1, 1"
 # Once the file `broken` exists, the launcher can write no JSON.
@@ -108,7 +110,6 @@ def test_bad_input_ends_the_attempt_and_a_higher_attempt_starts_again(pod):
     assert not (pod.output / "ended.json").exists()
 
 
-@pytest.mark.slow
 def test_a_closing_line_that_every_rank_prints_is_shown_once(pod):
     source = (
         "import os; os.write(1, b'working\\nstopped after step 7\\n'); open('said', 'a').write('x')\n"
@@ -164,7 +165,6 @@ def test_a_killed_launcher_takes_its_program_along_and_blocks_nothing(pod):
     assert "Waiting" not in pod.stderr
 
 
-@pytest.mark.slow
 def test_a_second_start_is_refused_while_the_first_is_alive(pod):
     first = pod.start(WAIT, patch=HASTY)
     try:
@@ -176,7 +176,6 @@ def test_a_second_start_is_refused_while_the_first_is_alive(pod):
     assert pod.starts == 1
 
 
-@pytest.mark.slow
 def test_a_start_that_was_taken_for_dead_and_wakes_up_writes_nothing(pod):
     first = pod.start(WAIT, patch=HASTY)
     program = Path(f"/proc/{pod.program()}/stat")
@@ -272,7 +271,6 @@ def test_the_program_gets_secrets_the_driver_and_its_share_of_the_cores(pod, mon
     assert seen["LD_LIBRARY_PATH"].endswith("/usr/local/nvidia/lib64")
 
 
-@pytest.mark.slow
 def test_the_other_nodes_wait_for_a_node_zero_that_starts_last(pod):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}

@@ -4,6 +4,8 @@ from transformers import LlamaConfig
 from trainer.model import plan
 from trainer.spec import Recipe
 
+pytestmark = pytest.mark.slow
+
 RESUME = "the run began in it, so resume on a CPU that has it"
 
 

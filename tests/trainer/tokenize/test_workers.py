@@ -21,6 +21,8 @@ from trainer.tokenize import cores, workers
 from trainer.tokenize.encoded import ExampleEncoder
 from trainer.tokenize.workers import WorkerPool
 
+pytestmark = pytest.mark.slow
+
 
 def asked(count, start=0):
     return [
@@ -185,7 +187,6 @@ def test_a_worker_holds_none_of_its_parents_files_and_leaves_signals_to_it(eager
         assert max(list(results([99] * 5, work))[1:]) <= 5  # the standard three, its pipe, and the listing
 
 
-@pytest.mark.slow
 def test_workers_end_with_a_parent_that_is_killed():
     program = (
         "import itertools, os, time; from trainer.tokenize import workers\n"

@@ -6,6 +6,8 @@ import yaml
 from tests.fixtures.configs import LLAMA_8B
 from tests.fixtures.workspace import ROOT, Folder
 
+pytestmark = pytest.mark.slow
+
 
 def test_check_lists_the_runs_and_its_warnings(workspace):
     workspace.experiment(

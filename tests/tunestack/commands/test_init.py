@@ -8,6 +8,8 @@ import yaml
 from stacks.config.schemas import schemas
 from tests.fixtures.workspace import ROOT, Folder
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_new_workspace_passes_check_and_nothing_is_overwritten(tmp_path):
     Folder(tmp_path).write("new/.gitignore", "mine\n")

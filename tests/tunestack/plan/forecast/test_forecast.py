@@ -15,6 +15,8 @@ from tunestack.plan.forecast import words
 from tunestack.plan.forecast.diagnosis import refusals
 from tunestack.plan.forecast.remedies import remedies
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 
 
@@ -40,7 +42,6 @@ def test_the_forecast_needs_no_training_library(workspace, forecast):
     assert "40 rows, 3 steps, 40,960 tokens" in shown
 
 
-@pytest.mark.slow
 def test_the_tokens_are_near_those_that_the_trainer_makes(workspace, forecast, tmp_path):
     from huggingface_hub import hf_hub_download
 

@@ -8,6 +8,8 @@ from tests.fixtures.configs import LLAMA_8B, LLAMA_70B
 from tunestack.plan.forecast import words
 from tunestack.plan.forecast.diagnosis import refusals
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def generation(workspace, forecast):
