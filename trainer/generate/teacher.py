@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from trainer.chat.tokenizer import load_tokenizer
 from trainer.distributed import ranks
-from trainer.errors import BadInput, Problem
 from trainer.inference.answering import Answerer, AnsweringPlan
 from trainer.model import weights
 from trainer.model.origin import StartingModel, find_origin
@@ -16,12 +15,10 @@ from trainer.model.trained import load_to_generate, set_up_generation
 from trainer.runs import integrity
 from trainer.runs.folder import Description
 from trainer.sizing.lengths import positions_of
-from trainer.sources import prefetch, remote_inputs
+from trainer.sources import prefetch
 from trainer.spec import Recipe
 from trainer.spec.families import Family
 from trainer.tokenize.prompts import PromptEncoder
-
-START_ANEW = "put it back as it was, or start a new run in another folder"
 
 
 @dataclass(frozen=True)
@@ -65,9 +62,4 @@ class Teacher:
 def _require_same_inputs(origin: StartingModel, earlier: Description) -> None:
     """Refuses a parent's model that is damaged, and inputs that the saved answers weren't made from."""
     integrity.require_model_intact(Path(origin.source.path), weights.description_beside(origin.source))
-    for role, source in origin.sources.items():
-        weights.require_same_weights(earlier, role, source, START_ANEW)
-    recorded = earlier.get("inputs", {})
-    if changed := remote_inputs.changed(recorded, recorded.keys()):
-        message = f"has changed since this run began; {START_ANEW}"
-        raise BadInput(*(Problem(f"'{location}' {message}", key) for key, location in changed))
+    weights.require_as_begun(earlier, origin.sources, earlier.get("inputs", {}).keys())

@@ -21,10 +21,9 @@ from trainer.distributed import out_of_memory, ranks
 from trainer.internals.lm_eval import hide_progress_bars
 from trainer.runs.benchmarks import Measurement
 from trainer.runs.schema import number
-from trainer.sizing.memory import SamplingSize
+from trainer.sizing.memory import BENCHMARK_BATCH, SamplingSize
 from trainer.sources.benchmarks import Benchmark
 
-MOST_ROWS = 32  # in a batch
 BYTES_PER_LOGIT = 12  # lm-eval keeps all of a batch's, their log-softmax, and the last batch's, in up to fp32
 # The aggregations whose rows are log-likelihoods, alone or with the row's length.
 OF_LIKELIHOODS = metrics.perplexity, metrics.weighted_perplexity, metrics.bits_per_byte
@@ -97,7 +96,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
 
     def _in_batches(self, run: Callable[[list[Any]], Any], requests: list[Any], rows: int) -> Any:
         """The longest requests come first, so little is lost by beginning again."""
-        self._rows = max(1, min(rows, MOST_ROWS))
+        self._rows = max(1, min(rows, BENCHMARK_BATCH))
         while True:
             try:
                 with out_of_memory.answering(self._rows):

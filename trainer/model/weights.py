@@ -1,6 +1,6 @@
 """Fingerprints the weights that a run starts from, and refuses others in their place."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +10,12 @@ from trainer.errors import BadInput, Problem
 from trainer.model.shards import file_of
 from trainer.runs import fingerprints
 from trainer.runs.folder import MODEL, RUN_JSON, Description, RunFolder, read_json
+from trainer.sources import remote_inputs
 from trainer.sources.hub_cache import fetch_weights
 from trainer.sources.locations import ModelSource
 
 PUT_BACK = "put those back, or name a copy of them where the command takes one"
+START_ANEW = "put it back as it was, or start a new run in another folder"
 
 
 def _at_hand(source: ModelSource, name: str) -> Path | None:
@@ -45,6 +47,15 @@ def require_same_weights(
         run = description.run or "the run"
         message = f"the weights of '{source.name or source.path}' aren't those that {run} began with; {fix}"
         raise BadInput(Problem(message, "model"))
+
+
+def require_as_begun(earlier: Description, sources: Mapping[str, ModelSource], keys: Collection[str]) -> None:
+    """Refuses to continue a run with other weights, or with other remote inputs under these keys."""
+    for role, source in sources.items():
+        require_same_weights(earlier, role, source, START_ANEW)
+    if changed := remote_inputs.changed(earlier.get("inputs") or {}, keys):
+        message = f"has changed since this run began; {START_ANEW}"
+        raise BadInput(*(Problem(f"'{location}' {message}", key) for key, location in changed))
 
 
 def description_beside(model: ModelSource) -> Description:

@@ -16,6 +16,7 @@ from trainer.spec.tasks import GROUP_SIZE
 from trainer.spec.training import USUAL_LENGTH
 
 PROMPT_TOKENS = 2048  # our sampler reads prompts so many tokens at a time, or a longer one alone
+BENCHMARK_BATCH = 32  # the most rows in a batch of lm-eval
 LOGIT_BYTES = 32  # for each row and word of the vocabulary: top_p sorts them, in fp32
 
 

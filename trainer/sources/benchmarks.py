@@ -158,14 +158,11 @@ def _reached(name: str, index: Mapping[str, Any]) -> list[str]:
 
 def _tasks(name: str, index: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for task, config in _walk(name, index, {}):
-        if (
-            config is not None
-            and task not in index
-            and config.keys().isdisjoint(("dataset_path", "custom_dataset"))
-        ):
+        if config is None:
+            continue
+        if task not in index and config.keys().isdisjoint(("dataset_path", "custom_dataset")):
             raise _unknown(task)
-        if config is not None:
-            yield task, config
+        yield task, config
 
 
 def _index(names: list[str], folder: Path | None) -> Any:

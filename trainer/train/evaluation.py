@@ -57,7 +57,7 @@ class Evaluator:
         model: EvaluatedModel,
         scorer: Scorer,
         data: TokenizedDataset,
-        benchmarker: Benchmarker | None = None,
+        benchmarker: Benchmarker,
     ) -> None:
         self.state, self.model, self.scorer, self.data = state, model, scorer, data
         self.benchmarker = benchmarker
@@ -78,8 +78,7 @@ class Evaluator:
         self.prompted = self._measure_prompted()
         if not history.tally_before and (self.state.step or not self.tallied_steps):
             history.reported_before, history.tally_before = self._measure_reported()
-        if self.benchmarker:
-            self.benchmarker.measure_untrained(self.model.generating, description)
+        self.benchmarker.measure_untrained(self.model.generating, description)
         self.stop_if_stalled()
 
     def is_due(self) -> bool:
@@ -103,7 +102,7 @@ class Evaluator:
         for message in after.errors.values():
             ranks.say(f"warning: {message}; the model is saved, so correct it and use `tunestack score`")
         comparison = Comparison(self.scorer, self.before, after)
-        benchmarks = self.benchmarker.measure_trained(self.model.generating) if self.benchmarker else {}
+        benchmarks = self.benchmarker.measure_trained(self.model.generating)
         return FinalEvaluation(self.model, reported, tally, comparison, self.prompted, benchmarks)
 
     def _fingerprint(self, scorer: Scorer) -> str:

@@ -115,7 +115,7 @@ def _before_and_after(before: Metrics, after: Metrics) -> Result:
 
 
 def with_scores(
-    result: Result, comparison: Comparison, data: TokenizedDataset, prompted: PromptedAnswers | None = None
+    result: Result, comparison: Comparison, data: TokenizedDataset, prompted: PromptedAnswers | None
 ) -> Result:
     """Returns the result with these scores in place of its own, their rows' account and a new verdict."""
     scores = comparison.result_keys()

@@ -29,7 +29,6 @@ from trainer.train.rows import RunRows
 
 KEPT_BLOCKS = "train", "lora", "images"  # of the recipe. The others hold paths, or may change.
 DATA_KEYS = "data.train", "data.eval", "data.chat_template"  # whose content the stored rows hold
-START_ANEW = "put it back as it was, or start a new run in another folder"
 
 
 @dataclass(frozen=True)
@@ -124,11 +123,7 @@ def _require_same_models(recipe: Recipe, origin: StartingModel, choices: RunChoi
     rewards = [ModelSource(str(local_path(location))) for location in recipe.reward_models]
     for source in origin.source, *rewards:
         integrity.require_model_intact(Path(source.path), weights.description_beside(source))
-    for role, source in origin.sources.items():
-        weights.require_same_weights(Description(choices.to_json()), role, source, START_ANEW)
-    if changed := remote_inputs.changed(choices.inputs or {}, ["rewards"]):
-        message = f"has changed since this run began; {START_ANEW}"
-        raise BadInput(*(Problem(f"'{location}' {message}", key) for key, location in changed))
+    weights.require_as_begun(Description(choices.to_json()), origin.sources, ["rewards"])
 
 
 def _changed_data(choices: RunChoices) -> list[tuple[str, str]]:

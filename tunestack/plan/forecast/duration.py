@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from trainer.runs.billed_time import EVALUATING, SAVING, STARTING, TRAINING
 from trainer.sizing import speed
+from trainer.sizing.memory import BENCHMARK_BATCH
 from trainer.spec.training import USUAL_LENGTH
 from tunestack.plan.forecast.fit import Fit
 from tunestack.plan.forecast.measured import MeasuredRun
@@ -26,7 +27,6 @@ SAMPLES = 3  # the rows that a run without scores answers
 HELD_OUT_SHARE = 0.1  # of the training rows, where the held-out ones weren't counted
 BENCHMARK_TOKENS = 100, 2000  # that the model reads for a benchmark's row, with all its choices and shots
 BENCHMARK_ANSWER_TOKENS = 0, 256  # that it writes; the second is lm-eval's default
-BENCHMARK_BATCH = 32  # the most rows that it writes for at a time
 
 
 @dataclass(frozen=True)
