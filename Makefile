@@ -48,7 +48,7 @@ conformance: $(INSTALLED)
 e2e: $(INSTALLED)
 	$(BIN)/python -m tests.e2e
 
-# JAX, MLX and torchtune, each in a Python environment of its own; and llama.cpp and Ollama.
+# JAX, MLX, torchtune and vLLM's parser, each in a Python environment of its own; and llama.cpp and Ollama.
 frameworks: $(INSTALLED)
 	$(BIN)/pytest -m frameworks
 

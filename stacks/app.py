@@ -15,11 +15,13 @@ from constructs import Construct
 
 from stacks.cluster import steps
 from stacks.cluster.operators import OperatorsStack
+from stacks.cluster.servers import add_gate
 from stacks.cluster.stack import Stack, text
 from stacks.cluster.workloads import WorkloadsStack
 from stacks.config.purpose import PURPOSE, Purpose
 from stacks.config.run import Run
 from stacks.config.target import Target
+from stacks.workloads.serving.server import servers_of
 from stacks.workspace import Workspace
 from trainer.errors import EXIT_BAD_INPUT, BadInput
 
@@ -30,8 +32,9 @@ UNDER_CDKTF = "CDKTF_CONTINUE_SYNTH_ON_ERROR_ANNOTATIONS"
 def add_environment(
     scope: Construct, target: Target, runs: Sequence[Run], root: Path, purpose: Purpose | None = None
 ) -> list[Stack]:
-    """Adds an environment's stacks, each depending on the one before. Local state is kept in `root`."""
+    """Adds an environment's stacks, each depending on the one before. `root` is the workspace."""
     purpose = purpose or _purpose()
+    servers = servers_of(target, root) if purpose in ("deploy", "offline") else []
     layers: list[Stack] = []
     if target.on_gke:  # Google's bindings take seconds to load.
         from stacks.cluster.base import BaseStack
@@ -40,8 +43,13 @@ def add_environment(
         layers += [BaseStack(scope, target, root, purpose), ClusterStack(scope, target, root, purpose)]
     layers += [
         OperatorsStack(scope, target, root, purpose),
-        WorkloadsStack(scope, target, runs, root, purpose),
+        WorkloadsStack(scope, target, runs, servers, root, purpose),
     ]
+    # So a refused pin stops a deploy before it makes a cluster or installs an operator.
+    installs = not target.on_gke and target.environment.operators_to_install
+    gated = {"cluster", "workloads", *(["operators"] if installs else [])}
+    for part, stack in zip(target.stacks, layers, strict=True):
+        add_gate(stack, servers if part in gated else [])
     for earlier, later in pairwise(layers):
         later.add_dependency(earlier)
     return layers

@@ -17,6 +17,8 @@ from stacks.config.run import Parent, Run
 from stacks.config.target import Target
 from stacks.config.validation import unset_problems, validate
 from stacks.workloads import checks, cost
+from stacks.workloads.serving import checks as serving
+from stacks.workloads.workload import Workload
 from trainer.errors import BadInput, Problem, suggest
 from trainer.location import experiment_in
 
@@ -82,6 +84,9 @@ class Workspace:
             raise BadInput(*problems)
         return environment
 
+    def environment_file(self, name: str) -> Path:
+        return self._files("environments")[name][0]
+
     def target(self, name: str) -> Target:
         """Returns one environment with the names of its resources."""
         return Target(name, self.environment(name))
@@ -110,11 +115,16 @@ class Workspace:
     def _deploy_problems(self) -> Iterator[Problem]:
         """Yields what only `load` refuses, such as a run above max_run_usd, which can still be stopped."""
         for name in self.valid_environments():
-            if found := list(self.environment(name).deploy_problems()):
-                yield from map(self._document(self._files("environments")[name][0]).place, found)
+            target = self.target(name)
+            if found := [*target.environment.deploy_problems(), *serving.problems(target, self.root)]:
+                yield from map(self._document(self.environment_file(name)).place, found)
             for read in self._experiments:
                 if not read.problems and name in read.runs[0].experiment.environments:
-                    yield from map(read.document.place, cost.problems(self.target(name), read.runs))
+                    found = [
+                        *cost.problems(target, read.runs),
+                        *serving.run_problems(Workload(target, read.runs[0])),
+                    ]
+                    yield from map(read.document.place, found)
 
     def _selected(self) -> list[str]:
         return [self.only] if self.only else list(self._files("environments"))

@@ -10,6 +10,7 @@ pytest_plugins = [
     "tests.fixtures.hub",
     "tests.fixtures.models",
     "tests.fixtures.run_folders",
+    "tests.fixtures.webhook",
     "tests.fixtures.workspace",
 ]
 

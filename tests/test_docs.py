@@ -93,14 +93,16 @@ def local_commands(page):
             words = shlex.split(line, comments=True)
             if words[0] in ("export", "push") or (words[0] == "chat" and "--prompt" not in words):
                 continue
-            if words[0] in ("check", "render") or not ("--env" in words or words[0] == "cdktf"):
+            if words[0] in ("check", "render") or not ("--env" in words or words[0] in ("cdktf", "promote")):
                 yield words, file
 
 
-def carry_out(words, file, folder):
+def carry_out(words, file, folder, code=0):
     with chdir(folder.root), mock.patch.dict(os.environ):
         done = CliRunner().invoke(app, words, catch_exceptions=False)
-    assert (done.exit_code, bool(done.stdout)) == (0, True), f"tunestack {shlex.join(words)}\n{done.output}"
+    assert (done.exit_code, bool(done.stdout)) == (code, True), (
+        f"tunestack {shlex.join(words)}\n{done.output}"
+    )
     if file:
         folder.write(file, done.stdout)
     return done.stdout
@@ -114,6 +116,7 @@ def after_the_readme(quick_model, tmp_path_factory):
     carry_out([init, place.removeprefix("~/")], None, home)
     folder = Folder(home.root / place.removeprefix("~/"))
     demo = yaml.safe_load((folder.root / "experiments/demo.yaml").read_text())
+    demo["eval"]["max_new_tokens"] = 8  # The tiny model never ends an answer.
     folder.write("experiments/demo.yaml", demo | {"model": str(quick_model), "train": {"max_steps": 2}})
     for command in commands:
         carry_out(*command, folder)
@@ -167,7 +170,11 @@ def test_the_guide_takes_a_sheet_of_emails_from_one_week_to_the_next(quick_model
         keys |= {"model": str(quick_model), "train": {"max_steps": 2}}
         folder.write(f"experiments/{week}.yaml", keys | {"eval": keys["eval"] | {"max_new_tokens": 4}})
 
-    *_, compared, _ = (carry_out(*command, folder) for command in local_commands(EMAILS))
+    *training, comparing, answering = local_commands(EMAILS)
+    for command in *training, answering:
+        carry_out(*command, folder)
+    compared = carry_out(*comparing, folder, code=2)
+    assert "Both score 0 on every row" in compared
 
     fields = {"json_fields.Customer", "json_fields.Order no", "json_fields.Category", "json_fields.Urgent"}
     (result,) = (json.loads(file.read_text()) for file in tmp_path.glob("runs/week-2/*/result.json"))

@@ -4,22 +4,13 @@ import base64
 import json
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.fixtures.frameworks import python_with
 from tests.fixtures.workspace import ROOT, Folder, read_lines
 
 pytestmark = pytest.mark.frameworks
-
-
-def python_with(name, *requirements):
-    folder = Path(sys.prefix, "tools", f"python-{name}")
-    if not folder.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
-    return folder / "bin/python"
 
 
 @pytest.mark.parametrize(("name", "requirement"), [("jax", "jax==0.10.2"), ("mlx", "mlx[cpu]==0.32.5")])

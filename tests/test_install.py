@@ -42,6 +42,9 @@ def test_an_installed_tunestack_does_its_main_job(tmp_path, quick_model, source)
 
     run("tunestack", "init", "workspace")
     assert "demo/" in run("tunestack", "check").stdout
+    if source == "wheel":  # pip builds the same wheel from the git URL, and the rest takes minutes.
+        return
+
     assert "google_container_cluster" in run("tunestack", "plan", "--env", "dev", "--offline").stdout
     assert (programs.parent / "tools/terraform").is_dir()
     for command in ("run", "data"):

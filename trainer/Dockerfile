@@ -26,7 +26,7 @@ RUN echo /opt/tunestack > "$(python -c 'import sysconfig; print(sysconfig.get_pa
     && python -m compileall -q /opt/tunestack \
     && chmod -R a+rX /opt/tunestack
 # So that a broken package fails the build, and not a run that has waited for its GPUs.
-RUN DS_ACCELERATOR=cpu python -c "import bitsandbytes, deepspeed, trainer.fast.liger, trainer.generate.run, trainer.inference.harness, trainer.train.run, trainer.tasks.sft"
+RUN DS_ACCELERATOR=cpu python -c "import bitsandbytes, deepspeed, trainer.fast.liger, trainer.generate.run, trainer.inference.harness, trainer.serve.check, trainer.train.run, trainer.tasks.sft"
 
 ENV PATH=/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \

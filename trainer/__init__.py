@@ -2,4 +2,4 @@
 
 # Raise it when a manifest tells the pod something new: a key of the recipe, a variable, or an option of the
 # launcher. A pinned image with a lower number is refused, since it could ignore what it doesn't know.
-PROTOCOL = 3
+PROTOCOL = 4

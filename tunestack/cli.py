@@ -10,8 +10,10 @@ from stacks.cloud.errors import CloudError
 from stacks.toolchain.programs import InstallFailed
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
 from tunestack.commands.check import check
+from tunestack.commands.cost import cost
 from tunestack.commands.deploy import PASS_THROUGH, cdktf, doctor, down, plan, secret, up
 from tunestack.commands.predict import predict
+from tunestack.commands.promote import promote
 from tunestack.commands.results import chat, compare, export, merge, push, score
 from tunestack.commands.run import run
 from tunestack.commands.runs import fetch, logs, report, status, stop
@@ -24,8 +26,8 @@ app = typer.Typer(
 )
 for command in (
     *(init, check, data, render, run, doctor, plan, up, down),
-    *(status, logs, stop, fetch, report, score, compare, predict),
-    *(chat, merge, export, push, import_, ci),
+    *(status, logs, stop, fetch, report, cost, score, compare, predict),
+    *(chat, merge, export, push, promote, import_, ci),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(secret, name="secret")

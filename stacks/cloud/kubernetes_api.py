@@ -14,7 +14,7 @@ from kubernetes.dynamic import DynamicClient
 from stacks.cloud import google_api
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubeconfig import kubeconfig
-from stacks.config.target import Target
+from stacks.config.target import ENVIRONMENT_LABEL, Target
 from trainer.errors import BadInput, Problem
 from trainer.supervisor import objects, usage
 from trainer.supervisor.objects import RUN_LABEL, Manifest, Resource, path_of
@@ -24,7 +24,7 @@ TIMEOUT = (5, 60)
 NODES, NAMESPACES = ("", "v1", "nodes"), ("", "v1", "namespaces")
 CLAIMS, VOLUMES = ("", "v1", "persistentvolumeclaims"), ("", "v1", "persistentvolumes")
 SECRETS, SERVICE_ACCOUNTS = ("", "v1", "secrets"), ("", "v1", "serviceaccounts")
-CRON_JOBS, DEPLOYMENTS = ("batch", "v1", "cronjobs"), ("apps", "v1", "deployments")
+CRON_JOBS = ("batch", "v1", "cronjobs")
 RUNTIMES = ("trainer.kubeflow.org", "v1alpha1", "trainingruntimes")
 
 
@@ -59,6 +59,12 @@ class Cluster:
             release = workload["metadata"]["labels"][RUN_LABEL]
             phases[release] = "failed" if self.why_halted(workload, usages) else objects.outcome(workload)
         return phases
+
+    def servers(self) -> dict[str, Manifest]:
+        """Returns the Deployments of the environment's servers, by name."""
+        selector = f"{objects.SERVER_LABEL},{ENVIRONMENT_LABEL}={self.target.name}"
+        found = self.listed(objects.DEPLOYMENTS, selector, needed=False)
+        return {each["metadata"]["name"]: each for each in found}
 
     def why_halted(self, workload: Manifest, usages: Mapping[str, Usage]) -> str | None:
         """Returns why a workload will never go on, though its controller hasn't said that it has failed."""

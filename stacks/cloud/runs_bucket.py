@@ -1,10 +1,11 @@
-"""Reads the run folders in an environment's bucket."""
+"""Reads and writes the folders in an environment's bucket, such as those of its runs."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from stacks.cloud import buckets
 from stacks.config.target import Target
 from trainer.runs.folder import ANY_RUN, ENDED_JSON, FIRST_START, RUN_JSON, RUNS, run_of, run_path
 from trainer.storage import client
-from trainer.storage.client import PROMPTLY
+from trainer.storage.client import PATIENTLY, PROMPTLY
 
 # What shows that a run has begun. Cloud Storage takes no `/` inside braces, so one glob can't hold both.
 BEGUN = f"{ANY_RUN}/{{{RUN_JSON},{ENDED_JSON}}}", f"{ANY_RUN}/{FIRST_START}"
@@ -46,7 +47,7 @@ class RunsBucket:
 
 @dataclass(frozen=True)
 class BucketFiles:
-    """The files of one run folder in a bucket."""
+    """The files of one folder, such as a run's, in a bucket."""
 
     bucket: RunsBucket
     prefix: str
@@ -78,6 +79,19 @@ class BucketFiles:
     def write(self, name: str, content: bytes) -> None:
         with self.bucket.translate_errors():
             self._blob(name).upload_from_string(content, **PROMPTLY)
+
+    def upload(self, name: str, local: Path) -> None:
+        with self.bucket.translate_errors():
+            client.upload(self._blob(name), local, **PATIENTLY)
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Removes these files, and the folders that this leaves empty."""
+        paths = [self.prefix + name for name in names]
+        with self.bucket.translate_errors():
+            for path in paths:
+                with contextlib.suppress(exceptions.NotFound):
+                    self.bucket.objects.blob(path).delete(**PATIENTLY)
+            client.remove_empty_folders(self.bucket.objects, paths)
 
     def download(self, name: str, target: Path, size: int = 0) -> bool:
         """Downloads a file. Returns False if it has gone since it was listed, as old checkpoints do."""

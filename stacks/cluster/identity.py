@@ -46,12 +46,13 @@ class NodeAccount(Construct):
 
 
 class TrainerIdentity(Construct):
-    """The grants by which the runs' pods use the environment's bucket and read its secrets."""
+    """The grants by which the runs' pods use the bucket and the secrets, and the supervisor the webhook's."""
 
     def __init__(self, stack: Stack, cluster: ITerraformDependable) -> None:
         super().__init__(stack, "trainer")
         target = stack.target
-        member = trainer_principal(self, target)
+        accounts = _accounts(self, target)
+        member = f"{accounts}/{target.service_account}"
         after = [cluster]  # A project has no Workload Identity pool until its first cluster exists.
         StorageBucketIamMember(
             self,
@@ -70,11 +71,25 @@ class TrainerIdentity(Construct):
                 member=member,
                 depends_on=after,
             )
+        if target.environment.notify and target.environment.supervisor.enabled:
+            SecretManagerSecretIamMember(
+                self,
+                "supervisor_notify",
+                secret_id=target.secret_id(target.environment.notify),
+                role="roles/secretmanager.secretAccessor",
+                member=f"{accounts}/{target.supervisor}",
+                depends_on=after,
+            )
 
 
 def trainer_principal(scope: Construct, target: Target) -> str:
     """Returns IAM's name for the pods' Kubernetes service account."""
+    return f"{_accounts(scope, target)}/{target.service_account}"
+
+
+def _accounts(scope: Construct, target: Target) -> str:
+    """Returns how IAM's names for the namespace's service accounts begin. A scope may ask only once."""
     project = DataGoogleProject(scope, "project", count=count_if_deployed("cluster"))
     number = looked_up(project, "number", "0")
     pool = f"projects/{number}/locations/global/workloadIdentityPools/{target.project}.svc.id.goog"
-    return f"principal://iam.googleapis.com/{pool}/subject/ns/{target.namespace}/sa/{target.service_account}"
+    return f"principal://iam.googleapis.com/{pool}/subject/ns/{target.namespace}/sa"

@@ -21,6 +21,8 @@ from stacks.cluster.stack import Dependencies, count_if_deployed, literal, looke
 from stacks.config.run import Run
 from stacks.workloads import planner
 from stacks.workloads.nfs import SERVER, nfs_manifests
+from stacks.workloads.serving.engines import needs_token
+from stacks.workloads.serving.server import Server
 from stacks.workloads.volumes import Upload, buckets
 from stacks.workloads.workload import Manifest, kubernetes_object
 
@@ -30,7 +32,7 @@ SECRETS_STORE = "secrets-store.csi.x-k8s.io/v1"
 class GkeRunSupport:
     """What runs need on GKE: a namespace, an identity, their files, the secrets and the NFS share."""
 
-    def __init__(self, stack: KubernetesStack, runs: Sequence[Run]) -> None:
+    def __init__(self, stack: KubernetesStack, runs: Sequence[Run], servers: Sequence[Server]) -> None:
         self.stack, self.target = stack, stack.target
         self._attempts = {run.id: run.experiment.compute.attempt for run in runs}
         target, environment = self.target, self.target.environment
@@ -50,7 +52,7 @@ class GkeRunSupport:
         self.values: list[str] = []
         """The values to add to each run's release."""
         # A pod would find out that a secret has no value only once it holds GPUs.
-        if runs and environment.secrets:
+        if (runs and environment.secrets) or any(map(needs_token, servers)):
             steps.look_up(stack, "secrets_found", "find_secrets", count_if_deployed("base"))
         if environment.nfs or environment.github:  # The review of a change that adds `nfs` must read it.
             setup = stack.namespace("setup", target.setup_namespace, security="baseline")

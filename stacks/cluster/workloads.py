@@ -1,4 +1,4 @@
-"""Defines the workloads stack, with a Helm release for each run and one for what the runs share."""
+"""Defines the workloads stack, with a Helm release for each run and server, and one for what they share."""
 
 import json
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from stacks.cluster import steps
 from stacks.cluster.chart_values import chart_values
 from stacks.cluster.kubernetes import KubernetesStack
 from stacks.cluster.operators import installs
+from stacks.cluster.servers import add_server
 from stacks.cluster.stack import Dependencies, address, count_if_deployed, digest, local_exec, quoted, trigger
 from stacks.config.inputs import Input
 from stacks.config.purpose import HEALTHY, STORED_KEYS, Purpose
@@ -26,21 +27,28 @@ from stacks.workloads import keys, supervisor
 from stacks.workloads.manifests import manifests
 from stacks.workloads.queues import local_queues
 from stacks.workloads.runtimes import cluster_runtimes
+from stacks.workloads.serving.server import Server
 from stacks.workloads.volumes import CONFIG_MAP_KEY, Upload, through_the_claim, uploads
 from stacks.workloads.workload import Workload, release_name
 
 
 class WorkloadsStack(KubernetesStack):
-    """The stack of the runs, of what they share, and of the steps that come before and after them."""
+    """The stack of the runs and the servers, of what they share, and of the steps around them."""
 
     def __init__(
-        self, scope: Construct, target: Target, runs: Sequence[Run], root: Path, purpose: Purpose
+        self,
+        scope: Construct,
+        target: Target,
+        runs: Sequence[Run],
+        servers: Sequence[Server],
+        root: Path,
+        purpose: Purpose,
     ) -> None:
         super().__init__(scope, "workloads", target, root, purpose)
         if target.on_gke:
             from stacks.cluster.run_support import GkeRunSupport
 
-            support: GkeRunSupport | ExistingRunSupport = GkeRunSupport(self, runs)
+            support: GkeRunSupport | ExistingRunSupport = GkeRunSupport(self, runs, servers)
         else:
             support = ExistingRunSupport(self)
 
@@ -72,7 +80,11 @@ class WorkloadsStack(KubernetesStack):
                 releases[each.id] for _, parent in run.parents for each in parent.runs if each.id in releases
             ]
             releases[run.id] = self._add_run(run, support.ended(run), support.values, after)
-        last = [*first, *releases.values()]
+        last = [
+            *first,
+            *releases.values(),
+            *(add_server(self, each, support.values, first) for each in servers),
+        ]
         steps.on_destroy(self, "endings", "before_removing_runs", last)
         steps.on_create(
             self, "tidy", "after_deploying", {"operators": json.dumps(target.environment.operators)}, last

@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from stacks.config.catalog import Capacity, catalog
 from stacks.config.operators import Operator
 from stacks.config.pool import QUEUED_SUFFIX, Node, Pool
-from trainer.errors import Problem
+from stacks.config.server import ServerSettings
+from trainer.errors import Problem, suggest
 from trainer.spec import Section
 
 SYSTEM_POOL = "system"
@@ -28,6 +29,7 @@ def _lowercase(shortest: int, longest: int) -> tuple[str, str]:
 NAMES = {
     "environment": _lowercase(1, 20),
     "pool": _lowercase(1, 30),
+    "server": _lowercase(1, 30),
     "project": _lowercase(6, 30),
     "network": _lowercase(1, 63),
     "region": (r"[a-z]+-[a-z]+\d+", "one such as us-central1, without a zone's letter"),
@@ -116,7 +118,7 @@ class GitHub(Section):
     branch: str = "main"
     """The only branch whose workflows may deploy."""
     nightly_down: bool = False
-    """true: the environment is taken down each night, unless a run is active."""
+    """true: the environment is taken down each night, unless a run is active or a model is served."""
 
 
 class Environment(Section):
@@ -134,6 +136,10 @@ class Environment(Section):
     supervisor: Supervisor = Supervisor()
     secrets: tuple[str, ...] = ()
     """Names only. Every run gets each as a variable."""
+    serve: dict[str, ServerSettings] = Field(default_factory=dict)
+    """The models that it serves, by name."""
+    notify: str | None = None
+    """One of `secrets`, which holds the URL of a webhook. That is told when a run ends."""
     network: ExistingNetwork | None = None
     """A network that exists, which may be a Shared VPC. Omitted: the deploy creates one."""
     keep_checkpoints_days: int | None = Field(None, ge=1, le=36_500)
@@ -173,6 +179,9 @@ class Environment(Section):
     def node(self, pool_name: str) -> Node:
         return self.pools[pool_name].node(self.region)
 
+    def pool_of(self, server: str) -> str:
+        return self.serve[server].pool or next(iter(self.pools))
+
     def queued(self, pool_name: str) -> bool:
         """Tells whether Kueue asks for the pool's nodes, by queued provisioning."""
         return self.pools[pool_name].capacity == "flex-start" and "kueue" in self.operators
@@ -202,13 +211,37 @@ class Environment(Section):
         if self.image is not None:
             yield from _name_problems("image", self.image, "image")
         yield from _name_problems("image", self.supervisor.image, "supervisor.image")
-        if self.existing_cluster:
-            yield from self._existing_cluster_problems(self.existing_cluster)
-        else:
-            yield from self._gke_problems(name)
+        if self.notify is not None and self.notify not in self.secrets:  # It may be the URL, by mistake.
+            yield Problem("must be one of `secrets`; `tunestack secret set` takes the URL", "notify")
+        cluster = self.existing_cluster
+        of_place = list(self._existing_cluster_problems(cluster) if cluster else self._gke_problems(name))
+        yield from of_place
+        for server in self.serve:
+            yield from _name_problems("server", server, f"serve.{server}")
+            for problem in self._server_problems(server, pools_are_valid=not of_place):
+                yield replace(problem, key=f"serve.{server}.{problem.key}")
+
+    def _server_problems(self, name: str, *, pools_are_valid: bool) -> Iterator[Problem]:
+        settings = self.serve[name]
+        yield from settings.problems()
+        for namespace in settings.clients:
+            yield from _name_problems("namespace", namespace, "clients")
+        if settings.image is not None:
+            yield from _name_problems("image", settings.image, "image")
+        if settings.pool is None and len(self.pools) > 1:
+            yield Problem(f"there are several pools; choose from {', '.join(self.pools)}", "pool")
+        elif (pool := self.pool_of(name)) not in self.pools:
+            yield Problem(f"there is no pool '{pool}'; {suggest(pool, self.pools)}", "pool")
+        elif pools_are_valid:
+            yield from settings.pool_problems(
+                self.pools[pool], self.node(pool).gpus, autopilot=self.autopilot
+            )
 
     def deploy_problems(self) -> Iterator[Problem]:
         """Yields what stops a deploy, and no other command. The environment must be valid."""
+        if self.serve and not self.supervisor.enabled:
+            message = "a server needs it, or a replica that fails its check would keep its node; enable it"
+            yield Problem(message, "supervisor.enabled")
         for name, pool in self.pools.items():
             falls_back_from_flex = "flex-start" in pool.capacities[:-1]
             if falls_back_from_flex and self.region and len(zones := pool.zones_in(self.region)) > 1:

@@ -134,5 +134,6 @@ class Target:
     def other_repositories(self, images: Iterable[str | None]) -> list[tuple[str, str]]:
         """Returns the location and name of the project's other repositories that hold an image in use."""
         pattern = re.compile(rf"([-a-z0-9]+)-docker\.pkg\.dev/{self.project}/([-a-z0-9]+)/")
-        matches = (pattern.match(image) for image in (*images, self.environment.image) if image)
+        own = self.environment.image, *(server.image for server in self.environment.serve.values())
+        matches = (pattern.match(image) for image in (*images, *own) if image)
         return sorted({(found[1], found[2]) for found in matches if found} - {(self.region, self.prefix)})

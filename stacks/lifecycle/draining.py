@@ -10,7 +10,7 @@ from stacks.lifecycle.ownership import BUILT_IN, OPERATORS_KINDS, ClusterObject,
 from stacks.workloads import supervisor
 from trainer.launch.options import GRACE_SECONDS
 from trainer.supervisor import objects
-from trainer.supervisor.objects import PODS, ROLE_LABEL, RUN_LABEL, Manifest
+from trainer.supervisor.objects import PODS, ROLE_LABEL, RUN_LABEL, SERVER_LABEL, Manifest
 
 PATIENCE_SECONDS = 300
 
@@ -34,13 +34,15 @@ def wait_for_pods(
 
 def wait_for_removed_runs(cluster: Cluster) -> None:
     """Waits for the pods of removed releases, which Helm doesn't."""
-    ownership, standing = Ownership(cluster), cluster.workloads()
+    ownership, standing, serving = Ownership(cluster), cluster.workloads(), cluster.servers()
     cron_jobs = cluster.listed(CRON_JOBS, "", needed=False)
     supervised = any(job["metadata"]["name"] == cluster.target.supervisor for job in cron_jobs)
 
     def pods() -> list[Manifest]:
         of_runs = cluster.listed(PODS, RUN_LABEL)
         orphans = [pod for pod in of_runs if pod["metadata"]["labels"][RUN_LABEL] not in standing]
+        replicas = cluster.listed(PODS, SERVER_LABEL)
+        orphans += [pod for pod in replicas if pod["metadata"]["labels"][SERVER_LABEL] not in serving]
         orphans += [] if supervised else cluster.listed(PODS, f"{ROLE_LABEL}={supervisor.ROLE}")
         return [pod for pod in orphans if ownership.ours(ClusterObject(PODS, pod))]
 

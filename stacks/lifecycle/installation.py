@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from stacks.cloud.kubernetes_api import DEPLOYMENTS, NAMESPACES, Cluster
+from stacks.cloud.kubernetes_api import NAMESPACES, Cluster
 from stacks.config.operators import APIS, Operator
 from stacks.config.target import ENVIRONMENT_LABEL
 from stacks.lifecycle.releases import release_of, releases_in
 from trainer.errors import BadInput
-from trainer.supervisor.objects import Manifest
+from trainer.supervisor.objects import DEPLOYMENTS, Manifest
 
 CRDS = ("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 WEBHOOKS = [

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from stacks.cloud.kubernetes_api import CLAIMS, CRON_JOBS, DEPLOYMENTS, Cluster
+from stacks.cloud.kubernetes_api import CLAIMS, CRON_JOBS, Cluster
 from stacks.config.target import ENVIRONMENT_LABEL
 from stacks.lifecycle.releases import Release, release_of, releases_in
 from stacks.workloads.runtimes import KEPT_BY_HELM
@@ -14,10 +14,10 @@ from trainer.supervisor.objects import PODS, ROLE_LABEL, RUN_LABEL, Manifest, Re
 # What holds data or starts pods. The server leaves the kind out of a list of built-in objects.
 BUILT_IN = {
     CLAIMS: "PersistentVolumeClaim",
-    DEPLOYMENTS: "Deployment",
+    objects.DEPLOYMENTS: "Deployment",
     ("apps", "v1", "statefulsets"): "StatefulSet",
     ("apps", "v1", "daemonsets"): "DaemonSet",
-    ("apps", "v1", "replicasets"): "ReplicaSet",
+    objects.REPLICA_SETS: "ReplicaSet",
     CRON_JOBS: "CronJob",
     objects.WORKLOADS[None]: "Job",
     PODS: "Pod",

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from stacks.cloud.errors import CloudError
-from stacks.cloud.kubernetes_api import DEPLOYMENTS, NAMESPACES, Cluster
+from stacks.cloud.kubernetes_api import NAMESPACES, Cluster
 from stacks.config.operators import APIS, QUEUES
 from stacks.config.target import ENVIRONMENT_LABEL
 from stacks.lifecycle.draining import until_none
@@ -13,7 +13,7 @@ from stacks.lifecycle.installation import CRDS, WEBHOOKS, found_crds, namesake
 from stacks.lifecycle.ownership import ClusterObject, Ownership, listing
 from stacks.lifecycle.releases import Release, release_of, releases_in
 from trainer.supervisor import objects
-from trainer.supervisor.objects import KUEUE_WORKLOADS, PODS, Manifest, Resource
+from trainer.supervisor.objects import DEPLOYMENTS, KUEUE_WORKLOADS, PODS, Manifest, Resource
 
 CLUSTER_ROLES = ("rbac.authorization.k8s.io", "v1", "clusterroles")
 ORDER = (QUEUES, *reversed(APIS))

@@ -2,16 +2,19 @@
 
 import os
 import sys
+from typing import Any
 
 from stacks.cloud import secrets
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import CLAIMS, Cluster, connect
 from stacks.config.operators import QUEUES
+from stacks.config.promotion import Promotion
 from stacks.config.target import Target
-from stacks.lifecycle import draining, endings, guards, installation, removal, webhooks
+from stacks.lifecycle import draining, endings, gate, guards, installation, removal, webhooks
 from stacks.lifecycle.order import ENDED
 from stacks.lifecycle.ownership import Ownership
 from stacks.lifecycle.releases import releases_in
+from stacks.workloads.serving.server import Server
 from trainer.supervisor.objects import Manifest
 
 
@@ -39,6 +42,17 @@ class LifecycleSteps:
 
     def find_runs_over(self, attempts: dict[str, int]) -> dict[str, str]:
         return dict.fromkeys(sorted(endings.over_in_bucket(self.target.bucket, attempts)), "true")
+
+    def check_pins(self, promotions: dict[str, Any]) -> dict[str, str]:
+        """An error counts as a refusal, which unlike a failure of this step can't block a destroy."""
+        servers = [
+            Server(self.target, name, Promotion.model_validate(each)) for name, each in promotions.items()
+        ]
+        try:
+            found = gate.admissions(servers, connect(self.target)).values()
+        except CloudError as error:
+            return {"problems": f"the pinned models can't be checked: {error}"}
+        return {"problems": "\n".join(str(problem) for each in found for problem in each.problems)}
 
     # In a deploy.
 

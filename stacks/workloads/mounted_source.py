@@ -45,5 +45,11 @@ LAUNCHER = MountedProgram(
     ("activity.py", "errors.py", "location.py", "variables.py", "runs/*.py", "launch/sshd_config"),
 )
 SUPERVISOR = MountedProgram(
-    "supervisor", "/etc/tunestack/supervisor", ("errors.py", "runs/__init__.py", "runs/ending.py")
+    "supervisor",
+    "/etc/tunestack/supervisor",
+    (
+        "errors.py",
+        "variables.py",
+        *(f"runs/{name}.py" for name in ("__init__", "ending", "notification", "time_limit", "webhook")),
+    ),
 )

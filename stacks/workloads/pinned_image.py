@@ -1,5 +1,6 @@
 """Builds the pod's command, which first checks that a pinned image's trainer isn't too old for it."""
 
+from stacks.config.target import Target
 from stacks.workloads.workload import Workload
 from trainer import PROTOCOL, variables
 from trainer.errors import EXIT_BAD_INPUT
@@ -23,6 +24,18 @@ if getattr(trainer, "PROTOCOL", 0) < {PROTOCOL} and not (folder / {RESULT_JSON!r
         sys.exit({EXIT_BAD_INPUT})
 os.execv(sys.executable, [sys.executable, "-m", "trainer.launch", *sys.argv[2:]])
 """
+# For a server's containers, which have no attempt to end.
+MODULE_CHECK = f"""\
+import os, sys, trainer
+if getattr(trainer, "PROTOCOL", 0) < {PROTOCOL}:
+    print({f"error: {TOO_OLD}"!r}, file=sys.stderr)
+    sys.exit({EXIT_BAD_INPUT})
+os.execv(sys.executable, [sys.executable, "-m", *sys.argv[1:]])
+"""
+
+
+def module_command(target: Target, module: str) -> list[str]:
+    return ["python", "-c", MODULE_CHECK, module] if target.environment.image else ["python", "-m", module]
 
 
 def command(workload: Workload, options: LauncherOptions) -> list[str]:

@@ -56,6 +56,10 @@ def placement(target: Target, pool_name: str, *, gpus: int, cpus: float | None =
     share = gpus / node.gpus if gpus else min(1, (cpus or free.cpus) / free.cpus)
     disk = None if free.disk_gib is None else free.disk_gib * share
     asked = NodeResources(min(cpus or free.cpus * share, free.cpus), free.memory_gib * share, disk)
+    return placed_on(target, pool_name, asked, gpus)
+
+
+def placed_on(target: Target, pool_name: str, asked: NodeResources, gpus: int) -> Placement:
     return _placed(*_nodes(target, pool_name), asked, gpus)
 
 
@@ -64,7 +68,7 @@ def light_placement(target: Target, pool_name: str) -> Placement:
     if not target.on_gke:
         free = room(target, pool_name)
         asked = NodeResources(min(0.25, free.cpus / 2), 1, None)
-        return _placed(*_nodes(target, pool_name), asked, 0)
+        return placed_on(target, pool_name, asked, 0)
     selector = {} if target.environment.autopilot else {POOL_LABEL: SYSTEM_POOL}
     return _placed(selector, [], NodeResources(0.5, 2, 2), 0)
 

@@ -5,7 +5,7 @@ It may not read pods, whose last words can quote rows.
 
 from stacks.config.target import Target
 from stacks.workloads.workload import RBAC, Manifest, granted, rule
-from trainer.supervisor.objects import CONFIG_MAPS, KUEUE_WORKLOADS, WORKLOADS
+from trainer.supervisor.objects import CONFIG_MAPS, DEPLOYMENTS, KUEUE_WORKLOADS, WORKLOADS
 
 
 def on_namespaces(target: Target) -> list[Manifest]:
@@ -18,7 +18,7 @@ def within(target: Target, namespace: str) -> list[Manifest]:
     """Lets it read Helm's records there and, beside the runs, their workloads."""
     resources = [CONFIG_MAPS]
     if namespace == target.namespace:
-        resources += [*WORKLOADS.values(), KUEUE_WORKLOADS]
+        resources += [*WORKLOADS.values(), KUEUE_WORKLOADS, DEPLOYMENTS]
     rules = [rule(resource, "get", "list") for resource in resources]
     return _granted(target, "Role", {"namespace": namespace}, rules)
 

@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from stacks.config.target import HUB_CACHE
+from stacks.config.target import HUB_CACHE, Target
 from stacks.workloads import pinned_image
+from stacks.workloads.cost import usd_per_hour
 from stacks.workloads.mounted_source import LAUNCHER
 from stacks.workloads.placement import ZONE_LABEL, Placement, light_placement
 from stacks.workloads.volumes import SECRETS
@@ -36,10 +37,13 @@ def env(values: Mapping[str, str]) -> list[Manifest]:
     return [{"name": name} | ({"value": literal(value)} if value else {}) for name, value in values.items()]
 
 
+def from_field(name: str, path: str) -> Manifest:
+    return {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}}
+
+
 def hardened(container: Manifest) -> Manifest:
-    return container | {
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    }
+    limits = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return container | {"securityContext": container.get("securityContext", {}) | limits}
 
 
 def restricted(container: Manifest, **spec: object) -> Manifest:
@@ -125,6 +129,11 @@ def run_variables(workload: Workload) -> dict[str, str]:
     }
 
 
+def notify_variables(target: Target) -> dict[str, str]:
+    secret = target.environment.notify
+    return {variables.NOTIFY: secret, variables.ENVIRONMENT: target.name} if secret else {}
+
+
 def hardware_of(workload: Workload) -> str:
     machine, each = workload.node.machine, workload.gpus or f"{workload.placement.cpus:g} CPUs"
     return f"{workload.compute.nodes} x {machine.name if machine else workload.pool}, {each} on each"
@@ -169,10 +178,12 @@ def pod(
     )
     light = role == "mpi-launcher"
     place = light_placement(workload.target, workload.pool) if light else workload.placement
-    values = run_variables(workload)
+    values = run_variables(workload) | notify_variables(workload.target)
     values |= {variables.GPUS: str(0 if light else workload.gpus), variables.CPUS: f"{place.cpus:g}"}
     if experiment.uses_trainer:
         values |= _trainer_variables(workload)
+    if (price := usd_per_hour(workload)) is not None:
+        values[variables.USD_PER_HOUR] = str(round(price, 6))
     if master:
         values |= {"MASTER_ADDR": master, "MASTER_PORT": str(PORT)}
     if options.mpi:
@@ -190,8 +201,9 @@ def pod(
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     if light:
-        own_address = {"fieldRef": {"apiVersion": "v1", "fieldPath": "status.podIP"}}
-        container["env"].append({"name": variables.POD_IP, "valueFrom": own_address})
+        container["env"].append(from_field(variables.POD_IP, "status.podIP"))
+    elif role == "node":
+        container["env"].append(from_field(variables.NODE_NAME, "spec.nodeName"))
     if options.worker:
         container["readinessProbe"] = {"tcpSocket": {"port": SSH_PORT}, "periodSeconds": 2}
     if foreign_image:

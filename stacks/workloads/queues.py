@@ -1,5 +1,6 @@
-"""Builds Kueue's flavour and queues for each pool, with the pool's size as the quota."""
+"""Builds Kueue's flavour and queues for each pool, with what its servers leave of it as the quota."""
 
+import math
 from typing import Any
 
 from stacks.config.pool import QUEUED_SUFFIX
@@ -12,6 +13,7 @@ from stacks.workloads.placement import (
     placement,
     tolerations,
 )
+from stacks.workloads.serving.sharing import SharedPool
 
 UNLIMITED = "1P"
 
@@ -97,16 +99,17 @@ def local_queues(target: Target) -> list[dict[str, Any]]:
 
 def _quotas(target: Target, pool_name: str) -> dict[str, str]:
     """Returns a quota for every resource, as Kueue requires. Only one of them is a real limit."""
-    nodes, gpus = target.environment.pools[pool_name].max_nodes, target.environment.node(pool_name).gpus
+    nodes, gpus = SharedPool(target, pool_name).left, target.environment.node(pool_name).gpus
     quotas = dict.fromkeys(("cpu", "memory", "ephemeral-storage"), UNLIMITED)
     if gpus:
-        return quotas | {GPU: str(nodes * gpus)}
+        return quotas | {GPU: str(int(nodes * gpus))}
     node = round(placement(target, pool_name, gpus=0).cpus * 1000)
     launchers = 0
     if {"mpi", "kubeflow-trainer"} & set(target.environment.operators):
         # Kueue counts MPI's launchers too. Their room stays short of a node, or a run too many would fit.
-        launchers = min(nodes * round(light_placement(target, pool_name).cpus * 1000), node - 1)
-    return quotas | {"cpu": cpu_quantity(nodes * node + launchers)}
+        launchers = round(light_placement(target, pool_name).cpus * 1000) * math.ceil(nodes)
+        launchers = min(launchers, node - 1 - int(nodes % 1 * node))
+    return quotas | {"cpu": cpu_quantity(int(nodes * node) + launchers)}
 
 
 def _object(kind: str, name: str, **spec: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Decides what a run's pods mount: the run folder, the experiment's locations, and the secrets."""
+"""Decides what pods mount: a run's folder and locations, a server's model, and the secrets."""
 
 import hashlib
 from collections.abc import Iterator
@@ -172,7 +172,7 @@ def storage(target: Target, run: Run) -> Storage:
             {"name": volume["name"], "mountPath": path} | ({"readOnly": True} if read_only else {})
             for path, (volume, read_only) in volumes.items()
         ],
-        annotations=_sidecar(target) if fuse else {},
+        annotations=fuse_sidecar(target) if fuse else {},
         output=output,
         paths={location: path.rstrip("/") for location, path in paths.items()},
         parent=parent,
@@ -199,6 +199,24 @@ def problems(target: Target, run: Run) -> Iterator[Problem]:
             yield Problem(f"'{location}' has more than {MOST_FILES} files; copy it to {elsewhere}", key)
 
 
+def own_storage(target: Target) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the volume and the writable mount of the bucket, or of an existing cluster's claim."""
+    if target.on_gke:
+        return _fuse("bucket", target.bucket, _WRITING), {"name": "bucket", "mountPath": BUCKET}
+    volume = {"name": "nfs", "persistentVolumeClaim": {"claimName": target.claim}}
+    return volume, {"name": "nfs", "mountPath": NFS}
+
+
+def read_only_folder(
+    target: Target, name: str, folder: str, path: str
+) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """Returns the mount of one folder of that storage at `path`, after its volume if it needs its own."""
+    if not target.on_gke:  # A pod that names one claim in two volumes may never start.
+        return None, {"name": "nfs", "mountPath": path, "subPath": folder, "readOnly": True}
+    volume = _fuse(name, target.bucket, (*_READING, f"only-dir={folder}"), readOnly=True)
+    return volume, {"name": name, "mountPath": path, "readOnly": True}
+
+
 def _fuse(name: str, bucket: str, options: tuple[str, ...], **csi: bool) -> dict[str, Any]:
     attributes = {"bucketName": bucket, "mountOptions": ",".join(options)}
     return {
@@ -207,7 +225,7 @@ def _fuse(name: str, bucket: str, options: tuple[str, ...], **csi: bool) -> dict
     }
 
 
-def _sidecar(target: Target) -> dict[str, str]:
+def fuse_sidecar(target: Target) -> dict[str, str]:
     """Returns the FUSE sidecar's annotations. Autopilot would hold it to its tiny default requests."""
     annotations = {"gke-gcsfuse/volumes": "true"}
     if target.environment.autopilot:

@@ -39,6 +39,7 @@ def main(arguments):
     pytest = [sys.executable, "-m", "pytest", "-m", markers, *(arguments or ["tests/e2e"])]
     for model in SMOLLM, LARGER_SMOLLM:
         snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    os.environ["HF_HUB_OFFLINE"] = "1"
     if os.environ.get("E2E_KUBECONFIG"):
         return subprocess.run(pytest).returncode
     if os.geteuid():

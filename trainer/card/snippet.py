@@ -1,7 +1,7 @@
 """Writes the Python program, in a model's card, that loads and asks the model as scoring did."""
 
 from trainer.card.saved import Adapter, SavedModel
-from trainer.card.vllm import DTYPES
+from trainer.spec.vllm import DTYPES
 
 FOLDER = 'folder = "."  # this folder, or its repository on the Hub'
 BASE = "base = config.base_model_name_or_path  # or wherever a copy of the base model is"

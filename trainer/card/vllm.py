@@ -7,11 +7,9 @@ import shlex
 from trainer.card.saved import Adapter, SavedModel
 from trainer.location import Location
 from trainer.spec.families import Family
+from trainer.spec.vllm import DTYPES, GREEDY, RANKS, max_lora_rank
 
 NAME = "tuned"  # the model that a request asks for
-RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512  # the only values of --max-lora-rank
-DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
 SERVE_HERE = "vllm serve ."
 MERGE_HERE, SERVE_MERGED = "tunestack merge ..", "vllm serve ../merged"  # from within the run's model/
@@ -34,7 +32,7 @@ def commands(saved: SavedModel) -> str:
         merging = f"# The adapter is merged first, since {cause}.\n{MERGE_HERE}\n"
         return merging + _continued([SERVE_MERGED, named, *common])
     config = saved.adapter.config
-    rank = min(each for each in RANKS if each >= config["r"])
+    rank = max_lora_rank(config["r"])
     base = _serve_base(config["base_model_name_or_path"], config.get("revision"))
     return _continued([base, f"--enable-lora --max-lora-rank {rank}", _adapter_at("."), *common])
 

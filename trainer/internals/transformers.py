@@ -17,6 +17,25 @@ def set_attention(model: Any, name: str) -> None:
     model.config._attn_implementation = name
 
 
+def serve_parses_calls(tokenizer: Any, config: Any) -> bool:
+    """Tells whether `transformers serve` would hand this model's tool calls to a client as calls."""
+    from transformers.cli.serving.utils import get_response_template
+
+    return get_response_template(tokenizer, config) is not None
+
+
+def processor_needs_torchvision(config: Any) -> bool:
+    """Tells whether the model's processor loads only with torchvision, whether or not this machine has it."""
+    from transformers import PROCESSOR_MAPPING
+
+    try:
+        processor: Any = PROCESSOR_MAPPING.get(type(config), None)
+        parts = processor.get_attributes() if processor else ()
+    except ImportError:
+        return True
+    return "video_processor" in parts or "torchvision" in getattr(processor, "__backends", ())
+
+
 def own_key_mapping(model: Any) -> dict[str, str]:
     """Returns the patterns by which the model's class renames a checkpoint's keys."""
     return getattr(model, "_checkpoint_conversion_mapping", {})

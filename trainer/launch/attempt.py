@@ -109,8 +109,8 @@ def _read(path: Path) -> StartRecord | None:
 class StartRecorder:
     """The writer of this start's record, which also totals the attempt's hours and failures."""
 
-    def __init__(self, folder: AttemptFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: AttemptFolder, nodes: int = 1) -> None:
+        self.folder, self._nodes = folder, nodes
         self._launched = self._clock = time.monotonic()
         self._current: StartRecord | None = None
         self._last_seen = 0
@@ -141,6 +141,9 @@ class StartRecorder:
         start = StartRecord(
             folder.run, folder.attempt, folder.saved_step(), began, _machine(), os.getpid(), waited=waited
         )
+        if price := os.environ.get(variables.USD_PER_HOUR):
+            start.usd_per_hour = float(price)
+        start.nodes, start.node = self._nodes, os.environ.get(variables.NODE_NAME, "")
         folder.logs.mkdir(parents=True, exist_ok=True)
         try:
             (folder.path / start_name(number)).touch(exist_ok=False)

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, BadInput
-from trainer.launch import finished, node, peers, rank, ssh, starters, worker
+from trainer.launch import finished, node, notify, peers, rank, ssh, starters, worker
 from trainer.launch.attempt import HEARTBEAT_SECONDS, AttemptFolder, PodLog, StartRecorder
 from trainer.launch.options import GRACE_SECONDS, PEER_WAIT_SECONDS, LauncherOptions
 from trainer.launch.ranks import RankProcesses
@@ -57,10 +57,10 @@ class Launcher:
         self.leads = self.node == 0
         self.by_hand = variables.BY_HAND in os.environ
         self.log = PodLog(folder.logs, options.attempt, self.node)
-        self.recorder = StartRecorder(folder)
+        self.recorder = StartRecorder(folder, options.nodes)
         self.done = threading.Event()
         self.code = EXIT_FAILED
-        self.ended = False
+        self.ended: Reason | None = None
         self.superseded: Superseded | None = None
 
     def run(self) -> int:
@@ -78,6 +78,7 @@ class Launcher:
         try:
             self.code = self._exit_code(self._run_ranks())
         except Superseded as error:
+            self.superseded = error
             self.log.say(f"error: {error}")
         except OSError as error:
             if not storage_fault(error):
@@ -85,6 +86,8 @@ class Launcher:
             self.log.say(f"the storage failed, so the pod stops: {error}")
             self.code = EXIT_BAD_INPUT if self.ended else EXIT_INTERRUPTED
         finally:
+            if not self.superseded:
+                self._notify()
             self.done.set()
             heartbeats.join(LAST_RECORD_SECONDS)
         return self.code
@@ -98,8 +101,12 @@ class Launcher:
         finished.require_result_not_lost(self.folder)
         if not self.by_hand and (ended := self.folder.ended):
             print(f"error: {ended.message}; raise compute.attempt to start again", file=sys.stderr)
+            self._notify()  # The pod that ended it may have been lost before it could.
             return EXIT_BAD_INPUT
         return None
+
+    def _notify(self) -> None:
+        notify.if_over(self.folder, self.ended, self.log.say, leads=self.leads)
 
     def _become_leader(self) -> bool:
         """Waits for the last start to end or lose its heartbeat. A replaced pod may still be saving."""
@@ -138,7 +145,7 @@ class Launcher:
 
     def _end(self, reason: Reason, message: str, *, say: bool = True) -> None:
         """Ends the attempt, even if that can't be written down."""
-        self.ended = True
+        self.ended = reason
         if say:
             self.log.say(f"error: {message}")
         try:

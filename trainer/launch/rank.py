@@ -66,7 +66,7 @@ def environment(options: LauncherOptions, master: str, inherited: Mapping[str, s
     )
     if folder := inherited.get(variables.SECRETS):
         for file in Path(folder).glob("[!.]*"):
-            environ[file.name] = file.read_text().rstrip("\r\n")
+            environ[file.name] = file.read_text(errors="surrogateescape").rstrip("\r\n")
     if not options.script:
         return {name: value for name, value in environ.items() if not name.startswith(_MPI_VARIABLES)}
     recipe = json.loads(inherited.get(variables.RECIPE, "{}"))

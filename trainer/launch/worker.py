@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from trainer import variables
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
-from trainer.launch import node, ssh
+from trainer.launch import node, notify, ssh
 from trainer.launch.attempt import AttemptFolder
 from trainer.launch.options import SAVE_SECONDS
 
@@ -41,6 +41,7 @@ def serve(folder: AttemptFolder, interrupted: threading.Event) -> int:
                     return 0
             elif variables.SUPERVISED in os.environ or time.monotonic() - last_needed > LINGER_SECONDS:
                 print(f"error: {ending.message if (ending := folder.ended) else None}", file=sys.stderr)
+                notify.if_over(folder, None, lambda line: print(line, file=sys.stderr), leads=False)
                 return EXIT_BAD_INPUT
         node.stop_file().touch()
         deadline = time.monotonic() + SAVE_SECONDS

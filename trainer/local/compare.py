@@ -53,7 +53,7 @@ class Contender:
 
     def __init__(self, run: FinishedRun, readings: Sequence[Recipe], scratch: Path) -> None:
         """Each of `readings` names one file in `data.eval`, and says how this run reads it."""
-        self.model = model = PromptedModel.of_run(run, None)
+        self.model = model = PromptedModel.of_run(run, run.moved_base)
         self.name, self.readings, self.tokenizer = model.name, readings, model.tokenizer
         origin, config = model.origin, model.origin.config.to_dict()
         self.lineage = RunRows(origin.source, config, origin.processors, self.tokenizer, scratch).inherited

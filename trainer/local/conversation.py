@@ -49,6 +49,7 @@ class Conversation:
         self.parser = ResponseParser(tokenizer)
         self.history: list[Message] = []
         self.image_encoder, self.attached = image_encoder, list[RowImage]()
+        self.is_chat, self.takes_images = bool(self.template), bool(image_encoder)
         self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
         self.new_tokens = new_tokens
         self.stops = model.generation_config.eos_token_id

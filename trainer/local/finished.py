@@ -42,6 +42,8 @@ class FinishedRun:
     """A finished run's folder on this machine."""
 
     folder: RunFolder
+    moved_base: str | None = None
+    """The place of its adapter's base, if that isn't where the adapter says."""
 
     @classmethod
     def at(cls, path: Path) -> "FinishedRun":

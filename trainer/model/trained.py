@@ -61,12 +61,17 @@ def _stops_beyond_base(origin: StartingModel, model: Any) -> list[int]:
     """Returns all of the model's stop tokens if its base lacks one of them, and else none."""
     if not model.can_generate():
         return []
+    stops: list[int] = model.generation_config.eos_token_id
+    return [] if set(stops) <= set(base_stops(origin)) else stops
+
+
+def base_stops(origin: StartingModel) -> list[int]:
+    """Returns the tokens at which the base model stops by itself."""
     if file := file_of(origin.base, "generation_config.json"):
         own = (read_json(file) or {}).get("eos_token_id")
     else:
         own = getattr(origin.config.get_text_config(), "eos_token_id", None)
-    stops: list[int] = model.generation_config.eos_token_id
-    return [] if set(stops) <= set(own if isinstance(own, list) else [own]) else stops
+    return own if isinstance(own, list) else [] if own is None else [own]
 
 
 def set_up_generation(model: Any, tokenizer: Any) -> None:

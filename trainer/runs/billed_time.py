@@ -38,7 +38,7 @@ def split(starts: Mapping[int, Any], phases: Mapping[int, Any]) -> dict[str, Any
     held = {}
     for number, content in starts.items():
         if (start := StartRecord.parse(content)) and start.waited is not None:
-            held[number] = start.waited + start.seconds
+            held[number] = start.held_seconds
     totals = {phase: sum(each[phase] for each in timed.values()) for phase in PHASES}
     for number, seconds in held.items():
         totals[STARTING] += max(0, seconds - sum(timed.get(number, {}).values()))

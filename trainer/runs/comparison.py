@@ -82,6 +82,11 @@ class ModelComparison:
         """How many pairs lack a verdict that can be read, in either order."""
         return sum(self.judged not in each.scores for each in self.answers) if self.judged else 0
 
+    @property
+    def is_all_zero(self) -> bool:
+        """Whether neither model scores anything, so that the scores couldn't show a fall."""
+        return not any(any(pair) for each in self.answers for pair in each.scores.values())
+
     def scores(self) -> list[ComparedScore]:
         compared = []
         for name in self.names:
@@ -114,4 +119,6 @@ class ModelComparison:
             level = SIGNIFICANCE_LEVEL / (len(scores) if position else 1)
             if score.test.total > 0 and score.test.p_value < level:
                 return BETTER
-        return UNCLEAR if any(score.test.rows >= FEWEST_IN_A_HALF for score in scores) else TOO_FEW
+        if not any(score.test.rows >= FEWEST_IN_A_HALF for score in scores):
+            return TOO_FEW
+        return UNCHECKED if self.is_all_zero else UNCLEAR

@@ -5,7 +5,7 @@
 | the supervisor's ConfigMap               | the supervisor                   | `Usage.ending` |
 | the environment's ConfigMap of endings   | `stop` and `down`                | `EndingNote`   |
 
-The supervisor is shipped with this file and no other of its folder.
+The supervisor is shipped with this file, and with few others of its folder.
 """
 
 from __future__ import annotations

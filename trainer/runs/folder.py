@@ -87,13 +87,23 @@ class StartRecord:
     exit_code: int | None = None
     waited: float | None = None
     """The seconds from its launcher's start until it began. Earlier releases didn't record them."""
+    usd_per_hour: float | None = None
+    """The price of all of its nodes. None if it is unknown, as on a laptop or in an earlier release."""
+    nodes: int = 1
+    node: str = ""
+    """The name of the first, by which runs that share it are found."""
+
+    @property
+    def held_seconds(self) -> float:
+        return (self.waited or 0) + self.seconds
 
     @classmethod
     def parse(cls, content: Mapping[str, Any] | None) -> StartRecord | None:
         """Returns None for a record that is damaged, or is being written."""
         known = {key: value for key, value in (content or {}).items() if key in cls.__annotations__}
         times = known.get("began"), known.get("seconds", 0), known.get("waited") or 0
-        if None not in map(schema.number, times) and not schema.misfit(known, schema.START):
+        figures = *times, known.get("usd_per_hour") or 0
+        if None not in map(schema.number, figures) and not schema.misfit(known, schema.START):
             with suppress(TypeError):  # A key is missing.
                 return cls(**known)
         return None
@@ -183,6 +193,11 @@ def run_of(path: str) -> str:
 
 def start_name(number: int) -> str:
     return f"{START_PREFIX}{number:05}.json"
+
+
+def notified_name(attempt: int, *, finished: bool) -> str:
+    """Returns the file that one pod creates to tell the webhook. A run that is out of time may yet finish."""
+    return f"{LOGS}/notified-{attempt}-{'finished' if finished else 'ended'}"
 
 
 def checkpoint_name(step: int | str) -> str:

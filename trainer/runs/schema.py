@@ -105,6 +105,9 @@ START = {
     "pid": int,
     "exit_code": (int, None),
     "waited": _FIGURE,
+    "usd_per_hour": _FIGURE,
+    "nodes": int,
+    "node": str,
 }
 _WORDS = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", None: "null"}
 

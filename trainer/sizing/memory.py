@@ -35,9 +35,8 @@ class SamplingSize:
     def need(self, rows: int, length: int, own: bool) -> int:
         """Returns the bytes for so many rows of `length` tokens, with our sampler or else with TRL's."""
         shape = self.shape
-        cached = next((outputs for name, _, outputs in shape.linears if name == "k_proj"), shape.hidden)
         read_at_once = min(rows * length, max(PROMPT_TOKENS, length)) if own else rows * length
-        values = rows * length * 2 * cached * shape.layers + read_at_once * shape.kept // 2
+        values = rows * length * shape.cached_values + read_at_once * shape.kept // 2
         return values * self.width + rows * shape.vocabulary * LOGIT_BYTES
 
     def rows(self, length: int, own: bool) -> int:

@@ -76,6 +76,13 @@ class ModelShape:
         idle = round(self.expert_parameters * (1 - self.routed_share))
         return self.parameters - self.tower_parameters - idle
 
+    @property
+    def cached_values(self) -> int:
+        """The keys and values that generation keeps of one token. Without a `k_proj`, an upper bound."""
+        return (
+            2 * self.layers * next((size for name, _, size in self.linears if name == "k_proj"), self.hidden)
+        )
+
     def layer_names(self) -> list[str] | None:
         """Returns transformers' names for the layers that can be adapted, if the config tells them."""
         if not self.family.built_like:

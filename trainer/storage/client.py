@@ -1,7 +1,8 @@
 """Makes every Cloud Storage client of the project, with its retry policies, and moves files in slices."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from google.api_core import exceptions, retry
@@ -9,6 +10,8 @@ from google.cloud import storage
 from google.cloud.storage import transfer_manager
 from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
+
+from trainer.internals import google_storage
 
 T = TypeVar("T")
 
@@ -48,6 +51,22 @@ def download(blob: Any, target: Path, size: int, **options: Any) -> None:
         blob.download_to_filename(str(target), checksum="crc32c", **options)
     else:
         transfer_manager.download_chunks_concurrently(blob, str(target), SLICE_BYTES, options, **_THREADS)
+
+
+def upload(blob: Any, source: Path, **options: Any) -> None:
+    """Uploads a file and checks its CRC32C. `options` are `retry` and `timeout`."""
+    if source.stat().st_size < LARGE_BYTES:
+        blob.upload_from_filename(str(source), checksum="crc32c", **options)
+    else:
+        upload_in_slices(blob, source, **options)
+
+
+def remove_empty_folders(bucket: Any, removed: Iterable[str]) -> None:
+    """Removes the folders above these objects, which a hierarchical namespace would go on listing."""
+    folders = {str(up) for name in removed for up in PurePosixPath(name).parents} - {"."}
+    for folder in sorted(folders, reverse=True):
+        with suppress(exceptions.GoogleAPICallError):  # It holds something, or the bucket is flat.
+            google_storage.delete_folder(bucket, f"{folder}/")
 
 
 def upload_in_slices(blob: Any, source: Path, **options: Any) -> None:

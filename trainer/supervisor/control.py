@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.error import HTTPError
 
-from trainer.supervisor import mpijobs, objects, parents, usage
+from trainer.runs.notification import Notification
+from trainer.supervisor import mpijobs, notify, objects, parents, servers, usage
 from trainer.supervisor.api import KubernetesClient
 from trainer.supervisor.objects import CONFIG_MAPS, KUEUE_WORKLOADS, PODS, RUN_LABEL, Manifest, Resource
 from trainer.supervisor.usage import PEER_SECONDS, Usage
@@ -35,6 +36,10 @@ class SupervisedRun:
         return str(self.workload["metadata"]["name"])
 
     @property
+    def uid(self) -> str:
+        return str(self.workload["metadata"]["uid"])
+
+    @property
     def pool(self) -> str:
         """A key that is equal for runs that compete for the same nodes."""
         return json.dumps(sorted({json.dumps(pod["spec"].get("nodeSelector")) for pod in self.pods}))
@@ -52,7 +57,8 @@ def supervise(api: KubernetesClient, name: str, operators: Sequence[str], now: f
     """Checks every run and acts on it. `name` is that of the supervisor's ConfigMap."""
     stored = api.call("GET", CONFIG_MAPS, name)
     pods = api.items(PODS, RUN_LABEL)
-    for pod in pods + api.items(PODS, f"{objects.ROLE_LABEL},!{RUN_LABEL}"):
+    replicas = api.items(PODS, objects.SERVER_LABEL)
+    for pod in pods + replicas + api.items(PODS, f"{objects.ROLE_LABEL},!{RUN_LABEL}"):
         if now - (objects.lost_since(pod, now) or now) >= LOST_SECONDS:
             _give_up(api, pod)
     deployed = list(_runs(api, operators, pods))
@@ -60,6 +66,7 @@ def supervise(api: KubernetesClient, name: str, operators: Sequence[str], now: f
     runs = [run for run in deployed if objects.revision(run.workload)]
     usages = _decide(runs, usage.decode(stored.get("data", {})), now)
     _note_shortages(api, runs, usages)
+    _look_after_servers(api, replicas, pods, usages, now)
     if children := [run for run in runs if run.name in usages and objects.awaited(run.workload)]:
         outcomes = _outcomes(deployed, usages, _notes(api, name))
         for child in children:
@@ -69,12 +76,28 @@ def supervise(api: KubernetesClient, name: str, operators: Sequence[str], now: f
             if not (used.reason or parents.accepts_worse(child.workload)):
                 parents.refuse_worse(used, awaited, outcomes)
     data = usage.encode(usages) | {"checked": str(now), "healthy": json.dumps(_healthy(runs, usages))}
+    over = [run for run in runs if run.name not in usages or usages[run.name].reason]
+    data["over"] = json.dumps([run.uid for run in over])
     unchanged = {"resourceVersion": stored["metadata"]["resourceVersion"]}
     with _unless(409):
         api.call("PATCH", CONFIG_MAPS, name, {"metadata": unchanged, "data": data})
-        for run in runs:
-            if run.name in usages:
-                _act(api, run, usages[run.name], now)
+        try:
+            for run in runs:
+                if run.name in usages:
+                    _act(api, run, usages[run.name], now)
+        finally:  # Last, so that it delays nothing. No later pass would send them.
+            notify.send(_news(over, usages, stored.get("data", {})))
+
+
+def _news(over: list[SupervisedRun], usages: dict[str, Usage], stored: dict[str, str]) -> list[Notification]:
+    """Returns the notifications of the runs that have ended since the last pass."""
+    known = json.loads(stored.get("over", "[]"))
+    if "checked" in stored and "over" not in stored:  # An earlier release made that pass.
+        known = [run.uid for run in over if run.name not in usages]
+    found = (
+        notify.news(run.workload, run.pods, usages.get(run.name)) for run in over if run.uid not in known
+    )
+    return list(filter(None, found))
 
 
 def _runs(api: KubernetesClient, operators: Sequence[str], pods: list[Manifest]) -> Iterator[SupervisedRun]:
@@ -113,7 +136,7 @@ def _decide(runs: Sequence[SupervisedRun], earlier: dict[str, Usage], now: float
         if not used.reason and run.is_mpijob:
             mpijobs.count_failures(used, run.workload, run.pods)
         if used.retry_at and now >= used.retry_at and not run.held_back:
-            used.retry_at = None
+            used.retry_at, used.is_displaced = None, False
         if used.waiting_seconds >= PEER_SECONDS and not used.retry_at and run.pool not in freed:
             used.give_back(now)
             freed.add(run.pool)
@@ -125,6 +148,27 @@ def _note_shortages(api: KubernetesClient, runs: Sequence[SupervisedRun], usages
     events = api.items(objects.EVENTS, "") if waiting else []
     for run in waiting:
         usages[run.name].shortage = objects.why_no_node(run.name, events) or usages[run.name].shortage
+
+
+def _look_after_servers(
+    api: KubernetesClient,
+    replicas: list[Manifest],
+    pods: list[Manifest],
+    usages: dict[str, Usage],
+    now: float,
+) -> None:
+    """One run gives way in a pass, and each only once to a replica, which may be waiting for more."""
+    rollouts: list[servers.Rollout] = []
+    with _unless(403):  # The right to read them goes with the last of them.
+        rollouts = servers.rollouts(api, replicas) if replicas else []
+    for rollout in rollouts:
+        with _unless(404, 409):
+            servers.watch(api, rollout, now)
+    for replica, name in servers.displaced(rollouts, pods, now):
+        used = usages.get(name)
+        if used and not (used.reason or used.retry_at or used.gave_way_to == replica):
+            used.give_way(replica, now)
+            return
 
 
 def _notes(api: KubernetesClient, name: str) -> dict[str, str]:

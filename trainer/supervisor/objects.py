@@ -1,4 +1,4 @@
-"""Names and reads a run's Kubernetes objects, for manifests, the command line and the supervisor alike."""
+"""Names and reads the objects of runs and servers, for manifests, commands and the supervisor alike."""
 
 import json
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ Phase = Literal["active", "finished", "failed"]  # of a workload
 PODS = ("", "v1", "pods")
 EVENTS = ("", "v1", "events")
 CONFIG_MAPS = ("", "v1", "configmaps")
+DEPLOYMENTS, REPLICA_SETS = ("apps", "v1", "deployments"), ("apps", "v1", "replicasets")
 KUEUE_WORKLOADS = ("kueue.x-k8s.io", "v1beta2", "workloads")
 WORKLOADS: dict[str | None, Resource] = {  # by operator
     None: ("batch", "v1", "jobs"),
@@ -36,6 +37,18 @@ WAITS_FOR = "tunestack.dev/waits-for"  # JSON: a child's parent runs, until it i
 ACCEPTS_WORSE = "tunestack.dev/accepts-worse"  # a child's `accept_worse`
 QUEUE = "tunestack.dev/queue"  # the queue in Kueue that a child joins when it is released
 ENDED_WORSE = "verdict: worse"  # a finished pod's termination message
+
+SERVER_LABEL = "tunestack.dev/server"
+SERVED_AS = "tunestack.dev/served-as"  # the supervisor's label on a ReplicaSet: its last revision that served
+PIN = "tunestack.dev/model"  # on a server's Deployment the model that was deployed, and on a pod its own
+COMPLETES_TEXT = "tunestack.dev/completes-text"  # on a replica whose model is asked without a chat template
+ATTEMPT = "tunestack.dev/attempt"
+NODE_SHARE = "tunestack.dev/node-share"  # of a replica, as a fraction
+POOL_NODES = "tunestack.dev/pool-nodes"  # the `max_nodes` of a server's pool, unless that can always grow
+UNDONE = "tunestack.dev/undone"  # on a server's Deployment: why the supervisor undid its rollout
+LAST_WORDS = "tunestack.dev/last-words"  # of a failed replica: on its ReplicaSet, which no reviewer may read
+ENGINE, CHECK = "engine", "check"  # a replica's containers
+SERVER_START_SECONDS = 3600  # in which a replica that has a node must be ready
 
 OUR_FINALIZERS = ("batch.kubernetes.io/job-tracking", "kueue.x-k8s.io/resource-in-use")
 OVERDUE_SECONDS = 30  # past the end of a pod's grace period

@@ -44,6 +44,10 @@ class Usage:
     retries: int = 0
     retry_at: float | None = None
     """Set while its nodes are given back."""
+    is_displaced: bool = False
+    """Whether that is for a server's replica, and not for lack of its own peers."""
+    gave_way_to: str = ""
+    """The uid of the last such replica."""
     active_parents: dict[str, float] = field(default_factory=dict)
     """The runs that a child still waits for, each with when it was last seen active."""
     worse_parents: list[str] = field(default_factory=list)
@@ -116,6 +120,9 @@ class Usage:
     def give_back(self, now: float) -> None:
         self.retry_at = now + min(FIRST_RETRY_SECONDS * 2**self.retries, LONGEST_RETRY_SECONDS)
         self.retries, self.waiting_seconds = self.retries + 1, 0
+
+    def give_way(self, replica: str, now: float) -> None:
+        self.retry_at, self.is_displaced, self.gave_way_to = now + FIRST_RETRY_SECONDS, True, replica
 
 
 def _trains(pod: Manifest) -> bool:

@@ -70,10 +70,7 @@ class PromptedAnswers:
 
     def against(self, trained: Comparison) -> Comparison:
         """Returns the comparison in which these answers are those of `before`."""
-        after = trained.after
-        values = {name: [each[row] for row in self.rows] for name, each in after.values.items()}
-        after = replace(after, answers=[after.answers[row] for row in self.rows], values=values)
-        return Comparison(trained.scorer.of_rows(self.rows), self.scored, after)
+        return Comparison(trained.scorer.of_rows(self.rows), self.scored, trained.after.of_rows(self.rows))
 
     def result_block(self, lines: Sequence[dict[str, Any]], units: Sequence[int]) -> dict[str, Any]:
         """Returns `prompted` of result.json, from the predictions of `against` and their units."""

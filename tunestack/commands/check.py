@@ -12,6 +12,8 @@ from rich.text import Text
 
 from stacks.config.catalog import catalog
 from stacks.config.run import Run
+from stacks.workloads.serving.fit import ServerFit
+from stacks.workloads.serving.server import Server, servers_of
 from stacks.workloads.workload import Workload
 from stacks.workspace import Workspace
 from trainer.errors import BadInput, Problem
@@ -44,6 +46,9 @@ def check(
     models = ModelFinder(offline=offline, runs=workspace.runs())
     forecasts: list[Forecast] = []
     warnings: list[Problem] = []
+    servers = [
+        each for name in workspace.environments for each in servers_of(workspace.target(name), workspace.root)
+    ]
     for name in workspace.environments:
         target = workspace.target(name)
         found = [Forecast.of(Workload(target, run), models) for run in workspace.runs(name)]
@@ -73,12 +78,42 @@ def check(
                 *map(Forecast.as_json, forecasts),
                 *({"run": run.id, "environment": None} for run in local),
             ],
+            "servers": list(map(_server_facts, servers)),
         }
         print(json.dumps(report))
     else:
+        _show_servers(servers)
         _show(forecasts, local, chosen)
     if errors:
         raise BadInput(*errors)
+
+
+def _server_facts(server: Server) -> dict[str, object]:
+    fit = ServerFit(server)
+    return {
+        "server": server.name,
+        "environment": server.target.name,
+        "model": server.model.pin,
+        "pool": server.pool.name,
+        "replicas": server.settings.replicas,
+        "device_bytes": {"needed": round(fit.needed), "available": round(fit.available)},
+        "max_length": server.max_length,
+        "cached_tokens": fit.cached_tokens,
+        "rollout_pauses": server.pauses,
+        "usd_per_month": server.usd_per_month,
+    }
+
+
+def _show_servers(servers: list[Server]) -> None:
+    from tunestack.plan.forecast import words
+
+    for server in servers:
+        print(
+            f"{server.name} in {server.target.name}: {server.model.pin} "
+            f"on {server.pool.name} ({words.replicas(server)})"
+        )
+        print(f"  Fit     {ServerFit(server)}, with {words.cache(server)}")
+        print(f"  Cost    at most {words.usd(server.usd_per_month)} a month", end="\n\n")
 
 
 def _show(forecasts: "list[Forecast]", local: list[Run], chosen: dict[str, dict[str, float]]) -> None:

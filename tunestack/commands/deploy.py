@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from stacks.toolchain.programs import CDKTF, TERRAFORM, ours_first, search_path
+from stacks.workloads.serving.server import servers_of
 from stacks.workspace import Workspace
 from trainer.errors import EXIT_BAD_INPUT, BadInput, suggest
 from tunestack.commands.options import EnvironmentName, Json
@@ -20,7 +21,7 @@ def up(
     env: EnvironmentName,
     yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
     interrupt: Annotated[
-        bool, typer.Option("--interrupt", help="Go ahead even if an active run is stopped.")
+        bool, typer.Option("--interrupt", help="Go ahead even if an active run or a server is stopped.")
     ] = False,
     retrain: Annotated[
         bool, typer.Option("--retrain", help="Train a run anew whose id changed only by a stated default.")
@@ -33,7 +34,7 @@ def up(
         bool, typer.Option("--no-doctor", help="Don't ask first what would stop the runs.")
     ] = False,
 ) -> None:
-    """Create or update an environment, and start its runs. After a failure, run it again."""
+    """Create or update an environment, and start its runs and servers. After a failure, run it again."""
     root = Path.cwd()
     workspace = Workspace.load(root, only=env)
     target = workspace.target(env)
@@ -48,12 +49,17 @@ def up(
         return
     runs = workspace.runs(env)
     forecasts = ceilings_in(target, runs) if no_forecast else forecasts_in(target, runs)
-    checks = tuple if no_doctor else partial(preflight, target, runs)
+    checks = tuple if no_doctor else partial(preflight, target, runs, servers_of(target, root))
     guard = None if retrain else partial(refuse_retraining, target, runs)
     changed = up(
         root, target, forecasts, yes=yes, interrupt=interrupt, check_deployed=guard, preflight=checks
     )
     print(f"{env} is up." if changed else f"{env} is up. No changes.")
+    if target.environment.serve:
+        from stacks.cloud.kubernetes_api import connect
+        from tunestack.servers import status
+
+        print(status.table(status.statuses(target, connect(target))), file=sys.stderr)
 
 
 OFFLINE_NOTE = (
@@ -73,8 +79,9 @@ def plan(
     workspace = Workspace.load(root, only=env)
     target, runs = workspace.target(env), workspace.runs(env)
 
+    from stacks.lifecycle.gate import Admission
     from tunestack.deploy import state
-    from tunestack.deploy.up import look_ahead, plan_all
+    from tunestack.deploy.up import admit, look_ahead, plan_all
     from tunestack.plan.doctor.examine import examine
     from tunestack.plan.forecast.diagnosis import refusals
     from tunestack.plan.forecast.run import forecasts_in
@@ -84,15 +91,19 @@ def plan(
     if not offline and state.stranded(root, target):
         raise BadInput(f"the state of {env} is still in the workspace; `up` moves it into the state bucket")
     forecasts = forecasts_in(target, runs, offline=offline)
-    findings = [] if offline else examine(target, runs, permissions=False)
+    findings = [] if offline else examine(target, runs, servers_of(target, root), permissions=False)
     offline = offline or state.bucket_is_missing(target)
     with synthesized(root, target, "offline" if offline else "deploy") as stacks:
         plans, interrupted = (plan_all(stacks, new=True), {}) if offline else look_ahead(target, stacks)
-    review = Review(target, plans, interrupted, forecasts, findings)
+        if offline:
+            admissions = {each.name: Admission.offline(each) for each in servers_of(target, root)}
+        else:
+            admissions = admit(root, target, stacks)
+    review = Review(target, plans, interrupted, forecasts, findings, admissions)
     print(review.markdown())
     if offline:
         print(OFFLINE_NOTE)
-    if refused := refusals(review.starting):
+    if refused := [*review.refused_pins, *refusals(review.starting)]:
         raise BadInput(*refused)
 
 
@@ -105,7 +116,7 @@ def down(
     ] = False,
     if_idle: Annotated[
         bool,
-        typer.Option("--if-idle", help="Do nothing while a run is active, or anyone's pod runs on a pool."),
+        typer.Option("--if-idle", help="Do nothing while a run or a server is active, or a pool is in use."),
     ] = False,
     delete_others: Annotated[
         bool,
@@ -114,7 +125,7 @@ def down(
         ),
     ] = False,
 ) -> None:
-    """Remove an environment's runs, operators and cluster, and keep its results."""
+    """Remove an environment's runs, servers, operators and cluster, and keep its results."""
     root = Path.cwd()
     target = Workspace(root).target(env)
 
@@ -176,7 +187,8 @@ def doctor(env: EnvironmentName, as_json: Json = False) -> None:
 
     from tunestack.plan.doctor.examine import examine, failures, line
 
-    findings = examine(workspace.target(env), workspace.runs(env))
+    target = workspace.target(env)
+    findings = examine(target, workspace.runs(env), servers_of(target, workspace.root))
     if as_json:
         print(json.dumps({"environment": env, "checks": [asdict(finding) for finding in findings]}, indent=2))
     else:

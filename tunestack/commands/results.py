@@ -4,14 +4,19 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from stacks.workspace import Workspace
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Problem
 from trainer.runs.folder import MERGED
 from tunestack.commands.options import RUN_HELP, AcceptWorse, Json, MovedBase, RunName, require_train_extra
 from tunestack.runs.find import local_folders
+
+if TYPE_CHECKING:
+    from trainer.local.conversation import Conversation
+    from tunestack.servers.chat import ServedConversation
 
 
 def merge(
@@ -56,7 +61,10 @@ def merge(
 
 
 def chat(
-    run: RunName,
+    run: Annotated[str, typer.Argument(metavar="RUN", help=f"{RUN_HELP} With --env, a server's name.")],
+    env: Annotated[
+        str | None, typer.Option(metavar="E", help="Talk to a server of this environment.")
+    ] = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Print the answer to this and end; - reads the input.")
     ] = None,
@@ -75,18 +83,29 @@ def chat(
         ),
     ] = None,
 ) -> None:
-    """Talk to a run's model on this machine."""
-    from tunestack.results.best_run import one_run
+    """Talk to a run's model on this machine, or to a server through a port-forward."""
     from tunestack.results.chat import answer, begin, converse
 
-    require_train_extra()
-    finished = one_run(run)
-    if base_model and not base:
-        finished.require_adapter_for("--base-model")
     text = sys.stdin.read().removesuffix("\n") if prompt == "-" else prompt
     if text is not None and not text.strip():
         raise BadInput(Problem("is empty; give a text, or omit it to type", "--prompt"))
-    conversation = begin(finished, base, base_model, max_new_tokens, temperature)
+    conversation: Conversation | ServedConversation
+    if env:
+        if base or base_model:
+            raise BadInput("--base and --base-model are for a run on this machine; omit them, or --env")
+        from tunestack.servers import chat
+
+        conversation = chat.ServedConversation(
+            Workspace(Path.cwd()).target(env), run, max_new_tokens, temperature
+        )
+    else:
+        from tunestack.results.best_run import one_run
+
+        require_train_extra()
+        finished = one_run(run)
+        if base_model and not base:
+            finished.require_adapter_for("--base-model")
+        conversation = begin(finished, base, base_model, max_new_tokens, temperature)
     for file in image or ():
         conversation.attach(file)
     if text is None:

@@ -127,6 +127,9 @@ def _ask(
         if states.get(run.release) == "active":
             resumes = "" if purge else "; `up` resumes it"
             print(f"{run.run} is active and will be stopped{resumes}.", file=sys.stderr)
+    for name in _serving(cluster) if cluster else ():
+        again = "" if purge else "; its model is kept, and `up` serves it again"
+        print(f"The server {name} will stop answering{again}.", file=sys.stderr)
     if cluster and target.on_gke and (others := Ownership(cluster).others_workloads()):
         print(
             f"Not ours, and deleted with the cluster: {listing(others, guards.MOST_LISTED)}.", file=sys.stderr
@@ -135,7 +138,8 @@ def _ask(
         confirm(f"Take {target.name} down? Its results are kept.", yes=yes)
         return
     question = (
-        f"This deletes every result of {target.name}, for good. Type the environment's name to go ahead:"
+        f"This deletes every result and promoted model of {target.name}, for good. "
+        "Type the environment's name to go ahead:"
     )
     if answer(question, "--purge always needs the name, on standard input") != target.name:
         raise SystemExit("That isn't its name. Nothing was changed.")
@@ -168,9 +172,11 @@ SYSTEM_NAMESPACES = (
 
 
 def why_busy(cluster: Cluster) -> str | None:
-    """Names an active run, or anyone's pod that runs on one of the pools; None if there is neither."""
+    """Names an active run, a server, or anyone's pod that runs on one of the pools. None if it is idle."""
     if "active" in cluster.workloads().values():
         return "an active run"
+    if serving := _serving(cluster):
+        return f"the server {serving[0]}"
     nodes = {node["metadata"]["name"]: node for node in cluster.listed(NODES, "", needed=False, namespace="")}
     # Someone who may not look at the whole cluster goes by the runs' namespace.
     for pod in cluster.listed(PODS, "", needed=False, namespace="") or cluster.listed(PODS, ""):
@@ -180,13 +186,19 @@ def why_busy(cluster: Cluster) -> str | None:
     return None
 
 
+def _serving(cluster: Cluster) -> list[str]:
+    return [name for name, deployment in cluster.servers().items() if deployment["spec"]["replicas"]]
+
+
 def _works(cluster: Cluster, pod: Manifest) -> bool:
     """Returns whether a pod is a reason to stay up. A dead run's pod, or a system pod, is not."""
     metadata, target = pod["metadata"], cluster.target
     if not objects.node_of(pod) or objects.over(pod) or not objects.started(pod):
         return False
     if metadata["namespace"] == target.namespace:
-        system = bool({objects.RUN_LABEL, objects.ROLE_LABEL} & metadata.get("labels", {}).keys())
+        system = bool(
+            {objects.RUN_LABEL, objects.SERVER_LABEL, objects.ROLE_LABEL} & metadata.get("labels", {}).keys()
+        )
     else:
         system = metadata["namespace"].startswith((*SYSTEM_NAMESPACES, target.operators_namespace))
     on_every_node = any(

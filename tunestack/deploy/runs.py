@@ -1,4 +1,4 @@
-"""Works out which deployed runs a change would interrupt, and which it leaves alone."""
+"""Works out which deployed runs and servers a change would interrupt, and which it leaves alone."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from stacks.cloud.kubernetes_api import Cluster
 from stacks.workloads import keys
 from stacks.workloads.placement import POOL_LABEL
 from trainer.supervisor import objects
+from tunestack.plan.review.servers import ServerChange
 from tunestack.terraform import Plan, StackFolder
 
 _NODE_SETTINGS = "node_config", "node_locations"
@@ -68,13 +69,21 @@ def restated(plan: Plan) -> dict[str, str]:
 
 
 def interrupted(plans: Mapping[str, Plan], states: Mapping[str, str]) -> dict[str, str]:
-    """Returns each active run that applying these plans would stop, with the cause."""
+    """Returns each active run, and each server, that applying these plans would stop, with the cause.
+
+    A server that is removed is left out, since that is what was asked for.
+    """
     causes: dict[str, str] = {}
     deployed = DeployedRun.among(change.before for change in plans["workloads"].resources)
     active = [run for run in deployed if states.get(run.release) == "active"]
+    pools = {run.run: run.pool for run in active} | {
+        each.name: each.before["pool"]
+        for each in ServerChange.among(plans["workloads"].resources)
+        if each.before.get("replicas") and each.after.get("replicas")
+    }
     for part, plan in plans.items():
         for change in plan.changes:
-            name, affected = change.before.get("name"), []
+            name, affected, what = change.before.get("name"), [], ""
             uninstalls = change.type == "helm_release" and change.destroys
             if change.type == "google_container_node_pool" and change.before:
                 # GKE makes new nodes for what Terraform calls an update of their configuration.
@@ -83,11 +92,12 @@ def interrupted(plans: Mapping[str, Plan], states: Mapping[str, str]) -> dict[st
                     # A pool with several capacities has a node pool for each.
                     labels = (change.before["node_config"] or [{}])[0].get("labels") or {}
                     pool = labels.get(POOL_LABEL, name)
-                    affected, what = [run for run in active if run.pool == pool], f"the nodes of {name} go"
+                    affected = [each for each in pools if pools[each] == pool]
+                    what = f"the nodes of {name} go"
             elif change.type == "google_container_cluster" and change.destroys:
-                affected, what = active, "the cluster is replaced"
+                affected, what = list(pools), "the cluster is replaced"
             elif uninstalls and part == "workloads":  # An operator stays for as long as a run uses it.
-                affected = [run for run in active if run.release == name]
+                affected = [run.run for run in active if run.release == name]
                 what = "it is replaced" if change.action == "replace" else "it is no longer in the workspace"
-            causes = {run.run: what for run in affected} | causes  # An earlier stack's is the root.
+            causes = dict.fromkeys(affected, what) | causes  # An earlier stack's is the root.
     return causes

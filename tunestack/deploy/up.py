@@ -15,7 +15,9 @@ from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import Cluster, connect
 from stacks.config.purpose import HEALTHY, STORED_KEYS, Lookup
 from stacks.config.target import IN_CLUSTER, Target
+from stacks.lifecycle import gate
 from stacks.lifecycle.webhooks import NOT_READY
+from stacks.workloads.serving.server import servers_of
 from trainer.errors import BadInput
 from trainer.runs.folder import ANY_RUN, CHECKPOINTS, RESULT_JSON, RUNS, run_of, run_path
 from trainer.storage.bucket import start_clock
@@ -57,15 +59,14 @@ def up(
             deployed = runs.DeployedRun.among(change.before for change in plans["workloads"].resources)
             if check_deployed:
                 check_deployed({each.run for each in deployed})
-            review = Review(target, plans, interrupted, forecasts)
+            review = Review(target, plans, interrupted, forecasts, (), admit(root, target, stacks))
             print(review.markdown(folded=False), file=sys.stderr)
+            if review.refused_pins:
+                raise BadInput(*review.refused_pins)
             if refused := refusals(review.starting):
                 raise BadInput(*refused, "if the forecast is wrong, pass --no-forecast")
             if interrupted and not interrupt:
-                fix = "wait for it, or pass --interrupt"
-                raise BadInput(
-                    *(f"{run} is active, and {cause}; {fix}" for run, cause in interrupted.items())
-                )
+                raise BadInput(*(_interruption(target, *each) for each in interrupted.items()))
             confirm(f"Apply this to {target.name}?", yes=yes)
         stale = False
         for part, stack in stacks.items():
@@ -82,6 +83,12 @@ def up(
                     preflight()  # A new project's APIs are on only now, and no cluster is billed yet.
         expire_checkpoints(target)
         return changed
+
+
+def _interruption(target: Target, name: str, cause: str) -> str:
+    if name in target.environment.serve:
+        return f"{name} is serving, and {cause}; first move it to another pool, or pass --interrupt"
+    return f"{name} is active, and {cause}; wait for it, or pass --interrupt"
 
 
 def is_up(root: Path, target: Target) -> bool:
@@ -103,6 +110,11 @@ def look_ahead(target: Target, stacks: Mapping[str, StackFolder]) -> tuple[dict[
         stacks["workloads"].assign(STORED_KEYS, stored)
         plans |= plan_all({"workloads": stacks["workloads"]}, new=cluster is None, reads_data=reads_data)
     return plans, runs.interrupted(plans, states)
+
+
+def admit(root: Path, target: Target, stacks: Mapping[str, StackFolder]) -> dict[str, gate.Admission]:
+    servers = servers_of(target, root)
+    return gate.admissions(servers, deployed_cluster(target, stacks)) if servers else {}
 
 
 def deployed_cluster(target: Target, stacks: Mapping[str, StackFolder]) -> Cluster | None:
@@ -137,7 +149,7 @@ def apply(stack: StackFolder, plan: Plan, cluster: Cluster | None) -> None:
 
 
 # What starts a run, or a bill by the hour.
-STARTS = ("helm_release.run_", "google_container_", "google_filestore_instance.")
+STARTS = ("helm_release.run_", "helm_release.serve_", "google_container_", "google_filestore_instance.")
 
 
 def require_reviewed(reviewed: Plan, fresh: Plan, *, again: bool = False) -> None:

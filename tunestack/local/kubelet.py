@@ -49,13 +49,15 @@ def process(
     if pod.serves:  # In a shared /tmp, one of Open MPI's daemons removes the folder that another is making.
         environ["OMPI_MCA_orte_tmpdir_base"] = environ[variables.SCRATCH]
     environ.pop(variables.SECRETS, None)  # Here they come from the user's own variables.
-    # A rehearsal leaves the bucket alone, has other hardware, and has no supervisor.
+    # A rehearsal leaves the bucket alone, has other hardware and no supervisor, is free, and tells nobody.
     for name in (
         variables.OUTPUT_URL,
         variables.COPY_URL,
         variables.HUB_CACHE_URL,
         variables.HARDWARE,
         variables.SUPERVISED,
+        variables.USD_PER_HOUR,
+        variables.NOTIFY,
     ):
         environ.pop(name, None)
 

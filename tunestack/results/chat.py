@@ -1,4 +1,4 @@
-"""Loads a finished run's model, and lets a person or a script talk to it."""
+"""Lets a person or a script talk to a finished run's model, or to a server."""
 
 import sys
 from contextlib import redirect_stdout
@@ -12,6 +12,7 @@ from trainer.local.finished import FinishedRun, quiet_libraries
 if TYPE_CHECKING:
     from trainer.chat.parser import Answer
     from trainer.local.conversation import Conversation
+    from tunestack.servers.chat import ServedAnswer, ServedConversation
 
 CLEAR, EXIT, IMAGE = "/clear", "/exit", "/image"
 
@@ -27,11 +28,11 @@ def begin(
         return conversation_with(run, before, moved, new_tokens, temperature)
 
 
-def answer(conversation: "Conversation", text: str) -> None:
+def answer(conversation: "Conversation | ServedConversation", text: str) -> None:
     """Streams the answer to standard output, which gets nothing else, and its reasoning to standard error."""
     thought, said = _TextPrinter(sys.stderr), _TextPrinter(sys.stdout)
 
-    def show(so_far: "Answer") -> None:
+    def show(so_far: "Answer | ServedAnswer") -> None:
         if not said.shown:
             thought.extend(so_far.reasoning)
         if so_far.text:
@@ -69,14 +70,14 @@ class _TextPrinter:
             self.is_open = False
 
 
-def converse(conversation: "Conversation") -> None:
+def converse(conversation: "Conversation | ServedConversation") -> None:
     """Answers each line of standard input. At a terminal, a mistake or Ctrl-C ends only that answer."""
     at_terminal = sys.stdin.isatty()
-    if not conversation.template:
+    if not conversation.is_chat:
         print("This model has no chat template, so it continues each line on its own.", file=sys.stderr)
     if at_terminal:
         print(f"{CLEAR} forgets the conversation, and {EXIT} or Ctrl-D ends it.", file=sys.stderr)
-        if conversation.image_encoder:
+        if conversation.takes_images:
             print(f"{IMAGE} PATH adds an image to your next line.", file=sys.stderr)
     while True:
         print("> " if at_terminal else "", end="", file=sys.stderr, flush=True)

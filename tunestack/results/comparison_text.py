@@ -8,7 +8,7 @@ from trainer.datasets.rows import counted
 from trainer.runs.comparison import TOO_FEW, UNCHECKED, ComparedAnswers, ComparedScore, ModelComparison
 from trainer.runs.ranking import FEWEST_IN_A_HALF
 from trainer.runs.verdict import BETTER, UNCLEAR, WORSE
-from tunestack.plan.review.markdown import code
+from tunestack.plan.review.spans import code
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 10, 200
 TITLES = "Score", "Old (95% interval)", "New (95% interval)", "Better", "Worse", "Paired test"
@@ -100,6 +100,10 @@ def _account(comparison: ModelComparison, quote: Callable[[str], str]) -> list[s
         lines.append(f"Not all training rows of {runs} are known, so these rows may be among them.")
     elif comparison.verdict == TOO_FEW:
         lines.append(f"Name at least {FEWEST_IN_A_HALF} rows that neither has seen, with --data.")
+    elif comparison.is_all_zero:
+        lines.append(
+            "Both score 0 on every row, so a fall couldn't show. Choose another score, with --score."
+        )
     return lines
 
 

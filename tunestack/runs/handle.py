@@ -35,7 +35,7 @@ class RunHandle:
             return cls(id, site, LocalFiles(site.workspace.root / run_path(id)))
         found = cls(id, site, site.bucket.folder(id) if site.bucket else None)
         if site.claim and found.out_of_reach and (found.run or id in site.on_claim or not site.bucket):
-            return cls(id, site, ClaimFiles(site.claim, id))
+            return cls(id, site, ClaimFiles.of_run(site.claim, id))
         return found
 
     @cached_property

@@ -98,4 +98,4 @@ def _stored(target: Target, ids: set[str]) -> dict[str, Chosen]:
     cluster = connect(target)
     assert cluster  # An existing cluster is never down.
     with opened(cluster.api, claim_pod(target)) as claim:
-        return {id: RunRecord(ClaimFiles(claim, id)).description.chosen for id in ids & claim.runs()}
+        return {id: RunRecord(ClaimFiles.of_run(claim, id)).description.chosen for id in ids & claim.runs()}

@@ -115,15 +115,25 @@ def _stalled(now: RunStatus, seconds: float) -> None:
 
 
 def _usd(found: RunHandle) -> float | None:
-    """Returns the cost of whole nodes while the launcher ran, on the pool that the experiment names now."""
-    target, starts = found.site.target, found.record.starts
-    if not (target and starts and found.siblings):
+    """Returns the cost of whole nodes while the launcher ran. A start that has no price gets today's."""
+    usd, starts = 0.0, found.record.starts
+    for start in starts:
+        price = _usd_per_hour_now(found) if start.usd_per_hour is None else start.usd_per_hour
+        if price is None:
+            return None
+        usd += start.held_seconds / 3600 * price
+    return round(usd, 4) if starts else None
+
+
+def _usd_per_hour_now(found: RunHandle) -> float | None:
+    """Returns the price of the run's nodes on the pool that the experiment names now."""
+    if not ((target := found.site.target) and found.siblings):
         return None
     workload = Workload(target, found.siblings[0])
     if workload.pool not in target.environment.pools or (price := workload.node.usd_per_hour) is None:
         return None
     nodes = found.live.options.nodes if found.live and found.live.options else workload.compute.nodes
-    return round(sum(start.seconds for start in starts) / 3600 * nodes * price, 4)
+    return nodes * price
 
 
 def _progress_from_log(live: LiveWorkload, now: RunStatus) -> None:

@@ -141,6 +141,8 @@ def _given_back(live: LiveWorkload) -> str | None:
     if not (live.usage and live.usage.retry_at):
         return None
     minutes = max(1, (live.usage.retry_at - time.time()) / 60)
+    if live.usage.is_displaced:
+        return f"it has saved, and given its nodes to a server's replica; it tries again in {minutes:.0f} min"
     words = f"it got only some of its nodes, and gave them back; it tries again in {minutes:.0f} min"
     return "\n".join(filter(None, [words, _explained(_shortage(live), live.cluster.target.name)]))
 

@@ -83,13 +83,21 @@ def write(path: Path, checksum: str) -> bool:
     return True
 
 
+def remove(path: Path, folders: int) -> None:
+    """Removes a file, and up to so many of the folders above it, as long as they are empty."""
+    path.unlink(missing_ok=True)
+    with suppress(OSError):
+        for folder in list(path.parents)[:folders]:
+            folder.rmdir()
+
+
 def _received() -> Iterator[bytes]:
     while count := json.loads(sys.stdin.buffer.readline())["bytes"]:
         yield sys.stdin.buffer.read(count)
 
 
 def main(root: str) -> None:
-    verbs: dict[str, Any] = {verb.__name__: verb for verb in (runs, sizes, age, read, write)}
+    verbs: dict[str, Any] = {verb.__name__: verb for verb in (runs, sizes, age, read, write, remove)}
     while line := sys.stdin.buffer.readline():
         verb, path, options = json.loads(line)
         try:

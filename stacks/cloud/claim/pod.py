@@ -18,13 +18,13 @@ from urllib.parse import urlencode
 import urllib3
 import websocket
 from kubernetes import client
-from kubernetes.stream.ws_client import create_websocket
 
 from stacks.cloud.claim import agent
 from stacks.cloud.claim.manifest import ROLE
 from stacks.cloud.claim.session import ClaimSession
 from stacks.cloud.errors import CloudError
 from stacks.cloud.kubernetes_api import CLAIMS, request
+from stacks.cloud.pod_streams import open_stream
 from stacks.workloads.volumes import NFS
 from trainer.supervisor.objects import EVENTS, PODS, ROLE_LABEL, Manifest, Resource, conditions, over, path_of
 
@@ -142,15 +142,11 @@ class _ClaimPod:
         return (failed[-1] if failed and not {"Pulling", "Pulled"} & events.keys() else None), False
 
     def execute(self) -> _Stream:
-        settings = self.api.configuration
         command = ["python3", "-c", Path(agent.__file__).read_text("utf-8"), NFS]
         query = urlencode({"command": command, "container": ROLE, "stdin": 1, "stdout": 1, "stderr": 1}, True)
-        url = f"{settings.host}/api/v1/namespaces/{self.namespace}/pods/{self.name}/exec?{query}"
-        headers = {name.lower(): value for name, value in self.api.default_headers.items()}
-        headers |= {entry["key"]: entry["value"] for entry in settings.auth_settings().values()}
         websocket.setdefaulttimeout(SILENCE_SECONDS)
         try:
-            return _Stream(create_websocket(settings, url.replace("http", "ws", 1), headers))
+            return _Stream(open_stream(self.api, self.namespace, self.name, f"exec?{query}"))
         except websocket.WebSocketBadStatusException as error:
             raise self._refused(error.status_code, error.resp_body) from None
         except (websocket.WebSocketException, OSError) as error:

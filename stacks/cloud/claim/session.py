@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -62,6 +62,10 @@ class ClaimSession:
         if not written:
             raise CloudError(f"{path} was removed from the claim {self.name} as it was written; try again")
 
+    def remove(self, path: str) -> None:
+        """Removes a file if it is there, and the folders that this leaves empty."""
+        self._ask("remove", path, folders=path.count("/"))
+
     def _ask(
         self,
         verb: str,
@@ -84,7 +88,7 @@ class ClaimSession:
                 keep(self._answers.read(answer["bytes"]))
             self._in_step = True
         if "error" in answer:
-            use = "write to" if content else "read"
+            use = "write to" if verb in ("write", "remove") else "read"
             raise CloudError(f"user 1000 can't {use} the claim {self.name}: {answer['error']}")
         return answer["result"]
 
@@ -103,14 +107,14 @@ class ClaimSession:
 
 @dataclass(frozen=True)
 class ClaimFiles:
-    """The files of one run folder on a volume claim."""
+    """The files of one folder, such as a run's, on a volume claim."""
 
     claim: ClaimSession
-    run: str
+    prefix: str
 
-    @property
-    def prefix(self) -> str:
-        return f"{run_path(self.run)}/"
+    @classmethod
+    def of_run(cls, claim: ClaimSession, run: str) -> "ClaimFiles":
+        return cls(claim, f"{run_path(run)}/")
 
     def __str__(self) -> str:
         return f"nfs://{self.prefix}"
@@ -128,6 +132,13 @@ class ClaimFiles:
 
     def holds(self, name: str, local: Path) -> bool:
         return self.claim.holds(self.prefix + name, local)
+
+    def upload(self, name: str, local: Path) -> None:
+        self.claim.write(self.prefix + name, local)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.claim.remove(self.prefix + name)
 
     def download(self, name: str, target: Path, size: int = 0) -> bool:
         """Streams a file to `target`. Returns False if it has gone since it was listed."""

@@ -12,7 +12,9 @@ import yaml
 
 from stacks.config.catalog import catalog
 from stacks.toolchain.programs import OPENTOFU, TERRAFORM, Tool
+from stacks.workloads.serving.engines import VLLM_IMAGE
 from tests.fixtures.cluster import LOOPBACK_ONLY, ROOT
+from tests.fixtures.pins import ON_THE_HUB, pin, promoted
 from tunestack.deploy.up import plan_all
 from tunestack.terraform import StackFolder
 
@@ -34,7 +36,8 @@ GKE = {
     "region": "europe-west4",
     "state_bucket": "acme-state",
     "operators": ["jobset", "kubeflow-trainer", "mpi", "kueue"],
-    "secrets": ["HF_TOKEN"],
+    "secrets": ["HF_TOKEN", "HOOK"],
+    "notify": "HOOK",
     "nfs": {"size_gb": 2048},
 }
 GITHUB = {"github": {"repository_id": 42, "project_number": 123456789012}}
@@ -84,6 +87,13 @@ def workspace(tmp_path_factory):
             (root / folder / f"{name}.yaml").write_text(yaml.safe_dump(keys))
     (root / "rows %{x}.jsonl").write_text('{"text": "a"}\n')
     (root / "train.py").write_text("pass\n")
+    for name in "standard", LONGEST:
+        pin(
+            root,
+            promoted(adapter=ON_THE_HUB, template_arguments={"text": "${x}"}),
+            env=name,
+            pool="on-demand",
+        )
     return root
 
 
@@ -112,6 +122,15 @@ def test_every_stack_of_a_new_environment_plans(plans):
     assert all({change.action for change in plan.resources} == {"create"} for plan in plans.values())
     runs = [name for name in planned(plans, "standard-workloads", "helm_release") if name.startswith("run_")]
     assert len(runs) == len(EXPERIMENTS)
+
+
+@pytest.mark.parametrize("name", ["standard", LONGEST])
+def test_a_server_on_a_gpu_plans_in_both_modes(plans, name):
+    release = planned(plans, f"{name}-workloads", "helm_release")["serve_router"]
+    assert release["name"] == "serve-router"
+    deployment = yaml.safe_load(yaml.safe_load(release["values"][0])["manifests"])["items"][-1]
+    engine = deployment["spec"]["template"]["spec"]["containers"][0]
+    assert engine["image"] == VLLM_IMAGE and '{"text": "$${x}"}' in engine["args"]  # Kubernetes reads one $
 
 
 def test_synthesis_is_deterministic_and_can_be_limited_to_one_environment(workspace, deployable):
@@ -260,7 +279,7 @@ def test_workload_identity_bindings_wait_for_the_cluster(deployable):
     bindings = [
         r for kind in resources.values() for r in kind.values() if "svc.id.goog/" in r.get("member", "")
     ]
-    assert [binding["depends_on"] for binding in bindings] == [["google_container_cluster.gke_cluster"]] * 2
+    assert [binding["depends_on"] for binding in bindings] == [["google_container_cluster.gke_cluster"]] * 4
 
 
 def test_grants_are_few_and_on_the_resources_alone(plans):
@@ -285,6 +304,12 @@ def test_grants_are_few_and_on_the_resources_alone(plans):
         ("project", "serviceusage.serviceUsageConsumer"),
         ("team.models", "storage.objectViewer"),
         ("tunestack-standard-HF_TOKEN", "secretmanager.secretAccessor"),
+        *[("tunestack-standard-HOOK", "secretmanager.secretAccessor")] * 2,
+    ]
+    readers = planned(plans, "standard-cluster", "google_secret_manager_secret_iam_member").values()
+    of_supervisor = "/subject/ns/tunestack-standard/sa/tunestack-standard-supervisor"
+    assert [each["secret_id"] for each in readers if each["member"].endswith(of_supervisor)] == [
+        "tunestack-standard-HOOK"
     ]
 
 

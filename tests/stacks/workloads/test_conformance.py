@@ -9,7 +9,9 @@ import yaml
 
 from stacks.workloads.compute_classes import compute_classes
 from stacks.workloads.runtimes import cluster_runtimes
+from stacks.workloads.serving import manifests as serving
 from tests.fixtures.cluster import Site, control_plane
+from tests.fixtures.pins import ON_THE_HUB, pin, promoted
 from tests.fixtures.workspace import DEV, KINDS, ROOT, Folder, pod_specs, walk
 
 pytestmark = pytest.mark.conformance
@@ -99,6 +101,13 @@ def test_the_compute_classes_are_accepted(accept, workspace, mode):
     classes = compute_classes(workspace.target())
     assert [len(each["spec"]["priorities"]) for each in classes] == [2, 2, 4]
     accept(classes)
+
+
+@pytest.mark.parametrize("mode", ["standard", "autopilot"])
+@pytest.mark.parametrize(("pool", "adapter"), [("l4", ON_THE_HUB), ("t4", None), ("cpu", None)])
+def test_a_server_is_accepted_unchanged(accept, workspace, mode, pool, adapter):
+    workspace.write("environments/dev.yaml", DEV | {"mode": mode})
+    accept(serving.manifests(pin(workspace.root, promoted(adapter=adapter), pool=pool, clients=["shop"])))
 
 
 def test_helms_record_of_trainer_fits_a_config_map(upstream_mirror):

@@ -64,4 +64,4 @@ def test_the_protocol_is_raised_with_what_a_manifest_can_tell_a_pod():
         *(field.name for field in fields(LauncherOptions)),
     ]
     digest = hashlib.sha256(" ".join(sorted(told)).encode()).hexdigest()[:12]
-    assert (PROTOCOL, digest) == (3, "242545c944e4"), "raise trainer.PROTOCOL, and then pin both here"
+    assert (PROTOCOL, digest) == (4, "591fd68fbe37"), "raise trainer.PROTOCOL, and then pin both here"

@@ -20,7 +20,7 @@ def test_the_trainer_is_told_of_the_bucket_and_of_spots_notice(workspace, comput
     workspace.experiment(compute=compute)
     url = f"gs://{workspace.target().bucket}/runs/{workspace.load().id}"
     (pod,) = pod_specs(workspace.render())
-    told = {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
+    told = {entry["name"]: entry.get("value") for entry in pod["containers"][0]["env"]}
     assert told.pop("TUNESTACK_HUB_CACHE_URL") == f"gs://{workspace.target().bucket}/hub-cache"
     assert {name: value for name, value in told.items() if name.endswith(("_URL", "_NOTICE"))} == {
         name: value.format(url=url) for name, value in expected.items()

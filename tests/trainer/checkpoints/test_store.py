@@ -16,6 +16,8 @@ from trainer.storage import bucket
 from trainer.storage.base import DiskStorage
 from trainer.storage.client import PERSISTENTLY
 
+pytestmark = pytest.mark.slow
+
 in_the_bucket = pytest.mark.parametrize("store", ["bucket"], indirect=True)
 
 

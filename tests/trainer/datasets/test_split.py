@@ -13,6 +13,8 @@ from trainer.datasets.split import is_held_out, prompt_hash
 from trainer.errors import BadInput
 from trainer.spec import Data
 
+pytestmark = pytest.mark.slow
+
 
 def qa(numbers, answer="yes"):
     return [{"question": f"Q{n}?", "answer": answer} for n in numbers]

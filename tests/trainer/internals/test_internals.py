@@ -7,6 +7,8 @@ from pkgutil import resolve_name
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 TRAINER, GRPO = "transformers:Trainer", "trl:GRPOTrainer"
 MOE = "transformers.integrations.moe"
@@ -30,6 +32,7 @@ CALLED = {
         "transformers:GenerationConfig._get_default_generation_params": [],
         "transformers:GenerationMixin._get_logits_processor": ["self", "config"],
         "transformers:GenerationMixin._prepare_generation_config": ["self", "config"],
+        "transformers.cli.serving.utils:get_response_template": ["tokenizer", "config"],
         "transformers.conversion_mapping:get_model_conversion_mapping": ["model"],
         "transformers.core_model_loading:rename_source_key": [
             "key",
@@ -80,6 +83,7 @@ MENTIONED = {
             "def revert_weight_conversion(",
             *("def dot_natural_key(", "def add_tensor("),
         ],
+        "transformers.utils.import_utils:requires": ["fun.__backends ="],
         "transformers.quantizers.auto": ['"bitsandbytes_4bit": Bnb4BitHfQuantizer'],
         "transformers.integrations.deepspeed": ["global _hf_deepspeed_config_weak_ref"],
         f"{MOE}:use_experts_implementation": [
@@ -120,7 +124,6 @@ def find(library, name):
         pytest.fail(f"an upgrade has moved {name} ({error}); adapt trainer/internals/{library}.py")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("library", "name", "arguments"), cases(CALLED))
 def test_a_private_function_still_takes_our_arguments(library, name, arguments):
     try:
@@ -129,7 +132,6 @@ def test_a_private_function_still_takes_our_arguments(library, name, arguments):
         pytest.fail(f"an upgrade has changed {name} ({error}); adapt trainer/internals/{library}.py")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("library", "name", "words"), cases(MENTIONED))
 def test_a_private_attribute_is_still_used_by_its_library(library, name, words):
     source = inspect.getsource(find(library, name))

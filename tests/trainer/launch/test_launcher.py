@@ -2,69 +2,26 @@
 
 import ast
 import json
-import os
 import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from stacks.workloads.mounted_source import LAUNCHER
 from tests.fixtures.cluster import eventually
+from tests.fixtures.launcher import BREAK, FAILING, Pod
 from trainer.launch.attempt import AttemptFolder, StartRecorder
 from trainer.launch.options import combined_exit_code
 from trainer.runs.folder import write_json
+from trainer.runs.record import RunRecord
 
 pytestmark = pytest.mark.slow
 
 WAIT = "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(600)"
 HASTY = "import trainer.launch.pod as m; m.HEARTBEAT_SECONDS, m.HEARTBEAT_TIMEOUT_SECONDS = 0.1, 1"
-# Once the file `broken` exists, the launcher can write no JSON.
-FAILING = """
-import errno, os, trainer.runs.folder as module
-def write(path, content, real=module.write_json):
-    if os.path.exists('broken'):
-        raise OSError(errno.{0}, os.strerror(errno.{0}))
-    real(path, content)
-module.write_json = write
-"""
-BREAK = "open('broken', 'w')"
-
-
-class Pod:
-    def __init__(self, root):
-        self.root, self.output = root, root / "output"
-
-    def start(self, source, *flags, patch="", script=True, **variables):
-        (self.root / "program.py").write_text(f"open('starts', 'a').write('x')\n{source}")
-        own = {"TUNESTACK_RUN": "x/1", "TUNESTACK_OUTPUT": str(self.output)}
-        own["TUNESTACK_SCRATCH"] = str(self.root / f"scratch-{time.monotonic_ns()}")
-        launcher = ["-m", "trainer.launch"]
-        if patch:
-            launcher = ["-c", f"{patch}\nimport runpy; runpy.run_module('trainer.launch', alter_sys=True)"]
-        command = [sys.executable, *launcher, *["--script=program.py"] * script, *flags]
-        environ = os.environ | own | variables
-        return subprocess.Popen(command, cwd=self.root, env=environ, stderr=subprocess.PIPE, text=True)
-
-    def run(self, *arguments, **variables):
-        process = self.start(*arguments, **variables)
-        self.stderr = process.communicate(timeout=300)[1]
-        return process.returncode
-
-    def program(self):
-        file = self.root / "pid"
-        return int(eventually(lambda: file.exists() and file.read_text()))
-
-    @property
-    def starts(self):
-        return len((self.root / "starts").read_text())
-
-    @property
-    def ended(self):
-        return json.loads((self.output / "ended.json").read_text())
 
 
 @pytest.fixture
@@ -304,3 +261,10 @@ def test_a_pod_says_which_peer_it_waits_for_and_spends_no_hours_on_it(pod, first
     both = [pod.start("pass", *flags[:2], JAX_PROCESS_ID=str(node), **address) for node in (first, 1 - first)]
     assert [each.wait(120) for each in both] == [0, 0] and (pod.output / "result.json").exists()
     assert json.loads((pod.output / "logs/start-00001.json").read_text())["waited"] > 0  # It is billed.
+
+
+def test_a_start_records_the_price_and_the_node_that_it_is_given(pod):
+    assert pod.run("exit(75)", "--via=direct", TUNESTACK_USD_PER_HOUR="1.5", TUNESTACK_NODE_NAME="a") == 75
+    assert pod.run("pass", "--via=direct") == 0
+    starts = RunRecord.at(pod.output).starts
+    assert [(each.usd_per_hour, each.node) for each in starts] == [(1.5, "a"), (None, "")]

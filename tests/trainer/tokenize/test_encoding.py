@@ -11,6 +11,8 @@ from trainer.spec import Recipe
 from trainer.tokenize import prepare
 from trainer.tokenize.account import summary
 
+pytestmark = pytest.mark.slow
+
 TWO_TURNS = chat("user: France?", "assistant: Paris", "user: And Italy?", "assistant: Rome")
 CALL = {"id": "call_7", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 WITH_TOOLS = {

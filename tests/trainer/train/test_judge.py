@@ -26,7 +26,7 @@ from tests.fixtures.training import chats, start, write_rows
 from tests.fixtures.workspace import read_lines
 from trainer import variables
 from trainer.local.finished import FinishedRun
-from trainer.local.gguf.held_out import StoredQuestions
+from trainer.local.gguf.held_out import HeldOutRows
 from tunestack.cli import app
 
 pytestmark = pytest.mark.slow
@@ -87,7 +87,7 @@ def test_an_outage_after_training_costs_only_the_score_which_score_makes_up_for(
 
     def exported():
         """What `export` says of a file that answers every row with nothing."""
-        stored = StoredQuestions(FinishedRun.at(folder))
+        stored = HeldOutRows(FinishedRun.at(folder))
         reply = {"tokens_evaluated": 0, "tokens": [2], "stop_type": "eos"}
         server, prompts = SimpleNamespace(complete=lambda *_: reply), [None] * len(stored.questions)
         return "\n".join(

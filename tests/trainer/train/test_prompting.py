@@ -4,16 +4,18 @@ import json
 import os
 import shutil
 from statistics import fmean
+from unittest import mock
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.fixtures.training import WORDS, as_if_killed, start, write_rows
-from trainer.inference.scoring.scores import Scorer
+from trainer.chat.parser import Answer
+from trainer.inference.scoring.scores import Comparison, ScoredAnswers, Scorer
 from trainer.runs import schema
 from trainer.tokenize.questions import Question
 from trainer.tokenize.shots import ShotPrompt, ShotPrompts
-from trainer.train.prompting import FewShotBaseline
+from trainer.train.prompting import FewShotBaseline, PromptedAnswers
 
 pytestmark = pytest.mark.slow
 
@@ -105,6 +107,22 @@ def test_without_a_template_an_answer_ends_where_the_next_row_would_begin(quick_
     baseline = FewShotBaseline(scorer, ShotPrompts(1, None, {"0": [ShotPrompt([1, 2], 1, "\n\n")]}))
     scored = baseline.score([tokenizer.encode("\n\nred\n\nSize? small", add_special_tokens=False)]).scored
     assert scored.values == {"exact_match": [1]} and not scored.answers[0].cut_off
+
+
+def judged(*reasons):
+    values = [None if reason is None else 1.0 for reason in reasons]
+    return ScoredAnswers([Answer("red")] * len(reasons), 1, {"judge": values}, reasons=list(reasons))
+
+
+def test_the_judges_reasons_stay_with_their_rows_when_others_are_left_out(quick_model):
+    questions = [Question([1], "Colour? ", "red", 1, {}, row=row, trained=row == 0) for row in range(3)]
+    scorer = Scorer(["judge"], questions, AutoTokenizer.from_pretrained(quick_model), mock.Mock())
+    trained = Comparison(scorer, judged("a", "b", "c"), judged(None, "second", None))
+    lines = PromptedAnswers(1, 0, [1, 2], judged("one", "two")).against(trained).predictions()
+    assert [line["judge"] for line in lines] == [
+        {"before": 1, "after": 1, "before_reason": "one", "after_reason": "second"},
+        {"before": 1, "after": None, "before_reason": "two", "unreadable": True},
+    ]
 
 
 def test_score_adds_the_figure_to_a_finished_run(prompted, tunestack, tmp_path, monkeypatch):

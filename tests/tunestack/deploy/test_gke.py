@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import json
+import re
 import tarfile
 import threading
 
@@ -11,11 +12,13 @@ import pytest
 
 from stacks.cloud.errors import CloudError
 from stacks.config.target import Target
+from stacks.workloads.serving.engines import VLLM_IMAGE
 from stacks.workspace import Workspace
 from tests.e2e.real_site import DEPLOY, DESTROY, DOWN, UP
 from tests.fixtures import other_team
 from tests.fixtures.cluster import LOOPBACK_ONLY, ROOT, Site, control_plane, schemaless_crd
 from tests.fixtures.google import PROJECT, google_cloud
+from tests.fixtures.pins import compared, pin, promoted, stored_objects
 from tunestack.terraform import synthesized
 
 pytestmark = [pytest.mark.slow, pytest.mark.conformance, pytest.mark.usefixtures("deploy_tools")]
@@ -142,15 +145,25 @@ def test_from_an_empty_project_to_runs_and_back(gke):
     assert set(google.named("nodePools")) == {"system", "l4"}
 
 
-def test_cdktf_alone_spares_other_peoples_work_and_the_results(gke, cdktf_cli):
+def test_cdktf_alone_refuses_a_bad_pin_and_spares_other_peoples_work_and_the_results(gke, cdktf_cli):
     site, google = gke
-    site.write("environments/dev.yaml", ENVIRONMENT | {"secrets": [], "nfs": None})
+    pools = {"l4": ENVIRONMENT["pools"]["l4"] | {"max_nodes": 2}}
+    site.write("environments/dev.yaml", ENVIRONMENT | {"secrets": [], "nfs": None, "pools": pools})
     for name in ("main.py", "cdktf.json"):
         site.write(name, (ROOT / name).read_text())
     for name in ("active", "crashed"):
         site.experiment(name)
     google.resources[f"storage/b/{STATE}"] = {}
+    old, new = promoted("x/1"), promoted("x/2")
+    pin(site.root, new, follows=old, comparison=compared("worse"))
+    refusal = " ".join(re.sub(r"\x1b\[\d+m|\u2502", "", site.tunestack(*DEPLOY, code=1).stdout).split())
+    assert "beyond noise" in refusal and "isn't in its storage" in refusal
+    assert not google.named("clusters")
+
+    google.objects.update({(BUCKET, name): content for name, content in stored_objects(new).items()})
+    pin(site.root, new, follows=old, comparison=compared("worse"), accept=new.pin)
     site.tunestack(*DEPLOY)
+    assert VLLM_IMAGE in json.dumps(site.get("deployments")["router"])
     ids = runs(site)
     site.cluster.kubectl("delete", "jobset", ids["crashed"].replace("/", "-"), "-n", NAMESPACE)
     site.cluster.kubectl("create", "-f", "-", input=[other_team.claim()])
@@ -162,7 +175,8 @@ def test_cdktf_alone_spares_other_peoples_work_and_the_results(gke, cdktf_cli):
     site.variables["TUNESTACK_DELETE_OTHERS"] = "dev"
     assert "dev-base is kept" in site.tunestack(*DESTROY, code=1).stdout
     assert not google.named("clusters") and google.named("networks") and google.named("repositories")
-    assert [name for b, name in google.objects if b == BUCKET] == [f"runs/{ids['crashed']}/ended.json"]
+    kept = {name for b, name in google.objects if b == BUCKET}
+    assert kept == {f"runs/{ids['crashed']}/ended.json", *stored_objects(new)}
 
 
 def test_a_lack_of_quota_stops_up_and_purge_deletes_the_results_once_the_name_is_typed(gke):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.fixtures.cluster import eventually
-from tests.fixtures.workspace import KINDS
+from tests.fixtures.workspace import DEV, KINDS
 
 pytestmark = pytest.mark.slow
 
@@ -144,3 +144,11 @@ def test_mpi_starts_its_ranks_through_a_real_sshd_that_is_not_roots(workspace, m
     assert (second["environ"]["X"], second["environ"]["HF_TOKEN"]) == (TEXT, "hf_planted")
     assert any("trainer/launch/sshd_config" in command for command in second["commands"])
     assert not any("hf_planted" in command for command in second["commands"])
+
+
+def test_it_tells_no_webhook_and_records_no_price(workspace, webhook):
+    workspace.write("environments/dev.yaml", DEV | {"secrets": ["HOOK"], "notify": "HOOK"})
+    workspace.script("pass", compute={"pool": "cpu", "runtime": "jax"})
+    workspace.tunestack("run", "x", "--as-env", "dev", HOOK=webhook.url, **webhook.variables)
+    [start] = workspace.root.glob("runs/x/*/logs/start-*.json")
+    assert json.loads(start.read_text())["usd_per_hour"] is None and not webhook.requests

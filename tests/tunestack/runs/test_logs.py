@@ -8,7 +8,7 @@ import pytest
 from tests.fixtures.controllers import SUCCESS, terminated
 from tests.fixtures.run_folders import run_files, save
 from trainer.supervisor.objects import RUN_LABEL
-from tunestack.runs import logs
+from tunestack.runs import logs, pod_logs
 from tunestack.runs.find import find
 from tunestack.runs.site import RunSite
 
@@ -24,6 +24,7 @@ EARLIER = ["[node-2] two", "[node-2] cut off", "[node-10] ten"]
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(logs, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(pod_logs, "POLL_SECONDS", 0.05)
 
 
 def follow(env):

@@ -38,6 +38,15 @@ class ScoredAnswers:
     reasons: list[str | None] = field(default_factory=list)
     """The judge's for each answer, if it was asked. None where its verdict, and so the value, is lacking."""
 
+    def of_rows(self, rows: Sequence[int]) -> "ScoredAnswers":
+        """Returns these rows' answers, values and reasons. `longest` stays that of all the answers."""
+        return replace(
+            self,
+            answers=[self.answers[row] for row in rows],
+            values={name: [each[row] for row in rows] for name, each in self.values.items()},
+            reasons=[self.reasons[row] for row in rows] if self.reasons else [],
+        )
+
     def unreadable(self, rows: Sequence[int]) -> int:
         return sum(self.reasons[row] is None for row in rows) if self.reasons else 0
 

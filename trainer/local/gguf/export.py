@@ -15,7 +15,7 @@ from trainer.local.finished import FinishedRun
 from trainer.local.gguf import check, vocabulary
 from trainer.local.gguf.chat_template import as_trained, served_tokenizer
 from trainer.local.gguf.convert import LlamaCpp, Projector
-from trainer.local.gguf.held_out import StoredQuestions
+from trainer.local.gguf.held_out import HeldOutRows
 from trainer.local.gguf.layout import CannotFollow
 from trainer.local.gguf.modelfile import modelfile
 from trainer.local.gguf.outputs import Outputs
@@ -54,7 +54,7 @@ def export_gguf(
     run: FinishedRun, model: Path, llama: LlamaCpp, outputs: Outputs, options: ExportOptions
 ) -> None:
     """`model` is a temporary folder with the run's whole model. The files are built beside it."""
-    held_out = StoredQuestions(run)
+    held_out = HeldOutRows(run)
     converted = _convert(run, held_out, model, llama, options)
     prompter, projector, tokenizer = converted.prompter, converted.projector, converted.prompter.tokenizer
     asked = [prompter.of_question(question) for question in held_out.questions]
@@ -78,7 +78,7 @@ def export_gguf(
 
 
 def _convert(
-    run: FinishedRun, held_out: StoredQuestions, model: Path, llama: LlamaCpp, options: ExportOptions
+    run: FinishedRun, held_out: HeldOutRows, model: Path, llama: LlamaCpp, options: ExportOptions
 ) -> Converted:
     (model / MODEL_CARD).unlink(missing_ok=True)  # or the converter copies from it
     tokenizer = load_plain_tokenizer(ModelSource(str(model)), run.settings.trust_remote_code)

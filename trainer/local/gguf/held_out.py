@@ -1,17 +1,11 @@
 """Answers a run's scored rows with its GGUF file, and sets the file's scores beside the run's own."""
 
-import base64
-import io
-import json
 import time
-import zipfile
-from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from trainer.datasets.images import RowImage
 from trainer.datasets.rows import counted
 from trainer.errors import BadInput
 from trainer.inference.scoring.budget import TokenBudget
@@ -19,29 +13,20 @@ from trainer.inference.scoring.built_in import SCORES
 from trainer.inference.scoring.generation import PROGRESS_SECONDS
 from trainer.inference.scoring.judge.client import JudgeClient
 from trainer.inference.scoring.scores import ScoredAnswers, Scorer
-from trainer.local.finished import FinishedRun
 from trainer.local.gguf.check import text_of
 from trainer.local.gguf.prompts import Prompt
 from trainer.local.gguf.server import LlamaServer, Rejected
 from trainer.local.judge import checked_judge
+from trainer.local.stored_questions import StoredQuestions, is_reported
 from trainer.runs.changes import Line, values_of
-from trainer.runs.folder import MARKER, PREDICTIONS_JSONL, QUESTIONS, ROWS, parse_json
-from trainer.runs.schema import number
 from trainer.spec import Recipe
 from trainer.spec.evaluation import score_name
 from trainer.spec.judge import JUDGE
-from trainer.tokenize.dataset import IMAGES
 from trainer.tokenize.questions import Question
 
 
-class StoredQuestions:
-    """The questions that a finished run has stored, and what it answered."""
-
-    def __init__(self, run: FinishedRun) -> None:
-        self.run, self.folder = run, run.folder.path / ROWS
-        self.questions: list[Question] = []
-        if (self.folder / MARKER).is_file():
-            self.questions = [Question(**each) for each in json.loads((self.folder / QUESTIONS).read_bytes())]
+class HeldOutRows(StoredQuestions):
+    """The rows that a run was scored on, for its GGUF file to answer."""
 
     @cached_property
     def room(self) -> int:
@@ -56,7 +41,7 @@ class StoredQuestions:
         self, server: LlamaServer, tokenizer: Any, prompts: Sequence[Prompt], most: int | None
     ) -> list[str]:
         """Returns the lines to show. `prompts` are those of the questions, and `most` limits the rows."""
-        scored = self._scored(most)
+        scored = self.scored(most)
         if not scored:
             if self.run.result.get("scores") and most != 0:
                 return ["The run stored none of the rows that it was scored on, so the file has no score."]
@@ -81,12 +66,6 @@ class StoredQuestions:
                 shown = time.monotonic()
         return [*_side_by_side(scorer.score(completions), questions, lines), *unscored, *_of_images(lengths)]
 
-    def image(self, name: str) -> str:
-        """Returns a question's image as training saw it, upright and on white, for a request."""
-        content, png = zipfile.Path(self.folder / IMAGES, name).read_bytes(), io.BytesIO()
-        RowImage(name, content).decode().save(png, "PNG", compress_level=1)
-        return base64.b64encode(png.getvalue()).decode()
-
     def _prompt(self, server: LlamaServer, question: Question, prompt: Prompt) -> Any:
         """The chat endpoint is known to make these tokens, but gives back none of an answer's."""
         if not question.images:
@@ -95,21 +74,6 @@ class StoredQuestions:
             "prompt_string": text_of(server, prompt),
             "multimodal_data": list(map(self.image, question.images)),
         }
-
-    def _scored(self, most: int | None) -> dict[int, Line]:
-        """Returns the run's prediction for each question that is to be answered, by the question's index."""
-        file, lines = self.run.folder.path / PREDICTIONS_JSONL, defaultdict[Any, deque[Line]](deque)
-        for line in filter(None, map(parse_json, file.read_bytes().splitlines() if file.is_file() else ())):
-            lines[number(line.get("row")), str(line.get("prompt")), str(line.get("reference"))].append(line)
-        found = {}
-        for index, question in sorted(enumerate(self.questions), key=lambda pair: pair[1].row):
-            texts = question.prompt_text, str(question.reference or "")
-            if same := lines[question.row + 1, *texts] or lines[None, *texts]:
-                found[index] = same.popleft()
-        # The questions are stored in random order, so the first of them are a fair sample.
-        indices = [index for index in sorted(found) if _is_reported(self.questions[index])] or sorted(found)
-        rows = set(list(dict.fromkeys(self.questions[index].row for index in indices))[:most])
-        return {index: found[index] for index in indices if self.questions[index].row in rows}
 
     def _scorer(self, questions: list[Question], tokenizer: Any) -> tuple[Scorer, list[str]]:
         """Also returns why it lacks any of the run's scores, such as one whose file isn't on this machine."""
@@ -147,13 +111,9 @@ def _of_images(lengths: list[tuple[int, int]]) -> Iterator[str]:
         )
 
 
-def _is_reported(question: Question) -> bool:
-    return not (question.trained or question.chooses)
-
-
 def _side_by_side(file: ScoredAnswers, questions: list[Question], lines: list[Line]) -> Iterator[str]:
     rows = counted(len({question.row for question in questions}), "row")
-    rows += "" if _is_reported(questions[0]) else ", which aren't held out"
+    rows += "" if is_reported(questions[0]) else ", which aren't held out"
     for name, values in file.values.items():
         pairs = [(value, values_of(line, name)[1]) for value, line in zip(values, lines, strict=True)]
         if both := [pair for pair in pairs if None not in pair]:

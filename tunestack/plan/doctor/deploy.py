@@ -12,6 +12,7 @@ from stacks.cloud.kubernetes_api import Cluster, connect
 from stacks.config.run import Run
 from stacks.config.target import Target
 from stacks.lifecycle import endings
+from stacks.workloads.serving.server import Server
 from stacks.workloads.workload import Workload
 from trainer.errors import BadInput
 from trainer.storage.client import PROMPTLY
@@ -20,10 +21,11 @@ T = TypeVar("T")
 
 
 class Deploy:
-    """The deploy that `doctor` examines: its runs, and a cache of the answers that checks share."""
+    """The deploy that `doctor` examines: its runs and servers, and the answers that checks share."""
 
-    def __init__(self, target: Target, runs: Sequence[Run]) -> None:
+    def __init__(self, target: Target, runs: Sequence[Run], servers: Sequence[Server]) -> None:
         self.target, self.environment = target, target.environment
+        self.servers = [each for each in servers if each.settings.replicas]
         self._workloads = [Workload(target, run) for run in runs]
         self._answers: dict[str, Future[Any]] = {}
         self._lock = threading.Lock()

@@ -7,6 +7,7 @@ from functools import partial
 
 from stacks.config.run import Run
 from stacks.config.target import Target
+from stacks.workloads.serving.server import Server
 from stacks.workloads.workload import Workload
 from trainer.errors import BadInput
 from trainer.location import experiment_in, names_a_run
@@ -17,18 +18,21 @@ from tunestack.plan.doctor.findings import Check, Finding, gather, summary
 SECONDS = 11  # With the start of the program, within 15.
 
 
-def examine(target: Target, runs: Sequence[Run], *, permissions: bool = True) -> list[Finding]:
+def examine(
+    target: Target, runs: Sequence[Run], servers: Sequence[Server] = (), *, permissions: bool = True
+) -> list[Finding]:
     """Runs the checks. A reviewer, who isn't the one that deploys, leaves out `permissions`."""
-    deploy, deadline = Deploy(target, runs), time.monotonic() + SECONDS
+    deploy, deadline = Deploy(target, runs, servers), time.monotonic() + SECONDS
     first, check = ("credentials", project.access) if target.on_gke else ("context", existing.context)
     findings = gather({first: partial(check, deploy)}, deadline)
     if failures(findings) or time.monotonic() >= deadline:
         return findings
     checks = _on_gke(deploy, permissions) if target.on_gke else _on_existing_cluster(deploy)
     workloads = [Workload(target, run) for run in runs]
-    for name in filter(None, [target.environment.image, *map(images.image_of, workloads)]):
+    engines = [each.settings.image for each in deploy.servers]
+    for name in filter(None, [target.environment.image, *map(images.image_of, workloads), *engines]):
         checks[f"image {name}"] = partial(images.image, deploy, name)
-    for name in filter(None, map(models.hub_model_of, workloads)):
+    for name in filter(None, [*map(models.hub_model_of, workloads), *map(models.base_of, deploy.servers)]):
         checks[f"model {name}"] = partial(models.model, deploy, name)
     for run in runs:
         if spec := run.experiment.eval.judge:
@@ -49,9 +53,9 @@ def line(finding: Finding) -> str:
     return f"{finding.status:<8} {finding.check}: {finding.words}"
 
 
-def preflight(target: Target, runs: Sequence[Run]) -> list[Finding]:
+def preflight(target: Target, runs: Sequence[Run], servers: Sequence[Server]) -> list[Finding]:
     """Runs the checks before a deploy, prints what didn't pass, and raises on a failure."""
-    findings = examine(target, runs)
+    findings = examine(target, runs, servers)
     print(f"Doctor: {summary(findings)}", file=sys.stderr)
     for finding in findings:
         if finding.status in ("warning", "unknown"):

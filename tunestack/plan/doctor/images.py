@@ -40,7 +40,10 @@ def image(deploy: Deploy, name: str) -> Iterator[Finding]:
         yield Finding(check, "passed", "it exists")
         return
     # The nodes of an existing cluster may hold it already, or have a mirror.
-    stops = deploy.target.on_gke and any(image_of(run) == name for run in deploy.pending())
+    of_servers = (
+        image for each in deploy.servers for image in (each.settings.image, deploy.environment.image)
+    )
+    stops = deploy.target.on_gke and name in [*map(image_of, deploy.pending()), *of_servers]
     yield Finding(check, failed_if(stops), f"{host} doesn't have it", "push it, or correct its name")
 
 

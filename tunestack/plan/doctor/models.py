@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stacks.cloud import secrets
 from stacks.cloud.errors import CloudError
+from stacks.workloads.serving.server import Server
 from stacks.workloads.workload import Workload
 from trainer.location import Location
 from trainer.sources.hub import TOKEN_FIX
@@ -24,6 +25,12 @@ def hub_model_of(workload: Workload) -> str | None:
     return model.path or None
 
 
+def base_of(server: Server) -> str | None:
+    """Returns the hub model that a server's engine downloads, if it does."""
+    adapter = server.model.adapter
+    return "@".join(filter(None, [adapter.hub_id, adapter.revision])) if adapter and adapter.hub_id else None
+
+
 def model(deploy: Deploy, name: str) -> Iterator[Finding]:
     check = f"model {name}"
     if not (refusal := _refusal(name, None)):
@@ -38,7 +45,7 @@ def model(deploy: Deploy, name: str) -> Iterator[Finding]:
             yield Finding(check, "passed", f"{TOKEN} may read it")
             return
         fix = f"check its name, and that {TOKEN} is valid and its account has accepted the model's terms"
-    stops = any(hub_model_of(run) == name for run in deploy.pending())
+    stops = name in [*map(hub_model_of, deploy.pending()), *map(base_of, deploy.servers)]
     yield Finding(check, failed_if(stops), refusal, fix)
 
 

@@ -1,4 +1,4 @@
-"""Checks each quota against the most that the pools can ask for, and against what each run needs."""
+"""Checks each quota against the most that the pools can ask for, and against what runs and servers need."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,7 @@ from stacks.cloud.errors import CloudError
 from stacks.config.catalog import Capacity
 from stacks.config.pool import DEFAULT_DISK_GB
 from stacks.workloads.placement import LOCAL_SSD_GIB
-from stacks.workloads.workload import Workload
-from tunestack.plan.doctor.deploy import Deploy, named
+from tunestack.plan.doctor.deploy import Deploy
 from tunestack.plan.doctor.findings import Finding, unknown
 
 # By machine family. Those that come with their GPUs need no quota for CPUs.
@@ -36,6 +35,15 @@ class Quota:
     """How much is in use; 0 if it came from Cloud Quotas, which doesn't say."""
 
 
+@dataclass(frozen=True)
+class Need:
+    """The nodes that a run needs, or a server together with the others on its pool."""
+
+    name: str
+    pool: str
+    nodes: int
+
+
 def quotas(deploy: Deploy) -> Iterator[Finding]:
     pools = deploy.environment.pools
     limits = QuotaReader(deploy)
@@ -48,14 +56,12 @@ def quotas(deploy: Deploy) -> Iterator[Finding]:
     def beside(quota: Quota) -> int:
         return 0 if deploy.environment.autopilot else SYSTEM_NODE.get(quota.metric, 0)
 
-    def exceeded(run: Workload, node: dict[Quota, int]) -> list[Quota]:
-        return [
-            quota for quota, each in node.items() if each * run.compute.nodes + beside(quota) > quota.limit
-        ]
+    def exceeded(need: Need, node: dict[Quota, int]) -> list[Quota]:
+        return [quota for quota, each in node.items() if each * need.nodes + beside(quota) > quota.limit]
 
-    stopped = [
-        run for run in deploy.pending() if all(exceeded(run, node) for node in takes[run.pool].values())
-    ]
+    needs = [Need(each.run.name, each.pool, each.compute.nodes) for each in deploy.pending()]
+    needs += [Need(each.name, each.pool.name, len(each.pool.nodes)) for each in deploy.servers]
+    stopped = [need for need in needs if all(exceeded(need, node) for node in takes[need.pool].values())]
     for quota in dict.fromkeys(q for nodes in takes.values() for node in nodes.values() for q in node):
         each = {name: max(node.get(quota, 0) for node in nodes.values()) for name, nodes in takes.items()}
         most = beside(quota) + sum(each[name] * pool.max_nodes for name, pool in pools.items())
@@ -64,8 +70,9 @@ def quotas(deploy: Deploy) -> Iterator[Finding]:
         has = f"{quota.metric}{where} is {limit}"
         fix = f"ask for more at https://console.cloud.google.com/iam-admin/quotas?project={deploy.target.project}"
         if blocked := [r for r in stopped if any(quota in exceeded(r, n) for n in takes[r.pool].values())]:
-            need = beside(quota) + max(each[run.pool] * run.compute.nodes for run in blocked)
-            yield Finding("quota", "failed", f"{has}, and {named(blocked)} needs {need:,}", fix)
+            least = beside(quota) + max(each[need.pool] * need.nodes for need in blocked)
+            names = ", ".join(dict.fromkeys(need.name for need in blocked))
+            yield Finding("quota", "failed", f"{has}, and {names} needs {least:,}", fix)
         elif most > quota.limit:
             yield Finding(
                 "quota", "warning", f"{has}, and the pools can ask for {most:,}", f"{fix}, or lower max_nodes"

@@ -3,9 +3,8 @@
 import json
 import math
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from stacks.cloud.errors import CloudError
 from trainer.errors import BadInput
 from trainer.location import BucketPath
 from trainer.runs.folder import read_json, write_json
+from trainer.runs.time_limit import within
 from trainer.sizing.from_weights import shape_from_weights
 from trainer.sizing.model_shape import ModelShape, UnknownShape, roughly, shape_of, stored_bits
 from trainer.sources.hub import hub_errors
@@ -51,7 +51,7 @@ class RemoteService:
         """`missing` begins the reason, if there is no answer."""
         try:
             if not self.why_offline:
-                return _within(seconds, work)
+                return within(seconds, work)
         except BadInput as refusal:
             raise NoForecast(refusal.problems[0].message) from None
         except CloudError as refusal:
@@ -185,21 +185,6 @@ def _header(read: Callable[[int, int], bytes]) -> Header:
     if not 0 < (length := int.from_bytes(read(0, 8), "little")) <= HEADER_BYTES:
         raise ValueError("it is no safetensors file")
     return {key: tensor for key, tensor in json.loads(read(8, length)).items() if key != "__metadata__"}
-
-
-def _within(seconds: float, work: Callable[[], T]) -> T:
-    """Runs `work` with a time limit, for which a socket's timeout isn't enough."""
-    # That covers neither a name look-up nor a trickle. The thread doesn't hold up the exit.
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
 
 
 AT_ONCE = 16  # files, of which a large model has over a hundred

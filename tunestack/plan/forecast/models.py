@@ -61,6 +61,10 @@ class ModelFinder:
         """Returns the run's model. A child's is its pipeline's base model, or the largest that it may be."""
         return self._named(str(run.experiment.model), run.parent, run, target)
 
+    def at(self, location: str) -> SizedModel:
+        """Returns the model in a folder, given by its absolute path, or in a bucket or on the hub."""
+        return self._stored(location, location)
+
     def rewarding(self, run: Run, target: Target | None = None) -> tuple[SizedModel, ...]:
         """Returns the base model of each of the run's reward models."""
         names = run.experiment.reward_models

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from stacks.config.catalog import BUCKET_USD, NAT_GIB_USD, catalog
 from stacks.config.target import HUB_CACHE_DAYS
 from stacks.workloads import cost
+from stacks.workloads.serving.fit import ServerFit
+from stacks.workloads.serving.server import Server
 from stacks.workloads.workload import Workload
 from trainer.datasets.rows import counted
 from trainer.spec.training import USUAL_LENGTH, chosen_in_words, chosen_keys
@@ -47,6 +49,18 @@ def hardware(workload: Workload) -> str:
     capacity = " or ".join(workload.target.environment.pools[workload.pool].capacities)
     count = f"{nodes} x " if nodes > 1 else ""
     return f"{count}{each}" if capacity == "on-demand" else f"{count}{each}, {capacity}"
+
+
+def replicas(server: Server) -> str:
+    gpu, pool = server.node.gpu, server.target.environment.pools[server.pool.name]
+    each = f"{server.gpus} {gpu.name}" if gpu else f"{server.cpus:.3g} CPUs"
+    capacity = "" if pool.capacity == "on-demand" else f", {' or '.join(pool.capacities)}"
+    return f"{server.settings.replicas} x {each}{capacity}"
+
+
+def cache(server: Server) -> str:
+    at_once = ServerFit(server).cached_tokens // server.max_length
+    return f"requests of up to {server.max_length:,} tokens, and cache for {at_once:,} of that length at once"
 
 
 def both_prices(forecast: Forecast) -> str | None:

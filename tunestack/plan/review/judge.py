@@ -31,6 +31,8 @@ def judged_rows(settings: Settings, work: TrainingWork | None) -> int | None:
             total += evaluations * answered
         else:
             return None
+        if settings.eval.shots:  # The starting model answers once more, leaving out any rows that choose.
+            total += answered
     if JUDGE in settings.rewards:
         if not (work and work.rows_trained) or held_out is None or (held_out and not evaluations):
             return None

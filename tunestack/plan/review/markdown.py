@@ -1,24 +1,26 @@
-"""Writes the review as Markdown: what is destroyed, the runs, the idle cost, and every resource."""
+"""Writes the review as Markdown: what is destroyed, servers, runs, the idle cost, and every resource."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from stacks.config.catalog import CLUSTER_USD, FILESTORE_USD, NAT_USD, SYSTEM_NODE_USD
 from stacks.config.environment import SYSTEM_POOL
 from stacks.config.target import Target
+from stacks.lifecycle.gate import Admission
+from trainer.errors import Problem
 from tunestack.plan.doctor.findings import Finding, summary
 from tunestack.plan.forecast import diagnosis, words
 from tunestack.plan.forecast.run import Forecast
+from tunestack.plan.review import servers
 from tunestack.plan.review.judge import judged_rows, sends
 from tunestack.plan.review.runs import RunChange, run_changes
+from tunestack.plan.review.spans import code
 from tunestack.terraform import Plan, ResourceChange
 
 MOST_BYTES = 60_000  # a GitHub comment holds 65,536 characters, and the workflow adds a line
-MOST_CHARACTERS = 300  # of one text of the user's
 MOST_SOURCES = 5  # of a mixture
 ACTIONS = ("create", "update", "replace", "delete")
 NAMES = {
@@ -31,15 +33,6 @@ NAMES = {
 }
 
 
-def code(value: Any, most: int = MOST_CHARACTERS) -> str:
-    """Returns a code span, in which GitHub finds no markup or mention. A `|` would end a table's cell."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
-    text = text if len(text) <= most else f"{text[:most]}..."
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    space = " " if "`" in text or not text else ""
-    return f"{fence}{space}{text}{space}{fence}"
-
-
 @dataclass(frozen=True)
 class Review:
     """The summary of a deploy's plans that a person approves: what changes, and what it costs."""
@@ -47,11 +40,21 @@ class Review:
     target: Target
     plans: Mapping[str, Plan]
     interrupted: Mapping[str, str]
-    """Active runs, each with what would stop it."""
+    """Active runs and servers, each with what would stop it."""
     forecasts: Mapping[str, Forecast]
     """The forecasts of the workspace's runs, by id."""
     findings: Sequence[Finding] = ()
     """The doctor's findings, if it was asked."""
+    admissions: Mapping[str, Admission] = field(default_factory=dict)
+    """The gate's findings on the servers' pins, by name."""
+
+    @property
+    def refused_pins(self) -> list[Problem]:
+        return [problem for each in self.admissions.values() for problem in each.problems]
+
+    @cached_property
+    def _servers(self) -> list[servers.ServerChange]:
+        return servers.ServerChange.among(self.plans["workloads"].changes)
 
     @cached_property
     def runs(self) -> list[RunChange]:
@@ -78,7 +81,7 @@ class Review:
     @cached_property
     def _refusals(self) -> list[str]:
         items = []
-        for problem in diagnosis.refusals(self.starting):
+        for problem in (*self.refused_pins, *diagnosis.refusals(self.starting)):
             first, *remedies = str(problem).split("\n  - ")
             items.append("\n  - ".join([f"- {code(first, 600)}", *map(code, remedies)]))
         return items
@@ -90,6 +93,8 @@ class Review:
         ]
 
     def _cost(self) -> Iterator[str]:
+        if self._servers:
+            yield from (servers.monthly_cost(self.plans["workloads"].resources), "")
         if not self.starting:
             return
         ceiling, expected = words.total_ceiling(self.starting), words.total_expected(self.starting)
@@ -110,7 +115,7 @@ class Review:
         if self.interrupted:
             stopped = [f"- {code(run)}: {cause}" for run, cause in self.interrupted.items()]
             yield from _section("Interrupted", stopped, most)
-            yield from ("These runs are active, so `up` goes ahead only with `--interrupt`.", "")
+            yield from ("These are active, so `up` goes ahead only with `--interrupt`.", "")
         yield from _section("Refused", self._refusals, most)
         clusters = [change for _, change in self._changes if change.type == "google_container_cluster"]
         if self.target.environment.github and any(change.action == "create" for change in clusters):
@@ -119,6 +124,9 @@ class Review:
         yield from _section("Warnings", list(self._warnings()), most)
         yield from self._doctor(most)
         yield from _section("Sent to a judge", list(self._judged()), most)
+        if self._servers:
+            yield from servers.section(self._servers, self.admissions, self.interrupted.keys(), most)
+            yield from _rest(len(self._servers) - most)
         yield from self._runs(most)
         yield from self._idle()
         if resources is not None:
@@ -163,6 +171,8 @@ class Review:
             if change.destroys and change.type != "terraform_data" and not of_a_run:
                 name = change.before.get("secret_id") or change.before.get("name")
                 what = f"{NAMES[change.type]} {code(name)}" if change.type in NAMES else code(change.address)
+                if change.address.startswith("helm_release.serve_"):
+                    what = f"the server {code(str(name).removeprefix('serve-'))}"
                 cause = f", because of {', '.join(map(code, change.forced_by))}" if change.forced_by else ""
                 yield f"- **{'Replaced' if change.action == 'replace' else 'Destroyed'}**: {what}{cause}"
 

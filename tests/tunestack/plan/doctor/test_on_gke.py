@@ -7,8 +7,11 @@ import pytest
 from stacks.cloud import google_api, secrets
 from stacks.cloud.apis import APIS
 from tests.fixtures.google import NUMBER, PROJECT
+from tests.fixtures.pins import pin, promoted
 from tunestack.plan.doctor import examine, images
 from tunestack.plan.review.markdown import Review
+
+pytestmark = pytest.mark.slow
 
 L4 = {"gpu": "l4", "gpus_per_node": 2, "max_nodes": 4}
 BUCKET = f"{PROJECT}-tunestack-dev"
@@ -255,6 +258,15 @@ def test_a_gated_model_needs_the_runs_own_token(doctor, google, environment, wor
     assert "accepted the model's terms" in line and "hf_of" not in line
     secrets.store(workspace.target(), "HF_TOKEN", b"hf_of_the_runs")
     assert doctor() == []
+
+
+def test_a_server_needs_quota_and_a_token_for_its_gated_base(doctor, google, workspace):
+    workspace.experiment()
+    pin(workspace.root, promoted(adapter={"rank": 8, "hub_id": "org/gated"}))
+    google.project.regional["NVIDIA_L4_GPUS"] = 0
+    quota, model = doctor(code=2)
+    assert quota.startswith("failed quota: NVIDIA_L4_GPUS in us-central1 is 0, and router needs 2")
+    assert model.startswith("failed model org/gated: it is gated; set HF_TOKEN")
 
 
 def test_a_shared_vpc_needs_its_ranges_and_grants(doctor, google, environment):

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from stacks.workspace import Workspace
 from tests.fixtures.configs import LLAMA_1B
+from tests.fixtures.plans import state_after
 from tests.fixtures.workspace import Folder
 from tunestack.commands.workspace import ci
 from tunestack.deploy.runs import interrupted
@@ -30,43 +31,10 @@ ENVIRONMENT = {
     "pools": {"l4": {"gpu": "l4", "usd_per_hour": 1}, "a100": {"gpu": "a100-40gb", "usd_per_hour": 4}},
 }
 
-# Of what the cloud fills in, those attributes without which Terraform would plan a replacement.
-ID = "projects/acme-ml/locations/us-central1/clusters/tunestack-dev"
-FILLED_IN = {
-    "google_container_node_pool": {"cluster": ID},
-    "google_compute_router_nat": {"endpoint_types": ["ENDPOINT_TYPE_VM"]},
-}
-
 
 def deploy(folder, name, pool="l4", hours=10, kind=None, **keys):
     compute = {"pool": pool, "max_hours": hours, "kind": kind}
     folder.experiment(name, model="model", environments=["dev"], compute=compute, **keys)
-
-
-def state_after(stack, plan):
-    """The state that applying the plan would leave, but for most of what only the cloud can fill in."""
-    values = json.loads(stack.run("show", "-json", str(plan.file)))["planned_values"]["root_module"]
-    resources = []
-    for planned in values["resources"]:
-        attributes = {"id": ID} | FILLED_IN.get(planned["type"], {}) | planned["values"]
-        if planned["type"] == "terraform_data":  # whose attributes are of any type, and so are kept with it
-            attributes["output"] = attributes["input"]
-            attributes |= {key: typed(attributes[key]) for key in ("input", "output", "triggers_replace")}
-        resource = {key: planned[key] for key in ("mode", "type", "name")}
-        instance = {"schema_version": planned["schema_version"], "attributes": attributes}
-        resources.append(
-            resource | {"provider": f'provider["{planned["provider_name"]}"]', "instances": [instance]}
-        )
-    return json.dumps({"version": 4, "serial": 1, "lineage": "1", "resources": resources})
-
-
-def typed(value):
-    def type_of(value):
-        if isinstance(value, dict):
-            return ["object", {key: type_of(item) for key, item in value.items()}]
-        return "number" if isinstance(value, int) else "string"
-
-    return None if value is None else {"value": value, "type": type_of(value)}
 
 
 def review_of(folder, plans, active=()):

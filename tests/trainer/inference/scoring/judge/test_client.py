@@ -28,6 +28,8 @@ from trainer.inference.scoring.judge.client import JudgeClient, JudgeRefused, Ju
 from trainer.inference.scoring.judge.prompts import JudgedRow
 from trainer.spec.judge import Judge
 
+pytestmark = pytest.mark.slow
+
 LIMITED = error(429, "Rate limit reached for requests", "rate_limit_exceeded", kind="requests")
 BROKEN = error(500, "The server had an error while processing your request.", kind="server_error")
 NO_CREDIT = error(429, "You exceeded your current quota.", "insufficient_quota", kind="insufficient_quota")

@@ -1,0 +1,1 @@
+"""Observes an environment's servers, reads their output, and talks to them."""
