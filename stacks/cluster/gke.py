@@ -7,7 +7,7 @@ from cdktf_cdktf_provider_google.container_cluster import ContainerCluster
 from constructs import Construct
 
 from stacks.cluster import steps
-from stacks.cluster.identity import NodeAccount, TrainerIdentity
+from stacks.cluster.identity import NodeAccount, ServerIdentity, TrainerIdentity
 from stacks.cluster.network import CONTROL_PLANE, Gateways
 from stacks.cluster.node_pools import NodePools, hardened
 from stacks.cluster.stack import Dependencies, Stack, waive
@@ -29,6 +29,8 @@ class ClusterStack(Stack):
         if not target.environment.autopilot:
             NodePools(self, cluster, nodes.email)
         TrainerIdentity(self, cluster)
+        if target.environment.serve:
+            ServerIdentity(self, cluster)
         guard = steps.on_destroy(self, "guard", "before_deleting_cluster", self.resources())
         guard.add_override(
             "lifecycle.replace_triggered_by", [f"google_container_cluster.{cluster.friendly_unique_id}.id"]

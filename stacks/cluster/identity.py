@@ -13,6 +13,8 @@ from constructs import Construct
 
 from stacks.cluster.stack import Dependencies, Stack, count_if_deployed, looked_up
 from stacks.config.target import Target
+from trainer.runs.replicas import SERVERS
+from trainer.spec.promoted import PROMOTED
 
 NODE_ROLES = {
     "node": "roles/container.defaultNodeServiceAccount",
@@ -53,7 +55,8 @@ class TrainerIdentity(Construct):
         target = stack.target
         accounts = _accounts(self, target)
         member = f"{accounts}/{target.service_account}"
-        after = [cluster]  # A project has no Workload Identity pool until its first cluster exists.
+        # A project has no Workload Identity pool until its first cluster exists.
+        after: Dependencies = [cluster]
         StorageBucketIamMember(
             self,
             "bucket",
@@ -63,27 +66,52 @@ class TrainerIdentity(Construct):
             depends_on=after,
         )
         for name in target.environment.secrets:
-            SecretManagerSecretIamMember(
-                self,
-                f"secret_{name}",
-                secret_id=target.secret_id(name),
-                role="roles/secretmanager.secretAccessor",
-                member=member,
-                depends_on=after,
-            )
+            _grant_secret(self, f"secret_{name}", target.secret_id(name), member, after)
         if target.environment.notify and target.environment.supervisor.enabled:
-            SecretManagerSecretIamMember(
+            webhook = target.secret_id(target.environment.notify)
+            _grant_secret(self, "supervisor_notify", webhook, f"{accounts}/{target.supervisor}", after)
+
+
+class ServerIdentity(Construct):
+    """The replicas' grants. An engine answers without a key, so it can't read a run or change a model."""
+
+    def __init__(self, stack: Stack, cluster: ITerraformDependable) -> None:
+        super().__init__(stack, "server")
+        target = stack.target
+        member = f"{_accounts(self, target)}/{target.server_account}"
+        objects = f"projects/_/buckets/{target.bucket}/objects"
+        conditions = {
+            "legacyBucketReader": None,  # A mount must be able to list the whole bucket's names.
+            "objectViewer": f'resource.name.startsWith("{objects}/{PROMOTED}/")',
+            # FUSE asks for a file of a folder's name before it enters the folder.
+            "objectUser": f'resource.name == "{objects}/{SERVERS}" || '
+            f'resource.name.startsWith("{objects}/{SERVERS}/")',
+            # For the records' folders, which a hierarchical namespace doesn't keep as objects.
+            "objectCreator": 'resource.type != "storage.googleapis.com/Object"',
+        }
+        for role, expression in conditions.items():
+            StorageBucketIamMember(
                 self,
-                "supervisor_notify",
-                secret_id=target.secret_id(target.environment.notify),
-                role="roles/secretmanager.secretAccessor",
-                member=f"{accounts}/{target.supervisor}",
-                depends_on=after,
+                role,
+                bucket=target.bucket,
+                role=f"roles/storage.{role}",
+                member=member,
+                condition={"title": f"{target.prefix}-server", "expression": expression}
+                if expression
+                else None,
+                depends_on=[cluster],
             )
+        for name in target.server_secrets:
+            _grant_secret(self, f"secret_{name}", target.secret_id(name), member, [cluster])
+
+
+def _grant_secret(scope: Construct, id: str, secret: str, member: str, after: Dependencies) -> None:
+    role = "roles/secretmanager.secretAccessor"
+    SecretManagerSecretIamMember(scope, id, secret_id=secret, role=role, member=member, depends_on=after)
 
 
 def trainer_principal(scope: Construct, target: Target) -> str:
-    """Returns IAM's name for the pods' Kubernetes service account."""
+    """Returns IAM's name for the runs' Kubernetes service account."""
     return f"{_accounts(scope, target)}/{target.service_account}"
 
 

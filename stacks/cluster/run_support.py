@@ -38,16 +38,13 @@ class GkeRunSupport:
         target, environment = self.target, self.target.environment
         namespace = stack.namespace("runs", target.namespace, security="restricted")
         steps.before_destroying(stack, namespace, "before_removing_namespace", namespace=target.namespace)
-        account = ServiceAccountV1(
-            stack,
-            "trainer",
-            metadata={"name": target.service_account, "namespace": target.namespace, "labels": stack.labels},
-            automount_service_account_token=False,
-            depends_on=[namespace],
-        )
-        self.first: Dependencies = [account, *self._read_grants(runs), *self._pull_grants(runs)]
+        accounts = [self._account("trainer", target.service_account, namespace)]
+        if environment.serve:
+            accounts.append(self._account("server", target.server_account, namespace))
+        self.first: Dependencies = [*accounts, *self._read_grants(runs), *self._pull_grants(runs)]
         """The resources that must exist before any release."""
-        self.manifests = [self._secret_provider()] if environment.secrets else []
+        secrets = {target.secrets: environment.secrets, target.server_secret_provider: target.server_secrets}
+        self.manifests = [self._secret_provider(name, each) for name, each in secrets.items() if each]
         """The objects to add to the release that the runs share."""
         self.values: list[str] = []
         """The values to add to each run's release."""
@@ -82,6 +79,15 @@ class GkeRunSupport:
         count = count_if_deployed("cluster")
         return steps.look_up(self.stack, "over", "find_runs_over", count, attempts=self._attempts)
 
+    def _account(self, id: str, name: str | None, namespace: ITerraformDependable) -> ITerraformDependable:
+        return ServiceAccountV1(
+            self.stack,
+            id,
+            metadata={"name": name, "namespace": self.target.namespace, "labels": self.stack.labels},
+            automount_service_account_token=False,
+            depends_on=[namespace],
+        )
+
     def _read_grants(self, runs: Sequence[Run]) -> Dependencies:
         readable = {self.target.bucket, *self.target.environment.readable_buckets}
         others = sorted({bucket for run in runs for bucket in buckets(run)} - readable)
@@ -114,17 +120,17 @@ class GkeRunSupport:
             for location, repository in target.other_repositories(run.experiment.image for run in runs)
         ]
 
-    def _secret_provider(self) -> Manifest:
+    def _secret_provider(self, provider: str, secrets: Sequence[str]) -> Manifest:
         target = self.target
         files = [
             {
                 "resourceName": f"projects/{target.project}/secrets/{target.secret_id(name)}/versions/latest",
                 "path": name,
             }
-            for name in target.environment.secrets
+            for name in secrets
         ]
         spec = {"provider": "gke", "parameters": {"secrets": json.dumps(files)}}
-        return kubernetes_object(SECRETS_STORE, "SecretProviderClass", target.secrets, spec=spec)
+        return kubernetes_object(SECRETS_STORE, "SecretProviderClass", provider, spec=spec)
 
     def _nfs(self, namespaces: Dependencies) -> ITerraformDependable:
         target, name = self.target, self.target.setup_namespace

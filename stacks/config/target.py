@@ -13,6 +13,7 @@ from stacks.config.pool import DeviceKind
 
 IN_CLUSTER = ("operators", "workloads")  # the stacks that deploy into the cluster
 HUB_CACHE, HUB_CACHE_DAYS = "hub-cache", 30  # the folder of the bucket with copies of the hub's files
+HUB_TOKEN = "HF_TOKEN"  # the secret
 ENVIRONMENT_LABEL = "tunestack.dev/environment"  # on the Kubernetes objects that Terraform holds itself
 
 
@@ -69,8 +70,13 @@ class Target:
 
     @property
     def service_account(self) -> str | None:
-        """The pods' Kubernetes service account."""
+        """The Kubernetes service account of the runs' pods."""
         return "trainer" if self.on_gke else None
+
+    @property
+    def server_account(self) -> str | None:
+        """That of the servers' replicas."""
+        return "server" if self.on_gke else None
 
     @property
     def bucket(self) -> str:
@@ -87,6 +93,16 @@ class Target:
     def secrets(self) -> str:
         """The SecretProviderClass; on an existing cluster, the Secret."""
         return f"{self.prefix}-secrets"
+
+    @property
+    def server_secrets(self) -> list[str]:
+        """Those that replicas may read."""
+        return [HUB_TOKEN] if self.environment.serve and HUB_TOKEN in self.environment.secrets else []
+
+    @property
+    def server_secret_provider(self) -> str:
+        """Their SecretProviderClass. A mount fails unless its pod may read all of a class's secrets."""
+        return f"{self.prefix}-server-secrets"
 
     @property
     def ended_runs(self) -> str:

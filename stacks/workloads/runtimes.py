@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from stacks.config.target import Target
+from stacks.config.target import HUB_TOKEN, Target
 from stacks.workloads import volumes
 from stacks.workloads.placement import GPU, POOL_LABEL, tolerations
 from stacks.workloads.pod import env, restricted
@@ -83,8 +83,8 @@ def mpi_jobs(workers: Manifest, launcher: Manifest) -> list[Manifest]:
 def initializer(target: Target, what: str, uri: str) -> Manifest:
     """Returns the container that downloads the `dataset` or `model`, with the hub token as a variable."""
     script, mounts = f"exec python -m pkg.initializers.{what}", [WORKSPACE_MOUNT]
-    if "HF_TOKEN" in target.environment.secrets:
-        script = f'export ACCESS_TOKEN="`cat {volumes.SECRETS}/HF_TOKEN`"; {script}'
+    if HUB_TOKEN in target.environment.secrets:
+        script = f'export ACCESS_TOKEN="`cat {volumes.SECRETS}/{HUB_TOKEN}`"; {script}'
         mounts.append({"name": "secrets", "mountPath": volumes.SECRETS})
     return {
         "name": f"{what}-initializer",

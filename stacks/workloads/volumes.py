@@ -1,7 +1,7 @@
 """Decides what pods mount: a run's folder and locations, a server's model, and the secrets."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -240,9 +240,17 @@ def _projected(target: Target, file: Upload) -> dict[str, Any]:
 
 
 def secrets_volume(target: Target) -> dict[str, Any]:
+    return _secrets(target, target.secrets, target.environment.secrets)
+
+
+def server_secrets_volume(target: Target) -> dict[str, Any]:
+    return _secrets(target, target.server_secret_provider, target.server_secrets)
+
+
+def _secrets(target: Target, provider: str, names: Sequence[str]) -> dict[str, Any]:
     if not target.on_gke:
-        items = [{"key": name, "path": name} for name in target.environment.secrets]
+        items = [{"key": name, "path": name} for name in names]
         return {"name": "secrets", "secret": {"secretName": target.secrets, "items": items}}
-    attributes = {"secretProviderClass": target.secrets}
+    attributes = {"secretProviderClass": provider}
     csi = {"driver": "secrets-store-gke.csi.k8s.io", "readOnly": True, "volumeAttributes": attributes}
     return {"name": "secrets", "csi": csi}

@@ -3,6 +3,7 @@
 import inspect
 import json
 
+from stacks.config.target import HUB_TOKEN
 from stacks.workloads import pinned_image
 from stacks.workloads.pod import SCRATCH, env, literal
 from stacks.workloads.serving.fit import GPU_SHARE
@@ -19,7 +20,6 @@ VLLM_USER = {"runAsUser": 2000, "runAsGroup": 0}  # the one that its image is pr
 MODEL = "/mnt/model"  # the promoted model's folder
 OWN_FILES = "/etc/tunestack/server"  # those of the server's ConfigMap
 MIDDLEWARE = "tunestack_adapter_only"  # a module among them
-HUB_TOKEN = "HF_TOKEN"
 FINISH_SECONDS = 90  # for the requests that are under way when a replica is told to stop
 
 
@@ -36,7 +36,7 @@ def own_files(server: Server) -> dict[str, str]:
 def needs_token(server: Server) -> bool:
     """Tells whether the engine downloads its base model, and the environment has a token for that."""
     adapter = server.model.adapter
-    return bool(adapter and adapter.hub_id) and HUB_TOKEN in server.target.environment.secrets
+    return bool(adapter and adapter.hub_id) and HUB_TOKEN in server.target.server_secrets
 
 
 def vllm_arguments(server: Server) -> list[str]:

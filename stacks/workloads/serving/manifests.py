@@ -117,7 +117,7 @@ def template(server: Server) -> Manifest:
         terminationGracePeriodSeconds=AUTOPILOT_SPOT_SECONDS
         if hurried
         else DRAIN_SECONDS + FINISH_SECONDS + 15,
-        serviceAccountName=target.service_account,
+        serviceAccountName=target.server_account,
         automountServiceAccountToken=False,
         enableServiceLinks=False,
         nodeSelector=place.node_selector,
@@ -128,7 +128,7 @@ def template(server: Server) -> Manifest:
             {"name": "own", "configMap": {"name": server.release}},
             *([model] if model else []),
             storage,
-            *([volumes.secrets_volume(target)] if needs_token(server) else []),
+            *([volumes.server_secrets_volume(target)] if needs_token(server) else []),
         ],
     )
     spec["containers"].append(hardened(checking))

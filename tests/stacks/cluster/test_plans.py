@@ -14,7 +14,10 @@ from stacks.config.catalog import catalog
 from stacks.toolchain.programs import OPENTOFU, TERRAFORM, Tool
 from stacks.workloads.serving.engines import VLLM_IMAGE
 from tests.fixtures.cluster import LOOPBACK_ONLY, ROOT
+from tests.fixtures.iam import holds
 from tests.fixtures.pins import ON_THE_HUB, pin, promoted
+from trainer.runs.replicas import server_path
+from trainer.spec.promoted import promoted_path
 from tunestack.deploy.up import plan_all
 from tunestack.terraform import StackFolder
 
@@ -279,7 +282,7 @@ def test_workload_identity_bindings_wait_for_the_cluster(deployable):
     bindings = [
         r for kind in resources.values() for r in kind.values() if "svc.id.goog/" in r.get("member", "")
     ]
-    assert [binding["depends_on"] for binding in bindings] == [["google_container_cluster.gke_cluster"]] * 4
+    assert [binding["depends_on"] for binding in bindings] == [["google_container_cluster.gke_cluster"]] * 9
 
 
 def test_grants_are_few_and_on_the_resources_alone(plans):
@@ -291,7 +294,7 @@ def test_grants_are_few_and_on_the_resources_alone(plans):
             c.after["role"].removeprefix("roles/"),
         )
         for c in changes
-        if "_iam_" in c.type
+        if "_iam_" in c.type and not c.address.split(".")[1].startswith("server_")
     ]
     assert sorted(grants) == [
         ("acme-ml-ts-standard-build", "storage.objectViewer"),
@@ -311,6 +314,49 @@ def test_grants_are_few_and_on_the_resources_alone(plans):
     assert [each["secret_id"] for each in readers if each["member"].endswith(of_supervisor)] == [
         "tunestack-standard-HOOK"
     ]
+
+
+def test_a_replica_reads_its_model_and_writes_its_records_but_can_touch_no_run(plans):
+    release = planned(plans, "standard-workloads", "helm_release")["serve_router"]
+    pod = yaml.safe_load(yaml.safe_load(release["values"][0])["manifests"])["items"][-1]["spec"]["template"]
+    account = pod["spec"]["serviceAccountName"]
+    made = planned(plans, "standard-workloads", "kubernetes_service_account_v1").values()
+    assert account in [each["metadata"][0]["name"] for each in made]
+    grants = [
+        change.after
+        for change in plans["standard-cluster"].changes
+        if change.after.get("member", "").endswith(f"/sa/{account}")
+    ]
+
+    def roles(name, kind="Object"):
+        return {
+            grant["role"].removeprefix("roles/storage.")
+            for grant in grants
+            if "bucket" in grant
+            if all(holds(each["expression"], grant["bucket"], name, kind) for each in grant["condition"])
+        } - {"legacyBucketReader"}  # which shows names alone
+
+    assert roles(f"{promoted_path('x/1@abc')}/run/model/model.safetensors") == {"objectViewer"}
+    assert roles("servers") == roles(f"{server_path('router')}/replicas/a.json") == {"objectUser"}
+    assert roles("runs/x/1", "Folder") == {"objectCreator"}
+    assert not any(map(roles, ("runs/x/1/result.json", "inputs/1/rows.jsonl", "servers.csv", "promoted.csv")))
+
+    [mounted] = [each["csi"] for each in pod["spec"]["volumes"] if each["name"] == "secrets"]
+    [provider] = [
+        each
+        for release in planned(plans, "standard-workloads", "helm_release").values()
+        if "SecretProviderClass" in str(release.get("values"))
+        for each in yaml.safe_load(yaml.safe_load(release["values"][0])["manifests"])["items"]
+        if each["metadata"]["name"] == mounted["volumeAttributes"]["secretProviderClass"]
+    ]
+    wanted = [
+        each["resourceName"].split("/")[3] for each in json.loads(provider["spec"]["parameters"]["secrets"])
+    ]
+    assert (
+        wanted
+        == [each["secret_id"] for each in grants if "secret_id" in each]
+        == ["tunestack-standard-HF_TOKEN"]
+    )
 
 
 def test_google_itself_protects_the_results(plans):

@@ -31,7 +31,7 @@ def server(tmp_path_factory, upstream_mirror):
 @pytest.fixture(scope="module")
 def accept(server):
     namespace = server.namespace()
-    for account in ("trainer", "default"):
+    for account in ("trainer", "server", "default"):
         server.kubectl("create", "serviceaccount", account, "-n", namespace, check=False)
 
     def dry_run(objects):

@@ -80,7 +80,8 @@ def _namespace(plane, monkeypatch, name):
     google_api.credentials.cache_clear()
     controllers = Controllers(cluster, name, logs)
     controllers.call("POST", "api/v1/namespaces", {"metadata": {"name": name}})
-    controllers.create("v1", "ServiceAccount", "trainer")
+    for account in "trainer", "server":
+        controllers.create("v1", "ServiceAccount", account)
     eventually(
         lambda: controllers.exists(
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}

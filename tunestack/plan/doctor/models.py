@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stacks.cloud import secrets
 from stacks.cloud.errors import CloudError
+from stacks.config.target import HUB_TOKEN
 from stacks.workloads.serving.server import Server
 from stacks.workloads.workload import Workload
 from trainer.location import Location
@@ -12,13 +13,12 @@ from tunestack.plan.doctor.deploy import Deploy
 from tunestack.plan.doctor.findings import Finding, failed_if
 
 SECONDS = 5
-TOKEN = "HF_TOKEN"
 
 
 def hub_model_of(workload: Workload) -> str | None:
     """Returns the run's hub model; None without one, or with hub settings of its own, such as a mirror."""
     run = workload.run
-    own_settings = run.experiment.env_vars.keys() & {"HF_ENDPOINT", "HF_HOME", "HF_HUB_OFFLINE", TOKEN}
+    own_settings = run.experiment.env_vars.keys() & {"HF_ENDPOINT", "HF_HOME", "HF_HUB_OFFLINE", HUB_TOKEN}
     model = Location.parse(run.experiment.model or "")
     if own_settings or model.text in run.inputs or not model.hub_model:
         return None
@@ -37,14 +37,14 @@ def model(deploy: Deploy, name: str) -> Iterator[Finding]:
         yield Finding(check, "passed", "anyone may read it")
         return
     fix = TOKEN_FIX
-    if TOKEN in deploy.environment.secrets:
-        if not (token := deploy.once(TOKEN, lambda: secrets.value(deploy.target, TOKEN))):
-            yield Finding(check, "unknown", f"{refusal}, and {TOKEN} has no value yet")
+    if HUB_TOKEN in deploy.environment.secrets:
+        if not (token := deploy.once(HUB_TOKEN, lambda: secrets.value(deploy.target, HUB_TOKEN))):
+            yield Finding(check, "unknown", f"{refusal}, and {HUB_TOKEN} has no value yet")
             return
         if not (refusal := _refusal(name, token.decode())):
-            yield Finding(check, "passed", f"{TOKEN} may read it")
+            yield Finding(check, "passed", f"{HUB_TOKEN} may read it")
             return
-        fix = f"check its name, and that {TOKEN} is valid and its account has accepted the model's terms"
+        fix = f"check its name, and that {HUB_TOKEN} is valid and its account has accepted the model's terms"
     stops = name in [*map(hub_model_of, deploy.pending()), *map(base_of, deploy.servers)]
     yield Finding(check, failed_if(stops), refusal, fix)
 

@@ -8,6 +8,7 @@ import pytest
 from tests.fixtures.cluster import Site, control_plane
 from tests.fixtures.discovery import DOCUMENTS, method_for
 from tests.fixtures.google import NUMBER, PROJECT, google_cloud
+from tests.fixtures.iam import holds
 from tests.fixtures.run_folders import run_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.deploys, pytest.mark.usefixtures("deploy_tools")]
@@ -32,14 +33,11 @@ PERMISSIONS = {
 
 
 def may_read(google, bucket, name):
-    """Evaluates the conditions of the planner's grants, which are in a small part of CEL."""
-    for binding in google.policies.get(f"storage/b/{bucket}/iam", {}).get("bindings", ()):
-        if f"serviceAccount:{PLANNER}" in binding["members"] and binding["role"].endswith("objectViewer"):
-            python = binding["condition"]["expression"].replace("&&", "and").replace("||", "or")
-            python = python.replace("resource.name", "name").replace("With(", "with(")
-            if eval(python, {"name": f"projects/_/buckets/{bucket}/objects/{name}"}):
-                return True
-    return False
+    return any(
+        holds(binding["condition"]["expression"], bucket, name)
+        for binding in google.policies.get(f"storage/b/{bucket}/iam", {}).get("bindings", ())
+        if f"serviceAccount:{PLANNER}" in binding["members"] and binding["role"].endswith("objectViewer")
+    )
 
 
 def allowed(google, verb, url):
